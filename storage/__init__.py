@@ -1,0 +1,1 @@
+"""Storage types, devices, array descriptions, and the casts between them."""

@@ -1,0 +1,57 @@
+"""Constants: read-only arrays that can carry what kernels derive from them."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from opswitch.storage import layout
+from opswitch.storage.layout import Array
+
+T = TypeVar("T")
+
+# Kernels want another packing for each batch or image size; few of them differ.
+MAX_FORMS = 8
+
+
+class ConstantStore:
+    """Owns the memory of one constant, and the forms derived from it.
+
+    The constant is a plain ndarray whose `base` is this object. The `base` of a view of it is the
+    constant, so views and copies are ordinary arrays. NumPy refuses to make it writable again,
+    because the store exposes no writable buffer.
+    """
+
+    __slots__ = ("__array_interface__", "_memory", "forms")
+
+    def __init__(self, memory: Array) -> None:
+        self._memory = memory
+        self.forms: dict[Hashable, Any] = {}
+        self.__array_interface__ = {
+            **memory.__array_interface__,
+            "data": (memory.ctypes.data, True),
+        }
+
+
+def dense_constant(array: Array) -> Array:
+    if is_constant(array):
+        return array
+    order = layout.nearest_order(array.shape, array.strides, array.itemsize)
+    return np.asarray(ConstantStore(layout.copy_in_order(array, order)))
+
+
+def is_constant(array: object) -> bool:
+    return type(getattr(array, "base", None)) is ConstantStore
+
+
+def derived(array: Array, key: Hashable, make: Callable[[Array], T]) -> T:
+    """`make(array)`, remembered under `key` for as long as `array` lives if it is a constant."""
+    store: object = array.base
+    if type(store) is not ConstantStore:
+        return make(array)
+    form: T | None = store.forms.get(key)
+    if form is None:
+        form = make(array)
+        # Replaced whole, so that threads need no lock.
+        store.forms = dict([*store.forms.items(), (key, form)][-MAX_FORMS:])
+    return form

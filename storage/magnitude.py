@@ -1,0 +1,28 @@
+"""One quick pass that tells whether an array holds NaN, infinities or huge values."""
+
+import math
+
+import numpy as np
+
+from opswitch.storage.constants import derived
+from opswitch.storage.layout import Array, flat_view
+
+# Two vectors with norms below this have a dot product that float32 can hold.
+MODERATE = 1e19
+
+
+def _norm(array: Array) -> float:
+    flat = flat_view(array)
+    if flat is None or flat.dtype.char not in "fd":
+        flat = array.astype(np.result_type(array, np.float32), order="K").ravel("K")
+    # vdot runs at memory speed, allocates nothing and never warns of overflow.
+    return math.sqrt(np.vdot(flat, flat))
+
+
+def magnitude(array: Array) -> float:
+    """The Euclidean norm, which bounds every element. NaN or infinite if any element is."""
+    return derived(array, "magnitude", _norm)
+
+
+def is_moderate(array: Array) -> bool:
+    return magnitude(array) < MODERATE

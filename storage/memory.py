@@ -1,0 +1,39 @@
+"""How much memory this process may use."""
+
+import os
+import resource
+from functools import cache
+from pathlib import Path
+
+from opswitch.storage.errors import LimitError
+from opswitch.storage.spec import Spec
+
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+@cache
+def _machine_memory() -> int:
+    limits = [path.read_text().strip() for path in map(Path, _CGROUP_LIMITS) if path.is_file()]
+    installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([installed, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def available_memory() -> int:
+    """The least of the machine's memory, the container's limit and the address-space limit."""
+    cap = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return _machine_memory() if cap == resource.RLIM_INFINITY else min(cap, _machine_memory())
+
+
+def require_memory(spec: Spec) -> None:
+    if spec.nbytes > available_memory():
+        raise LimitError(
+            f"a dense {spec.dtype} array of shape {spec.shape} takes {format_bytes(spec.nbytes)}; "
+            f"the limit is the {format_bytes(available_memory())} that this process can use"
+        )
+
+
+def format_bytes(count: int) -> str:
+    for unit, size in (("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count} B"

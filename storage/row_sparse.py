@@ -1,0 +1,92 @@
+"""`RowSparse`: an array of which only some rows are stored."""
+
+from collections.abc import Iterable
+from typing import Any, NoReturn, SupportsIndex
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from opswitch.storage.errors import InvalidType, InvalidValue
+from opswitch.storage.layout import Array, Shape
+from opswitch.storage.spec import checked_shape, numeric_dtype
+
+
+class RowSparse:
+    """An array of `shape` whose row `indices[i]` is `values[i]`, and whose other rows are zero.
+
+    Indices may come in any order, and repeated ones are summed. The arrays are not copied.
+    """
+
+    __slots__ = ("__weakref__", "indices", "shape", "values")
+
+    values: Array
+    indices: Array
+    shape: Shape
+
+    def __init__(self, values: ArrayLike, indices: ArrayLike, shape: Iterable[SupportsIndex]):
+        self.values, self.indices = np.asarray(values), np.asarray(indices)
+        self.shape = checked_shape(shape)
+        if self.indices.size == 0:
+            self.indices = self.indices.astype(np.int64)
+        _check_structure(self)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.values.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
+        raise InvalidType("a RowSparse is never densified silently; call opswitch.to_dense on it")
+
+    def __repr__(self) -> str:
+        return f"<RowSparse {self.dtype} of shape {self.shape}, {len(self.indices)} stored rows>"
+
+
+def trusted_row_sparse(values: Array, indices: Array, shape: Shape) -> RowSparse:
+    """A `RowSparse` from parts that are known to be valid."""
+    array = object.__new__(RowSparse)
+    array.values, array.indices, array.shape = values, indices, shape
+    return array
+
+
+def _check_structure(array: RowSparse) -> None:
+    values, indices, shape = np.asarray(array.values), np.asarray(array.indices), array.shape
+    numeric_dtype(values.dtype)
+    if not shape:
+        raise InvalidValue("a row_sparse array must have at least 1 axis, got shape ()")
+    if indices.dtype.kind not in "iu":
+        raise InvalidType(f"row_sparse indices must be integers, got {indices.dtype}")
+    if indices.ndim != 1:
+        raise InvalidValue(f"row_sparse indices must have 1 axis, got shape {indices.shape}")
+    if values.shape != (wanted := (len(indices), *shape[1:])):
+        raise InvalidValue(
+            f"row_sparse values must have shape {wanted}, one row per index, got {values.shape}"
+        )
+    if len(indices) and (indices.min() < 0 or indices.max() >= shape[0]):
+        raise InvalidValue(
+            f"row_sparse indices must lie in [0, {shape[0]}), "
+            f"got {indices.min()} to {indices.max()}"
+        )
+
+
+def canonical_row_sparse(array: RowSparse) -> RowSparse:
+    """Validate `array`. Return it, or a copy if its rows are not sorted, distinct and int64."""
+    _check_structure(array)
+    values = np.asarray(array.values)
+    values = values.astype(numeric_dtype(values.dtype), copy=False)
+    indices = np.asarray(array.indices, np.int64)
+    if not (indices[1:] > indices[:-1]).all():
+        values, indices = sum_repeated_rows(values, indices)
+    if values is array.values and indices is array.indices:
+        return array
+    return trusted_row_sparse(values, indices, tuple(array.shape))
+
+
+def sum_repeated_rows(values: Array, indices: Array) -> tuple[Array, Array]:
+    by_row = np.argsort(indices, kind="stable")
+    indices = indices[by_row]
+    starts = np.flatnonzero(np.diff(indices, prepend=-1))
+    return np.add.reduceat(values[by_row], starts, dtype=values.dtype), indices[starts]

@@ -1,0 +1,132 @@
+"""`Spec`: an array described without its data."""
+
+import math
+from collections.abc import Iterable
+from operator import index
+from typing import Any, SupportsIndex
+
+import attrs
+import numpy as np
+from numpy.typing import DTypeLike
+
+from opswitch.storage import layout
+from opswitch.storage.errors import InvalidOption, InvalidType, InvalidValue, LimitError
+from opswitch.storage.kinds import CSR, DENSE, Device, StorageType, one_device
+from opswitch.storage.layout import Order, Shape
+
+MAX_RANK = 32
+MAX_LENGTH = 2**63 - 1
+
+
+def _integers(name: str, values: Iterable[SupportsIndex]) -> tuple[int, ...]:
+    try:
+        return tuple(map(index, values))
+    except TypeError:
+        raise InvalidOption(f"{name} must be a sequence of integers, got {values!r}") from None
+
+
+def checked_shape(shape: Iterable[SupportsIndex]) -> Shape:
+    lengths = _integers("shape", shape)
+    if min(lengths, default=0) < 0:
+        raise InvalidValue(f"shape must have no negative length, got {lengths}")
+    if len(lengths) > MAX_RANK:
+        raise LimitError(f"shape has {len(lengths)} axes; the limit is {MAX_RANK}")
+    if max(lengths, default=0) > MAX_LENGTH:
+        raise LimitError(f"shape {lengths} has an axis past the limit of 2**63 - 1")
+    return lengths
+
+
+def numeric_dtype(dtype: DTypeLike) -> np.dtype[Any]:
+    """The dtype in the machine's byte order, if it is one of numbers."""
+    try:
+        found = np.dtype(dtype)
+    except (TypeError, ValueError):
+        raise InvalidType(f"dtype must be a NumPy dtype such as 'float32', got {dtype!r}") from None
+    if found.kind not in "biufc":
+        raise InvalidType(f"dtype must be boolean, integer, float or complex, got {found}")
+    return found if found.isnative else found.newbyteorder("=")
+
+
+@attrs.frozen(init=False, repr=False)
+class Spec:
+    """The shape, dtype, storage type and device of an array, without its data.
+
+    `strides` are in bytes, as in NumPy, and default to C order. `constant` says that the array
+    comes from `opswitch.constant`.
+    """
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    stype: StorageType
+    device: Device
+    _strides: tuple[int, ...] | None
+    constant: bool
+
+    def __init__(
+        self,
+        shape: Iterable[SupportsIndex],
+        dtype: DTypeLike,
+        stype: StorageType | str = StorageType.DEFAULT,
+        device: Device = Device.CPU,
+        strides: Iterable[SupportsIndex] | None = None,
+        constant: bool = False,
+    ) -> None:
+        lengths, element, storage = checked_shape(shape), numeric_dtype(dtype), StorageType(stype)
+        if (storage is not DENSE and not lengths) or (storage is CSR and len(lengths) != 2):
+            wanted = "2 axes" if storage is CSR else "at least 1 axis"
+            raise InvalidValue(f"a {storage} array must have {wanted}, got shape {lengths}")
+        steps = None if strides is None else _integers("strides", strides)
+        if steps is not None:
+            if len(steps) != len(lengths):
+                raise InvalidValue(f"strides must have one entry per axis of {lengths}: {steps}")
+            if layout.has_order(lengths, steps, element.itemsize, layout.row_major(len(lengths))):
+                steps = None
+        self.__attrs_init__(lengths, element, storage, one_device(device), steps, bool(constant))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the array in dense form."""
+        return self.size * self.dtype.itemsize
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        in_c_order = layout.row_major(self.ndim)
+        return self._strides or layout.strides_of(self.shape, in_c_order, self.dtype.itemsize)
+
+    @property
+    def order(self) -> Order:
+        """The axes from outermost to innermost in memory."""
+        return layout.nearest_order(self.shape, self.strides, self.dtype.itemsize)
+
+    def is_contiguous(self, order: Order | None = None) -> bool:
+        """Whether the elements fill one block of memory, in C order or in the one given."""
+        if order is None:
+            return self._strides is None
+        return layout.has_order(self.shape, self.strides, self.dtype.itemsize, order)
+
+    def __str__(self) -> str:
+        storage = "" if self.stype is DENSE else f"{self.stype} "
+        device = "" if self.device is Device.CPU else f" on {self.device.name}"
+        return f"{storage}{self.dtype}{list(self.shape)}{device}"
+
+    def __repr__(self) -> str:
+        parts = [f"{self.shape}", f"{str(self.dtype)!r}"]
+        parts += [f"stype={self.stype.value!r}"] * (self.stype is not DENSE)
+        parts += [f"device={self.device}"] * (self.device is not Device.CPU)
+        parts += [f"strides={self._strides}"] * (self._strides is not None)
+        parts += ["constant=True"] * self.constant
+        return f"Spec({', '.join(parts)})"
+
+
+def spec_in_order(spec: Spec, order: Order) -> Spec:
+    """A dense array like `spec` that fills one block in `order`."""
+    strides = layout.strides_of(spec.shape, order, spec.dtype.itemsize)
+    return Spec(spec.shape, spec.dtype, strides=strides)

@@ -1,0 +1,94 @@
+"""Turning whatever a caller passes into a validated array, and describing it."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from scipy.sparse import csr_array, issparse
+
+from opswitch.storage.constants import is_constant
+from opswitch.storage.csr import canonical_csr
+from opswitch.storage.errors import InvalidType
+from opswitch.storage.kinds import CSR, DENSE, ROW_SPARSE, Device, StorageType
+from opswitch.storage.layout import Array
+from opswitch.storage.row_sparse import RowSparse, canonical_row_sparse
+from opswitch.storage.spec import Spec, numeric_dtype
+
+# Dense, CSR, row-sparse, another library's array or a traced value: no static type covers these.
+Tensor: TypeAlias = Any
+
+# DLPack's device types for ordinary memory and for host memory pinned by CUDA or ROCm.
+_HOST_DEVICES = (1, 3, 11)
+
+
+def device_of(array: Tensor) -> Device:
+    report = getattr(array, "__dlpack_device__", None)
+    return Device.CPU if report is None or report()[0] in _HOST_DEVICES else Device.GPU
+
+
+def stype(array: Tensor) -> StorageType:
+    """The storage type of an array or a `Spec`. Every SciPy sparse format counts as CSR."""
+    if isinstance(array, RowSparse):
+        return ROW_SPARSE
+    if issparse(array):
+        return CSR
+    described = getattr(array, "stype", DENSE)
+    return described if isinstance(described, StorageType) else DENSE
+
+
+def as_tensor(value: object) -> Tensor:
+    """A plain ndarray, a canonical sparse array, or an untouched array on another device."""
+    if type(value) is np.ndarray and value.dtype.isnative and value.dtype.kind in "fiub":
+        return value
+    if isinstance(value, RowSparse):
+        return canonical_row_sparse(value)
+    if issparse(value):
+        return canonical_csr(value)
+    if device_of(value) is not Device.CPU:
+        return value
+    array = host_view(value)
+    return array.astype(numeric_dtype(array.dtype), copy=False)
+
+
+def host_view(value: Any) -> Array:
+    """`value` as a plain ndarray, sharing its memory if it has any."""
+    if isinstance(value, np.ma.MaskedArray):
+        raise InvalidType("a masked array would lose its mask; pass `array.filled(...)`")
+    if value is None or isinstance(value, Spec | str | bytes | dict):
+        raise InvalidType(f"expected an array of numbers, got {type(value).__name__}")
+    try:
+        if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+            return np.from_dlpack(value)
+        return np.asarray(value)
+    except (ValueError, BufferError, RuntimeError) as error:
+        raise InvalidType(f"this {type(value).__name__} is not a usable array: {error}") from None
+
+
+def spec_of(tensor: Tensor) -> Spec:
+    """Describe a result of `as_tensor`."""
+    if type(tensor) is np.ndarray:
+        return Spec(
+            tensor.shape, tensor.dtype, strides=tensor.strides, constant=is_constant(tensor)
+        )
+    if isinstance(tensor, Spec):
+        return tensor
+    if isinstance(tensor, csr_array | RowSparse):
+        return Spec(tensor.shape, tensor.dtype, stype(tensor))
+    dtype = tensor.dtype
+    if type(dtype).__module__ == "torch":
+        dtype = str(dtype).removeprefix("torch.")
+    return Spec(tensor.shape, dtype, device=device_of(tensor))
+
+
+def buffers(tensor: Tensor) -> tuple[Array, ...]:
+    """The ndarrays that hold a tensor, values first. There are none on another device."""
+    if isinstance(tensor, np.ndarray):
+        return (tensor,)
+    if isinstance(tensor, RowSparse):
+        return tensor.values, tensor.indices
+    if stype(tensor) is CSR:
+        return tensor.data, tensor.indices, tensor.indptr
+    return ()
+
+
+def may_overlap(first: Tensor, second: Tensor) -> bool:
+    return any(np.may_share_memory(a, b) for a in buffers(first) for b in buffers(second))
