@@ -1,0 +1,1 @@
+"""Operator and kernel records, dispatch modes, shared storage rules and plugin discovery."""

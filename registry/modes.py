@@ -1,0 +1,48 @@
+"""Dispatch modes, and the question that a storage rule answers."""
+
+from collections.abc import Callable, Mapping, Sequence
+from enum import StrEnum
+from typing import Any, Protocol, TypeAlias
+
+import attrs
+
+from opswitch.storage.kinds import Device, StorageType
+
+
+class DispatchMode(StrEnum):
+    """Which family of kernels runs a call."""
+
+    FCOMPUTE = "FCompute"
+    FCOMPUTE_EX = "FComputeEx"
+    FALLBACK = "Fallback"
+
+
+class BackendFlags(Protocol):
+    """The settings that switch backends. A rule's `query.flags` has every other setting too."""
+
+    @property
+    def onednn(self) -> bool: ...
+    @property
+    def mkl(self) -> bool: ...
+
+
+@attrs.frozen
+class StorageQuery:
+    """What a storage rule sees. Shapes and dtypes are left out, so a mode holds at every size."""
+
+    stypes: tuple[StorageType, ...]
+    device: Device
+    attrs: Mapping[str, Any]
+    flags: BackendFlags
+
+    @property
+    def all_dense(self) -> bool:
+        return all(stype is StorageType.DEFAULT for stype in self.stypes)
+
+
+# A bare mode means dense outputs, and one storage type stands for all outputs.
+StorageAnswer: TypeAlias = DispatchMode | tuple[DispatchMode, StorageType | Sequence[StorageType]]
+StorageRule: TypeAlias = Callable[[StorageQuery], StorageAnswer]
+
+FCOMPUTE, FCOMPUTE_EX = DispatchMode.FCOMPUTE, DispatchMode.FCOMPUTE_EX
+FALLBACK = DispatchMode.FALLBACK

@@ -1,0 +1,113 @@
+"""The records that describe operators and their kernels."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import attrs
+
+from opswitch.registry.modes import DispatchMode, StorageRule
+from opswitch.registry.samples import Sample
+from opswitch.registry.schema import Schema
+from opswitch.storage.kinds import Device, StorageType
+from opswitch.storage.layout import Order
+
+Attrs: TypeAlias = Mapping[str, Any]
+Function: TypeAlias = Callable[..., Any]
+Objection: TypeAlias = Callable[..., str | None]
+
+# Below an extension's default of 0. Built-in kernels order themselves a little under this.
+BUILT_IN_PRIORITY = -10
+
+
+@attrs.frozen
+class Prepared:
+    """What a `prepared=True` kernel may return in place of a bare `run` function.
+
+    run: called as `run(*inputs, out)`. It fills `out`, a tuple if there are several outputs.
+    implementation: a name for `Decision.implementation`.
+    orders: for each output, its axes from outermost to innermost in memory. C order by default.
+    slower: why it should not run, where that shows only once it is prepared.
+    needs_moderate: positions of inputs in which the kernel mishandles NaN, infinities or values
+        past 1e19. The engine checks them, and gives such calls to the next kernel.
+    overwrites: the position of an input that may itself be passed as `out`.
+    skips_null: outputs with `req="null"` come as None in `out`, and are not computed.
+    bind: `bind(*inputs, out)` returns a function without arguments that does what `run` does, for
+        arrays that stay in place. Graphs use it to spend less time per step.
+    candidates: returns other ways to run this call, by a stable name, for tuning to time.
+    nbytes: the memory that this object holds, which counts against the plan cache's bound.
+    """
+
+    run: Function
+    implementation: str | None = attrs.field(default=None, kw_only=True)
+    orders: Sequence[Order] | None = attrs.field(default=None, kw_only=True)
+    slower: str | None = attrs.field(default=None, kw_only=True)
+    needs_moderate: tuple[int, ...] = attrs.field(default=(), kw_only=True)
+    overwrites: int | None = attrs.field(default=None, kw_only=True)
+    skips_null: bool = attrs.field(default=False, kw_only=True)
+    bind: Callable[..., Callable[[], object]] | None = attrs.field(default=None, kw_only=True)
+    candidates: Callable[[], Mapping[str, Callable[[], "Prepared"]]] | None = attrs.field(
+        default=None, kw_only=True
+    )
+    nbytes: int = attrs.field(default=0, kw_only=True)
+
+
+@attrs.frozen(eq=False)
+class Kernel:
+    """One way to compute an operator. `unless` says *cannot*, and `slower` says *should not*."""
+
+    name: str
+    function: Function
+    mode: DispatchMode
+    backend: str
+    priority: float
+    device: Device = Device.CPU
+    stypes: tuple[frozenset[StorageType], ...] | None = None
+    prepared: bool = False
+    unless: Objection | None = None
+    slower: Objection | None = None
+
+    def takes(self, stypes: Sequence[StorageType]) -> bool:
+        """Whether the storage types fit. The last declared entry covers any further inputs."""
+        declared = self.stypes
+        return not declared or all(
+            stype in declared[min(position, len(declared) - 1)]
+            for position, stype in enumerate(stypes)
+        )
+
+
+@attrs.define(eq=False, repr=False)
+class Definition:
+    """Everything that is known of one operator. `kernels` ends with the reference body."""
+
+    name: str
+    aliases: tuple[str, ...]
+    body: Function
+    schema: Schema
+    place: str
+    num_outputs: int | Callable[[Attrs, int], int]
+    mutates: tuple[str, ...] | Callable[[Attrs], Sequence[str]]
+    returns_view: bool
+    kernels: tuple[Kernel, ...]
+    storage_rule: StorageRule | None = None
+    shape_rule: Function | None = None
+    gradient: Function | None = None
+    samples: tuple[Sample, ...] = ()
+    # Densifying is what the caller asked for, so the limit on dense results does not apply.
+    explicit_cast: bool = False
+    # The callable that users hold, which `dispatch` makes.
+    operator: Any = None
+
+    @property
+    def returns_tuple(self) -> bool:
+        return callable(self.num_outputs) or self.num_outputs > 1
+
+    def output_count(self, attributes: Attrs, input_count: int) -> int:
+        count = self.num_outputs
+        return count(attributes, input_count) if callable(count) else count
+
+    def mutated_positions(self, attributes: Attrs) -> tuple[int, ...]:
+        names = self.mutates(attributes) if callable(self.mutates) else self.mutates
+        return tuple(self.schema.inputs.index(name) for name in names)
+
+    def __repr__(self) -> str:
+        return f"<definition of {self.name}>"
