@@ -1,0 +1,1 @@
+"""Settings, resolution, the plan cache, the callable operator and the fallback path."""

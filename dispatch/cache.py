@@ -1,0 +1,70 @@
+"""The plan cache, bounded in count and in bytes, and the keys into it."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from opswitch.dispatch.plan import Plan
+from opswitch.registry import table
+from opswitch.storage import locks
+from opswitch.storage.constants import ConstantStore
+from opswitch.storage.spec import Spec
+from opswitch.storage.tensors import Tensor, spec_of
+
+MAX_BYTES = 256 << 20
+
+# Read without the lock. The oldest plan leaves first, so that a hit has nothing to update.
+plans: dict[Hashable, Plan] = {}
+_held_bytes = 0
+
+
+def tensor_key(tensor: Tensor) -> object:
+    """What a plan may depend on. `entry.py` writes the dense case inline."""
+    if type(tensor) is np.ndarray:
+        base: object = tensor.base
+        return tensor.shape, tensor.strides, tensor.dtype, type(base) is ConstantStore
+    if tensor is None or isinstance(tensor, Spec):
+        return tensor
+    if hasattr(tensor, "__dlpack_device__"):
+        return spec_of(tensor)
+    return tensor.shape, tensor.dtype, type(tensor)
+
+
+def value_key(value: Any) -> object:
+    """A key that tells 1 from 1.0 from True and 0.0 from -0.0, and in which NaN equals itself."""
+    kind = type(value)
+    if kind is int or kind is str or value is None:
+        return value
+    if kind is tuple or kind is list:
+        return (kind, *map(value_key, value))
+    if kind is float:
+        return kind, value if value and value == value else repr(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return kind, value.dtype, value.shape, value.tobytes()
+    return kind, repr(value) if kind is complex else value
+
+
+def _weight(plan: Plan) -> int:
+    return plan.prepared.nbytes if plan.prepared else 0
+
+
+def store(key: Hashable, plan: Plan, generation: int) -> None:
+    global _held_bytes
+    with locks.tables:
+        if generation != table.generation or key in plans:
+            return
+        plans[key] = plan
+        _held_bytes += _weight(plan)
+        while plans and (len(plans) > plan.request.flags.cache_size or _held_bytes > MAX_BYTES):
+            _held_bytes -= _weight(plans.pop(next(iter(plans))))
+
+
+def clear() -> None:
+    global _held_bytes
+    with locks.tables:
+        plans.clear()
+        _held_bytes = 0
+
+
+table.on_change.append(clear)

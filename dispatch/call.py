@@ -1,0 +1,176 @@
+"""The general path of a call: check the arguments, find the plan, run it, deliver the results."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from opswitch.dispatch import cache, hooks, outputs
+from opswitch.dispatch.decision import Decision
+from opswitch.dispatch.plan import NOTHING, Plan
+from opswitch.dispatch.request import Request
+from opswitch.dispatch.settings import check_backend, current_flags, current_settings
+from opswitch.registry import plugins, table
+from opswitch.registry.records import Definition
+from opswitch.storage.casts import map_buffers
+from opswitch.storage.errors import InvalidType, InvalidValue, OpswitchError
+from opswitch.storage.kinds import Device
+from opswitch.storage.spec import Spec
+from opswitch.storage.tensors import Tensor, as_tensor, buffers, may_overlap, spec_of
+
+
+def call(
+    op: Definition,
+    arguments: Sequence[Any],
+    keywords: Mapping[str, Any],
+    out: Any = None,
+    req: Any = "write",
+) -> Any:
+    try:
+        given, attributes = op.schema.bind(arguments, keywords)
+        outs = out if isinstance(out, tuple | list) else (out,)
+        if trace := hooks.trace_for((*given, *attributes.values(), *outs)):
+            return trace.take_over(hooks.Call(op, given, attributes, out, req))
+        inputs = checked_inputs(op, given)
+        plan = plan_for(op, inputs, attributes)
+        runtime = op.schema.runtime_attributes(attributes) if op.schema.runtime else NOTHING
+        if plan.request.mutated:
+            inputs = protect_mutated(plan, given, inputs)
+        if out is None and type(req) is str and req == "write":
+            return plan.package(run(plan, inputs, None, runtime))
+        return plan.package(_run_into(plan, inputs, runtime, out, req))
+    except OpswitchError as error:
+        error.blame(op.name)
+        raise
+
+
+def checked_inputs(op: Definition, given: Sequence[Any], dry_run: bool = False) -> list[Tensor]:
+    inputs = []
+    for position, value in enumerate(given):
+        try:
+            as_given = value is None or (dry_run and isinstance(value, Spec))
+            inputs.append(value if as_given else as_tensor(value))
+        except OpswitchError as error:
+            error.args = (f"input {op.schema.input_name(position)!r}: {error}",)
+            raise
+    return inputs
+
+
+def plan_for(op: Definition, inputs: Sequence[Tensor], attributes: Mapping[str, Any]) -> Plan:
+    """The cached plan for these validated inputs or Specs, made now if there is none."""
+    flags, schema = current_flags(), op.schema
+    key: tuple[Any, ...] | None = (
+        op,
+        flags,
+        *map(cache.tensor_key, inputs),
+        *[
+            cache.value_key(attributes[name]) if name in attributes else ...
+            for name, attribute in schema.attributes.items()
+            if not attribute.runtime
+        ],
+    )
+    try:
+        plan = cache.plans.get(key)
+    except TypeError:
+        plan = key = None  # An attribute such as a dict has no hash, so the plan is not kept.
+    if plan is None or not attributes.keys() <= schema.attributes.keys():
+        plugins.load()
+        generation = table.generation
+        if flags.prefer and not any(kernel.backend == flags.prefer for kernel in op.kernels):
+            check_backend(*current_settings()["prefer"])
+        specs = tuple(_described(op, position, each) for position, each in enumerate(inputs))
+        plan = Plan(Request(op, specs, schema.static_attributes(attributes), flags))
+        if key is not None:
+            cache.store(key, plan, generation)
+    return plan
+
+
+def _described(op: Definition, position: int, tensor: Tensor) -> Spec | None:
+    try:
+        return None if tensor is None else spec_of(tensor)
+    except AttributeError as error:
+        name = op.schema.input_name(position)
+        raise InvalidType(f"input {name!r} must have a shape and a dtype: {error}") from None
+
+
+def run(
+    plan: Plan, inputs: Sequence[Tensor], targets: Sequence[Any] | None, runtime: Mapping[str, Any]
+) -> tuple[Tensor, ...]:
+    """Execute a plan, and tell whoever observes."""
+    watching = hooks.watch.get()
+    if watching is None:
+        return plan.execute(inputs, targets, runtime)[0]
+    reports = [observer() for observer in watching.observers]
+    results, decision = plan.execute(inputs, targets, runtime)
+    for report in reports:
+        report(decision)
+    return results
+
+
+def protect_mutated(plan: Plan, given: Sequence[Any], inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Check the inputs that the call changes, and copy any other input that overlaps one."""
+    request = plan.request
+    if request.device is not Device.CPU:
+        return list(inputs)
+    for position in request.mutated:
+        name = f"input {request.op.schema.input_name(position)!r}, which is changed in place,"
+        view = outputs.writable(given[position], name)
+        values = buffers(view)[0]
+        if values.size and not np.may_share_memory(values, buffers(inputs[position])[0]):
+            raise InvalidValue(
+                f"{name} would have to be copied first; pass it in the machine's byte order and, "
+                "if it is sparse, with sorted, distinct indices"
+            )
+    changed = [inputs[position] for position in request.mutated]
+    hooks.announce_writes(changed, request.op.name)
+    return [
+        map_buffers(tensor, lambda array: array.copy("K"))
+        if position not in request.mutated and any(may_overlap(tensor, each) for each in changed)
+        else tensor
+        for position, tensor in enumerate(inputs)
+    ]
+
+
+def checked_destinations(plan: Plan, out: Any, req: Any) -> list[outputs.Destination]:
+    request = plan.request
+    found = outputs.destinations(request.op, out, req, len(plan.decision.out_stypes))
+    if out is not None and request.device is not Device.CPU:
+        raise InvalidValue("'out' must be left out for inputs on a GPU: nothing is copied silently")
+    if out is not None and (request.op.shape_rule or plan.prepared or request.mutated):
+        for destination, spec in zip(found, request.outputs, strict=True):
+            destination.check(spec)
+    return found
+
+
+def _run_into(
+    plan: Plan, inputs: Sequence[Tensor], runtime: Mapping[str, Any], out: Any, req: Any
+) -> list[Tensor]:
+    destinations = checked_destinations(plan, out, req)
+    wanted = [each for each in destinations if each.req != "null"]
+    if destinations and not wanted and not plan.request.mutated:
+        return [each.given for each in destinations]
+    written = [each.array for each in wanted if each.array is not None]
+    hooks.announce_writes(written, plan.request.op.name)
+    targets = [each.target(inputs) for each in destinations] if plan.prepared else None
+    results = list(run(plan, inputs, targets, runtime))
+    for position, (destination, result) in enumerate(zip(destinations, results, strict=True)):
+        if result is None or result is destination.array:
+            continue
+        if not plan.request.op.shape_rule:
+            destination.check(spec_of(result))
+        # A result that is a view of an input must survive the writing of the other outputs.
+        if len(results) > 1 and any(may_overlap(result, array) for array in written):
+            results[position] = map_buffers(result, np.copy)
+    return [each.deliver(result) for each, result in zip(destinations, results, strict=True)]
+
+
+def dry_run(
+    op: Definition, arguments: Sequence[Any], keywords: Mapping[str, Any], out: Any, req: Any
+) -> Decision:
+    given, attributes = op.schema.bind(arguments, keywords)
+    described = [each.spec if isinstance(each, hooks.Traced) else each for each in given]
+    plan = plan_for(op, checked_inputs(op, described, dry_run=True), attributes)
+    outs = out if isinstance(out, tuple | list) else (out,)
+    if not any(isinstance(each, Spec) for each in outs):
+        checked_destinations(plan, out, req)
+    return plan.decision

@@ -1,0 +1,40 @@
+"""`Decision`: what runs for a call, and why."""
+
+from collections.abc import Mapping
+
+import attrs
+
+from opswitch.registry.modes import DispatchMode
+from opswitch.storage.kinds import Device, StorageType
+from opswitch.storage.memory import format_bytes
+from opswitch.storage.spec import Spec
+
+
+@attrs.frozen
+class Decision:
+    """The mode and kernel of one call. `rejected` has a reason for each kernel passed over."""
+
+    op: str
+    mode: DispatchMode
+    out_stypes: tuple[StorageType, ...]
+    backend: str
+    kernel: str
+    implementation: str | None
+    inputs: tuple[Spec, ...]
+    device: Device
+    densified_bytes: int
+    rejected: Mapping[str, str] = attrs.field(hash=False)
+
+    def __str__(self) -> str:
+        outputs = ", ".join(self.out_stypes) or "nothing"
+        detail = f" ({self.implementation})" if self.implementation else ""
+        lines = [
+            f"{self.op}({', '.join(map(str, self.inputs))}) -> {outputs}",
+            f"  mode:        {self.mode}",
+            f"  backend:     {self.backend}",
+            f"  kernel:      {self.kernel}{detail}",
+        ]
+        if self.densified_bytes:
+            lines.append(f"  densifies:   {format_bytes(self.densified_bytes)}")
+        lines += [f"  passed over: {name}: {reason}" for name, reason in self.rejected.items()]
+        return "\n".join(lines)

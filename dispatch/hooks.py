@@ -1,0 +1,129 @@
+"""The hooks by which others watch a call, take it over, or learn that an array was written."""
+
+import itertools
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from opswitch.dispatch.decision import Decision
+from opswitch.registry.records import Definition
+from opswitch.storage import locks
+from opswitch.storage.spec import Spec
+from opswitch.storage.tensors import Tensor
+
+
+class Call(NamedTuple):
+    """A call as its caller made it: nothing is checked but the number of inputs."""
+
+    op: Definition
+    inputs: tuple[Any, ...]
+    attrs: Mapping[str, Any]
+    out: Any
+    req: Any
+
+
+_levels = itertools.count()
+
+
+class Trace(ABC):
+    """Takes over calls. Where several could, the one that was made last does."""
+
+    def __init__(self) -> None:
+        self.level = next(_levels)
+
+    @abstractmethod
+    def take_over(self, call: Call) -> Any: ...
+
+
+class Traced:
+    """A stand-in for a value. Any call that is given one goes to its trace."""
+
+    trace: Trace
+    spec: Spec
+
+
+# Called as a call starts. What it returns is called with the decision that ran.
+Observer: TypeAlias = Callable[[], Callable[[Decision], None]]
+
+
+class Watch(NamedTuple):
+    observers: tuple[Observer, ...] = ()
+    # Takes over every call, even one without a traced argument.
+    trace: Trace | None = None
+
+
+# None whenever nobody watches, so that the usual call pays for one comparison.
+watch: ContextVar[Watch | None] = ContextVar("opswitch.watch", default=None)
+
+
+@contextmanager
+def _watching(new: Watch) -> Iterator[None]:
+    token = watch.set(new if any(new) else None)
+    try:
+        yield
+    finally:
+        watch.reset(token)
+
+
+def observing(observer: Observer) -> AbstractContextManager[None]:
+    old = watch.get() or Watch()
+    return _watching(old._replace(observers=(*old.observers, observer)))
+
+
+def tracing(trace: Trace) -> AbstractContextManager[None]:
+    return _watching((watch.get() or Watch())._replace(trace=trace))
+
+
+def unwatched() -> AbstractContextManager[None]:
+    """For the engine's own calls, such as running a body on zeros to learn a shape."""
+    return _watching(Watch())
+
+
+def trace_for(values: Iterable[object]) -> Trace | None:
+    """The trace that takes over a call with these arguments, if any."""
+    watching = watch.get()
+    latest = watching.trace if watching else None
+    for value in values:
+        if isinstance(value, Traced) and (latest is None or value.trace.level > latest.level):
+            latest = value.trace
+    return latest
+
+
+@contextmanager
+def record() -> Iterator[list[Decision]]:
+    """Collect the decision of each call that runs in the block, on this thread or task.
+
+    A call that a kernel makes comes after the call of that kernel.
+    """
+    calls: list[Decision] = []
+
+    def observer() -> Callable[[Decision], None]:
+        position = len(calls)
+        return lambda decision: calls.insert(position, decision)
+
+    with observing(observer):
+        yield calls
+
+
+class WriteListener(Protocol):
+    def written(self, array: Tensor, operator: str) -> None: ...
+
+
+_write_listeners: weakref.WeakSet[WriteListener] = weakref.WeakSet()
+
+
+def listen_to_writes(listener: WriteListener) -> None:
+    """Tell `listener`, while it lives, of each array that an operator is about to change."""
+    with locks.tables:
+        _write_listeners.add(listener)
+
+
+def announce_writes(arrays: Iterable[Tensor], operator: str) -> None:
+    if _write_listeners:
+        with locks.tables:
+            listeners = list(_write_listeners)
+        for array, listener in itertools.product(arrays, listeners):
+            listener.written(array, operator)

@@ -1,0 +1,147 @@
+"""A call reduced to what decides it, and what the operator's rules say about it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import MappingProxyType
+from typing import Any
+
+import attrs
+import numpy as np
+
+from opswitch.dispatch import hooks
+from opswitch.dispatch.settings import Flags
+from opswitch.registry.modes import DispatchMode, StorageQuery
+from opswitch.registry.records import Attrs, Definition
+from opswitch.registry.rules import dense_rule
+from opswitch.storage.errors import DeviceError, DispatchError, OpswitchError
+from opswitch.storage.kinds import DENSE, Device, StorageType
+from opswitch.storage.locks import lazy
+from opswitch.storage.memory import require_memory
+from opswitch.storage.spec import Spec
+from opswitch.storage.tensors import as_tensor, spec_of
+
+
+@contextmanager
+def blaming(op: Definition) -> Iterator[None]:
+    """Put the operator's name on any of our errors that leaves the block."""
+    try:
+        yield
+    except OpswitchError as error:
+        error.blame(op.name)
+        raise
+
+
+def as_outputs(op: Definition, result: Any, count: int, source: str) -> tuple[Any, ...]:
+    """What a body, kernel or shape rule returned, as one entry per output."""
+    if count == 0:
+        return ()
+    outputs = tuple(result) if isinstance(result, tuple | list) and op.returns_tuple else (result,)
+    if len(outputs) != count or isinstance(outputs[0], tuple):
+        got = len(result) if isinstance(result, tuple | list) else 1
+        raise DispatchError(f"{source} gave {got} outputs, but num_outputs is {count}")
+    return outputs
+
+
+def apply_storage_rule(
+    op: Definition, query: StorageQuery
+) -> tuple[DispatchMode, tuple[StorageType, ...]]:
+    count = op.output_count(query.attrs, len(query.stypes))
+    answer: Any = (op.storage_rule or dense_rule)(query)
+    try:
+        mode, *stypes = (answer, DENSE) if isinstance(answer, str) else answer
+        if len(stypes) == 1:
+            stypes = stypes * count if isinstance(stypes[0], str) else list(stypes[0])
+        if len(stypes) != count:
+            raise ValueError
+        mode, out_stypes = DispatchMode(mode), tuple(map(StorageType, stypes))
+    except (TypeError, ValueError):
+        raise DispatchError(
+            "the storage rule must return a DispatchMode, alone or with the storage types of "
+            f"{count} outputs, got {answer!r}"
+        ) from None
+    if mode is DispatchMode.FCOMPUTE and not query.all_dense:
+        # FCompute kernels take dense inputs only, so this is a fallback by another name.
+        mode = DispatchMode.FALLBACK
+    return mode, out_stypes
+
+
+@attrs.frozen(slots=False, eq=False)
+class Request:
+    """`specs` has None for an absent input; `attrs` is checked and has no `Runtime` attribute."""
+
+    op: Definition
+    specs: tuple[Spec | None, ...]
+    attrs: Attrs
+    flags: Flags
+
+    @lazy
+    def present(self) -> tuple[Spec, ...]:
+        return tuple(spec for spec in self.specs if spec is not None)
+
+    @lazy
+    def stypes(self) -> tuple[StorageType, ...]:
+        return tuple(spec.stype for spec in self.present)
+
+    @lazy
+    def all_dense(self) -> bool:
+        return all(stype is DENSE for stype in self.stypes)
+
+    @lazy
+    def mutated(self) -> tuple[int, ...]:
+        return tuple(at for at in self.op.mutated_positions(self.attrs) if self.specs[at])
+
+    @lazy
+    def device(self) -> Device:
+        if len({spec.device for spec in self.present}) > 1:
+            places = ", ".join(
+                f"{self.op.schema.input_name(position)!r} on {spec.device.name}"
+                for position, spec in enumerate(self.specs)
+                if spec
+            )
+            raise DeviceError(
+                f"the inputs are on mixed devices ({places}); nothing is copied silently, "
+                "so move them to one device"
+            )
+        return self.present[0].device if self.present else Device.CPU
+
+    @lazy
+    def storage(self) -> tuple[DispatchMode, tuple[StorageType, ...]]:
+        query = StorageQuery(self.stypes, self.device, MappingProxyType(self.attrs), self.flags)
+        return apply_storage_rule(self.op, query)
+
+    @lazy
+    def declared_outputs(self) -> tuple[Spec, ...] | None:
+        """What the shape rule says, or None without one. Built-in rules also refuse bad input."""
+        if self.op.shape_rule is None:
+            return None
+        answer = self.op.shape_rule(*self.specs, **self.attrs)
+        specs = as_outputs(self.op, answer, len(self.storage[1]), "the shape rule")
+        if not all(isinstance(spec, Spec) for spec in specs):
+            raise DispatchError(f"the shape rule must return Specs, got {answer!r}")
+        return self._stored(specs)
+
+    @lazy
+    def outputs(self) -> tuple[Spec, ...]:
+        """The outputs by the shape rule or, without one, by running the body on zeros."""
+        if self.declared_outputs is not None:
+            return self.declared_outputs
+        if not self.storage[1]:
+            return ()
+        for spec in self.present:
+            require_memory(spec)
+        zeros = [spec and np.zeros(spec.shape, spec.dtype) for spec in self.specs]
+        runtime = {
+            name: 1 if found.required else found.default
+            for name, found in self.op.schema.attributes.items()
+            if found.runtime
+        }
+        with hooks.unwatched(), np.errstate(all="ignore"):
+            result = self.op.body(*zeros, **self.attrs, **runtime)
+        arrays = as_outputs(self.op, result, len(self.storage[1]), "the body")
+        return self._stored([spec_of(as_tensor(array)) for array in arrays])
+
+    def _stored(self, specs: Sequence[Spec]) -> tuple[Spec, ...]:
+        return tuple(
+            Spec(spec.shape, spec.dtype, stype, self.device)
+            for spec, stype in zip(specs, self.storage[1], strict=True)
+        )

@@ -1,0 +1,168 @@
+"""Settings in force: `config` over `set_config` over the environment over the defaults."""
+
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import lru_cache
+from typing import Annotated, Any, Literal, TypedDict, Unpack, get_type_hints
+
+import attrs
+
+from opswitch.dispatch import environment
+from opswitch.dispatch.environment import Setting
+from opswitch.registry import table
+from opswitch.registry.hints import Must, checker_for
+from opswitch.storage import locks
+from opswitch.storage.errors import InvalidOption, nearest
+from opswitch.storage.memory import available_memory
+
+Count = Annotated[int, Must("0 or more", lambda count: count >= 0)]
+
+
+class Changes(TypedDict, total=False):
+    onednn: bool
+    mkl: bool
+    fallback: Literal["warn", "error", "ignore"]
+    max_fallback_bytes: Count | None
+    prefer: str | None
+    fuse_conv_bn: bool
+    fuse_conv_act: bool
+    fuse_conv_sum: bool
+    conv_opt: bool
+    cache_size: Count
+
+
+# Equal settings share one object, so that a plan's key hashes them by identity.
+@attrs.frozen(eq=False)
+class Flags:
+    onednn: bool = True
+    mkl: bool = True
+    fallback: str = "warn"
+    max_fallback_bytes: int | None = None
+    prefer: str | None = None
+    fuse_conv_bn: bool = True
+    fuse_conv_act: bool = True
+    fuse_conv_sum: bool = True
+    conv_opt: bool = True
+    cache_size: int = 1024
+
+    @property
+    def fallback_limit(self) -> int:
+        limit = self.max_fallback_bytes
+        return available_memory() // 2 if limit is None else limit
+
+
+_shared_flags = lru_cache(maxsize=256)(Flags)
+_CHECKERS = {
+    name: checker_for(hint) for name, hint in get_type_hints(Changes, include_extras=True).items()
+}
+_DEFAULTS = {name: Setting(value, "default") for name, value in attrs.asdict(Flags()).items()}
+
+_from_environment = environment.AT_IMPORT
+_process_wide: dict[str, Setting] = {}
+
+
+class Scope:
+    """The settings of one `config` block. `flags` follows later process-wide changes."""
+
+    __slots__ = ("__weakref__", "flags", "overrides")
+
+    def __init__(self, overrides: Mapping[str, Setting]) -> None:
+        self.overrides = overrides
+        with locks.tables:
+            self.refresh()
+            _scopes.add(self)
+
+    def settings(self) -> dict[str, Setting]:
+        return {**_DEFAULTS, **_from_environment, **_process_wide, **self.overrides}
+
+    def refresh(self) -> None:
+        self.flags = _shared_flags(*(setting.value for setting in self.settings().values()))
+
+
+_scopes: weakref.WeakSet[Scope] = weakref.WeakSet()
+_OUTERMOST = Scope({})
+scope: ContextVar[Scope] = ContextVar("opswitch.settings", default=_OUTERMOST)
+
+
+def current_flags() -> Flags:
+    return scope.get().flags
+
+
+def current_settings() -> dict[str, Setting]:
+    """Every setting in force, with its source."""
+    return scope.get().settings()
+
+
+def check_backend(backend: str | None, source: str) -> None:
+    if backend is not None and backend not in (known := table.backend_names()):
+        raise InvalidOption(
+            f"{source}: prefer must be one of {', '.join(map(repr, known))}, "
+            f"got {backend!r}.{nearest(backend, known)}"
+        )
+
+
+def _checked(changes: Mapping[str, Any], caller: str) -> dict[str, Setting]:
+    settings = {}
+    for name, value in changes.items():
+        if name not in _CHECKERS:
+            raise InvalidOption(
+                f"{caller}: there is no setting {name!r}; "
+                f"the settings are: {', '.join(_CHECKERS)}.{nearest(name, _CHECKERS)}"
+            )
+        try:
+            converted = _CHECKERS[name].convert(value)
+        except (TypeError, ValueError):
+            accepts = _CHECKERS[name].accepts
+            raise InvalidOption(f"{caller}: {name} must be {accepts}, got {value!r}") from None
+        settings[name] = Setting(converted, f"opswitch.{caller}({name}={value!r})")
+    check_backend(changes.get("prefer"), caller)
+    return settings
+
+
+@contextmanager
+def config(**changes: Unpack[Changes]) -> Iterator[None]:
+    """Change settings inside a `with` block, for this thread or asyncio task alone."""
+    token = scope.set(Scope({**scope.get().overrides, **_checked(changes, "config")}))
+    try:
+        yield
+    finally:
+        scope.reset(token)
+
+
+def set_config(**changes: Unpack[Changes]) -> None:
+    """Change settings for the whole process. An enclosing `config` block still wins."""
+    checked = _checked(changes, "set_config")
+    with locks.tables:
+        _process_wide.update(checked)
+        _refresh_scopes()
+
+
+def reload_flags() -> None:
+    """Read the environment variables again. If one is not understood, nothing changes."""
+    global _from_environment
+    found = environment.read()
+    if "prefer" in found:
+        check_backend(*found["prefer"])
+    with locks.tables:
+        _from_environment = found
+        _refresh_scopes()
+
+
+@contextmanager
+def scratch_settings() -> Iterator[None]:
+    """Undo every `set_config` and `reload_flags` of the block when it ends."""
+    global _from_environment, _process_wide
+    saved = _from_environment, dict(_process_wide)
+    try:
+        yield
+    finally:
+        with locks.tables:
+            _from_environment, _process_wide = saved
+            _refresh_scopes()
+
+
+def _refresh_scopes() -> None:
+    for live in list(_scopes):
+        live.refresh()
