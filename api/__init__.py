@@ -1,0 +1,32 @@
+"""opswitch: an operator registry and dispatch engine for NumPy and SciPy arrays.
+
+`opswitch.ops` holds the built-in operators, `opswitch.operator` registers a new one, and
+`opswitch.resolve` says what a call would run and why.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
+# Reads the environment now. All else loads on first use, so that the pytest plugin, which every
+# test run on the machine imports, does not bring in NumPy and SciPy.
+from opswitch.dispatch import environment as _environment  # noqa: F401
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from opswitch._public import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in ("ops", "testing"):
+            return _import_module(f"opswitch.{name}")
+        if name == "__all__" or not name.startswith("_"):
+            public = _import_module("opswitch._public")
+            globals().update({each: getattr(public, each) for each in public.__all__})
+            globals()["__all__"] = public.__all__
+        if name not in globals():
+            raise AttributeError(f"module 'opswitch' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return [*__getattr__("__all__"), "testing", "__version__"]

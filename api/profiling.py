@@ -1,0 +1,7 @@
+"""Time spent per operator."""
+
+from typing import Any
+
+
+def profile(*arguments: Any) -> Any:
+    raise NotImplementedError

@@ -1,0 +1,1 @@
+"""Tracing, gradients, fusion, quantization, memory planning and MXNet checkpoints."""

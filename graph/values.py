@@ -1,0 +1,130 @@
+"""What stands in for an array while a function is traced."""
+
+import numbers
+from typing import Any, NoReturn
+
+import numpy as np
+
+from opswitch.dispatch.hooks import Trace, Traced
+from opswitch.dispatch.queries import invoke
+from opswitch.storage.errors import InvalidValue, OpswitchError
+from opswitch.storage.kinds import StorageType
+from opswitch.storage.layout import Shape
+from opswitch.storage.spec import Spec
+
+
+class TracingError(OpswitchError, TypeError):
+    """A traced function did something that cannot be recorded."""
+
+
+# The operators behind each of Python's: for two arrays, array and number, and number and array.
+_ARITHMETIC = {
+    np.add: ("add", "_plus_scalar", "_plus_scalar"),
+    np.subtract: ("sub", "_minus_scalar", "_rminus_scalar"),
+    np.multiply: ("mul", "_mul_scalar", "_mul_scalar"),
+    np.divide: ("div", "_div_scalar", "_rdiv_scalar"),
+}
+
+
+def _arithmetic(function: np.ufunc, lhs: Any, rhs: Any) -> Any:
+    name, with_scalar, scalar_first = _ARITHMETIC[function]
+    if isinstance(rhs, numbers.Real):
+        return invoke(with_scalar, lhs, scalar=rhs)
+    if isinstance(lhs, numbers.Real):
+        return invoke(scalar_first, rhs, scalar=lhs)
+    same_shape = getattr(lhs, "shape", None) == getattr(rhs, "shape", None)
+    return invoke(f"elemwise_{name}" if same_shape else f"broadcast_{name}", lhs, rhs)
+
+
+def _matmul(lhs: Any, rhs: Any) -> Any:
+    ranks = [len(np.shape(each)) for each in (lhs, rhs)]
+    if ranks[1] <= 2:
+        return invoke("dot", lhs, rhs)
+    if ranks[0] != ranks[1]:
+        raise InvalidValue(
+            "`@` on traced values takes a right operand of 1 or 2 dimensions, or two stacks of "
+            f"matrices of one rank, got {ranks[0]} and {ranks[1]} dimensions"
+        )
+    return invoke("batch_dot", lhs, rhs)
+
+
+class Value(Traced):
+    """A traced array. It has a shape and a dtype, and works with operators and `+ - * / @`."""
+
+    # With these, `array + value` and `sparse @ value` come to the reflected methods below.
+    __array_ufunc__ = None
+    __array_priority__ = 1000.0
+
+    def __init__(self, trace: Trace, spec: Spec) -> None:
+        self.trace, self.spec = trace, spec
+
+    @property
+    def shape(self) -> Shape:
+        return self.spec.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.spec.ndim
+
+    @property
+    def size(self) -> int:
+        return self.spec.size
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.spec.dtype
+
+    @property
+    def stype(self) -> StorageType:
+        return self.spec.stype
+
+    def __add__(self, other: Any) -> Any:
+        return _arithmetic(np.add, self, other)
+
+    def __radd__(self, other: Any) -> Any:
+        return _arithmetic(np.add, other, self)
+
+    def __sub__(self, other: Any) -> Any:
+        return _arithmetic(np.subtract, self, other)
+
+    def __rsub__(self, other: Any) -> Any:
+        return _arithmetic(np.subtract, other, self)
+
+    def __mul__(self, other: Any) -> Any:
+        return _arithmetic(np.multiply, self, other)
+
+    def __rmul__(self, other: Any) -> Any:
+        return _arithmetic(np.multiply, other, self)
+
+    def __truediv__(self, other: Any) -> Any:
+        return _arithmetic(np.divide, self, other)
+
+    def __rtruediv__(self, other: Any) -> Any:
+        return _arithmetic(np.divide, other, self)
+
+    def __matmul__(self, other: Any) -> Any:
+        return _matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return _matmul(other, self)
+
+    def __neg__(self) -> Any:
+        return invoke("negative", self)
+
+    def _refuse(self, use: str) -> NoReturn:
+        raise TracingError(
+            f"a traced value, {self.spec}, cannot be {use}: its contents are not known to the "
+            "trace. Use opswitch's operators and + - * / @, or register the step as an operator."
+        )
+
+    def __bool__(self) -> NoReturn:
+        self._refuse("used as a Python bool")
+
+    def __float__(self) -> NoReturn:
+        self._refuse("turned into a Python number")
+
+    def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
+        self._refuse("handed to NumPy")
+
+    def __repr__(self) -> str:
+        return f"<traced {self.spec}>"

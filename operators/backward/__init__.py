@@ -1,0 +1,3 @@
+"""The backward twins of the operators that oneDNN serves."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Operators that change how an array is stored."""
+
+__all__: list[str] = []

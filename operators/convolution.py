@@ -1,0 +1,234 @@
+"""Convolution and Deconvolution, in one to three spatial dimensions."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opswitch.dispatch.operator import operator
+from opswitch.operators import checks
+from opswitch.operators.checks import Positive
+from opswitch.operators.windows import Margins, Steps, Window, extent, per_axis, slide
+from opswitch.registry.rules import onednn_rule
+from opswitch.registry.samples import Sample
+from opswitch.storage.errors import InvalidOption, InvalidValue
+from opswitch.storage.layout import Array, Shape
+from opswitch.storage.spec import Spec
+from opswitch.storage.tensors import Tensor
+
+__all__ = ["convolution", "deconvolution"]
+
+
+@operator(name="Convolution")
+def convolution(
+    data: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    kernel: Steps | None = None,
+    stride: Steps = (),
+    dilate: Steps = (),
+    pad: Margins = (),
+    num_filter: int | None = None,
+    num_group: Positive = 1,
+    no_bias: bool | None = None,
+) -> Tensor:
+    """Correlate `data` (batch, channels, *spatial) with `weight`.
+
+    `weight` has the shape (filters, channels / groups, *kernel).
+    `kernel`, `num_filter` and `no_bias` follow from the inputs, and are checked if given.
+    """
+    window = convolution_window(data.shape, weight.shape, stride=stride, dilate=dilate, pad=pad)
+    return _with_bias(gather(data, weight, window, num_group), bias, data.dtype)
+
+
+@operator(name="Deconvolution")
+def deconvolution(
+    data: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    kernel: Steps | None = None,
+    stride: Steps = (),
+    dilate: Steps = (),
+    pad: Margins = (),
+    adj: Margins = (),
+    target_shape: Margins = (),
+    num_filter: int | None = None,
+    num_group: Positive = 1,
+    no_bias: bool | None = None,
+) -> Tensor:
+    """The transpose of a convolution, with `weight` of shape (channels, filters / groups, *kernel).
+
+    `adj` lengthens the end of each spatial axis. `target_shape` sets `pad` and `adj` for you.
+    """
+    window = deconvolution_window(
+        data.shape, weight.shape, stride=stride, dilate=dilate, pad=pad, adj=adj,
+        target_shape=target_shape,
+    )  # fmt: skip
+    return _with_bias(scatter(data, weight, window, num_group), bias, data.dtype)
+
+
+def gather(image: Array, weight: Array, window: Window, groups: int) -> Array:
+    """At each position, the weighted sum of the part of the image under the window."""
+    image, weight = checks.widened(image), checks.widened(weight)
+    result = np.zeros((len(image), len(weight), *window.positions), image.dtype)
+    for tap, in_image, at_positions in window.taps():
+        result[at_positions] += _mix_channels(_tap_matrices(weight, tap, groups), image[in_image])
+    return result
+
+
+def scatter(values: Array, weight: Array, window: Window, groups: int) -> Array:
+    """The transpose of `gather`: each position adds its weighted value to the image under it."""
+    values, weight = checks.widened(values), checks.widened(weight)
+    image = np.zeros((len(values), weight.shape[1] * groups, *window.image), values.dtype)
+    for tap, in_image, at_positions in window.taps():
+        matrices = _tap_matrices(weight, tap, groups).transpose(0, 2, 1)
+        image[in_image] += _mix_channels(matrices, values[at_positions])
+    return image
+
+
+def _tap_matrices(weight: Array, tap: Shape, groups: int) -> Array:
+    matrix = np.ascontiguousarray(weight.T[tap[::-1]].T)
+    return matrix.reshape(groups, len(matrix) // groups, matrix.shape[1])
+
+
+def _mix_channels(matrices: Array, maps: Array) -> Array:
+    groups, rows, columns = matrices.shape
+    batch, _, *spatial = maps.shape
+    grouped = np.ascontiguousarray(maps).reshape(batch, groups, columns, math.prod(spatial))
+    mixed: Array = matrices * grouped if columns == 1 else matrices @ grouped
+    return mixed.reshape(batch, groups * rows, *spatial)
+
+
+def _with_bias(result: Array, bias: Array | None, dtype: checks.DType) -> Array:
+    if bias is not None:
+        result += bias.reshape(len(bias), *[1] * (result.ndim - 2))
+    return result.astype(dtype, copy=False)
+
+
+def _steps(count: int, stride: Steps, dilate: Steps, pad: Margins) -> tuple[Shape, Shape, Shape]:
+    return (
+        per_axis("stride", stride, count, 1),
+        per_axis("dilate", dilate, count, 1),
+        per_axis("pad", pad, count, 0),
+    )
+
+
+def convolution_window(
+    data: Shape, weight: Shape, *, stride: Steps, dilate: Steps, pad: Margins, **_: Any
+) -> Window:
+    return slide(data[2:], weight[2:], *_steps(len(data) - 2, stride, dilate, pad))
+
+
+def deconvolution_window(
+    data: Shape,
+    weight: Shape,
+    *,
+    stride: Steps,
+    dilate: Steps,
+    pad: Margins,
+    adj: Margins,
+    target_shape: Margins,
+    **_: Any,
+) -> Window:
+    """The window of the convolution that this undoes: its image is the deconvolution's result."""
+    positions, kernel = data[2:], weight[2:]
+    strides, dilations, pads = _steps(len(positions), stride, dilate, pad)
+    reach = np.array(
+        [
+            (count - 1) * step + extent(length, gap)
+            for count, step, length, gap in zip(positions, strides, kernel, dilations, strict=True)
+        ]
+    )
+    target = per_axis("target_shape", target_shape, len(positions), 0)
+    if any(target):
+        if min(target) == 0 or (reach < target).any():
+            raise InvalidOption(
+                f"attribute 'target_shape' must be from 1 to {tuple(reach.tolist())}, got {target}"
+            )
+        pads = tuple(((reach - target + 1) // 2).tolist())
+        return Window(target, positions, kernel, strides, dilations, pads)
+    extra = per_axis("adj", adj, len(positions), 0)
+    if any(more >= step for more, step in zip(extra, strides, strict=True)):
+        raise InvalidOption(f"attribute 'adj' must be less than the stride {strides}, got {extra}")
+    image = tuple((reach - 2 * np.array(pads) + extra).tolist())
+    if min(image) < 1 or min(positions) < 1:
+        raise InvalidValue(
+            f"'data' of spatial shape {positions} with 'pad' {pads} must leave a result of at "
+            f"least 1 along each axis, got {image}"
+        )
+    return Window(image, positions, kernel, strides, dilations, pads)
+
+
+def _check_ranks(data: Spec, weight: Spec, groups: int) -> None:
+    checks.rank("data", data, 3, 5, "batch, channels, and 1 to 3 spatial")
+    checks.rank("weight", weight, data.ndim, data.ndim, "like 'data'")
+    if 0 in weight.shape[2:]:
+        raise InvalidValue(f"'weight' must have a kernel of at least 1, got shape {weight.shape}")
+    if weight.shape[0] % groups:
+        raise InvalidOption(
+            f"attribute 'num_group' must divide the first axis of 'weight', {weight.shape[0]}, "
+            f"got {groups}"
+        )
+
+
+def _check_channels(
+    data: Spec,
+    weight: Spec,
+    bias: Spec | None,
+    channels: int,
+    filters: int,
+    *,
+    kernel: int | Sequence[int] | None,
+    num_filter: int | None,
+    num_group: int,
+    no_bias: bool | None,
+    **_: Any,
+) -> None:
+    if data.shape[1] != channels:
+        raise InvalidValue(
+            f"'data' must have {channels} channels for 'weight' of shape {weight.shape} and "
+            f"num_group={num_group}, got {data.shape[1]} in shape {data.shape}"
+        )
+    checks.shape("bias", bias, (filters,), "one value per filter")
+    if kernel:
+        checks.implied("kernel", per_axis("kernel", kernel, data.ndim - 2, 1), weight.shape[2:])
+    checks.implied("num_filter", num_filter, filters)
+    checks.implied("no_bias", no_bias, bias is None)
+
+
+@convolution.infer_shape
+def convolution_shape(data: Spec, weight: Spec, bias: Spec | None, **attrs: Any) -> Spec:
+    dtype = checks.one_dtype(data=data, weight=weight, bias=bias)
+    _check_ranks(data, weight, attrs["num_group"])
+    filters, channels = weight.shape[0], weight.shape[1] * attrs["num_group"]
+    _check_channels(data, weight, bias, channels, filters, **attrs)
+    window = convolution_window(data.shape, weight.shape, **attrs)
+    return Spec((data.shape[0], filters, *window.positions), dtype)
+
+
+@deconvolution.infer_shape
+def deconvolution_shape(data: Spec, weight: Spec, bias: Spec | None, **attrs: Any) -> Spec:
+    dtype = checks.one_dtype(data=data, weight=weight, bias=bias)
+    _check_ranks(data, weight, attrs["num_group"])
+    channels, filters = weight.shape[0], weight.shape[1] * attrs["num_group"]
+    _check_channels(data, weight, bias, channels, filters, **attrs)
+    window = deconvolution_window(data.shape, weight.shape, **attrs)
+    return Spec((data.shape[0], filters, *window.image), dtype)
+
+
+convolution.infer_storage(onednn_rule())
+deconvolution.infer_storage(onednn_rule())
+
+convolution.add_samples(
+    Sample((2, 3, 5, 6), (4, 3, 3, 2), (4,), stride=(2, 1), pad=(1, 0)),
+    Sample((1, 4, 7), (6, 2, 3), dilate=2, num_group=2),
+    Sample((1, 2, 3, 4, 3), (3, 2, 2, 2, 2), (3,), pad=1),
+)
+deconvolution.add_samples(
+    Sample((2, 3, 3, 2), (3, 4, 3, 2), (4,), stride=(2, 1), pad=(1, 0), adj=(1, 0)),
+    Sample((1, 4, 5), (4, 3, 3), dilate=2, num_group=2),
+    Sample((1, 2, 2, 3, 2), (2, 3, 2, 2, 2), stride=2),
+)

@@ -1,0 +1,3 @@
+"""Operators that fusion makes."""
+
+__all__: list[str] = []

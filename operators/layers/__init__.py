@@ -1,0 +1,3 @@
+"""Further layers that published MXNet models use."""
+
+__all__: list[str] = []

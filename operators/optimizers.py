@@ -1,0 +1,3 @@
+"""Updates of weights in place."""
+
+__all__: list[str] = []

@@ -1,0 +1,157 @@
+"""Pooling, in one to three spatial dimensions."""
+
+import functools
+from typing import Any, Literal
+
+import numpy as np
+
+from opswitch.dispatch.operator import operator
+from opswitch.operators import checks
+from opswitch.operators.checks import Positive
+from opswitch.operators.windows import Margins, Steps, Window, per_axis, slide
+from opswitch.registry.rules import onednn_rule
+from opswitch.registry.samples import Sample
+from opswitch.storage.errors import InvalidOption, InvalidValue
+from opswitch.storage.layout import Array, Shape
+from opswitch.storage.spec import Spec
+from opswitch.storage.tensors import Tensor
+
+__all__ = ["pooling"]
+
+PoolType = Literal["max", "avg", "sum", "lp"]
+Convention = Literal["valid", "full", "same"]
+
+
+@operator(name="Pooling")
+def pooling(
+    data: Tensor,
+    *,
+    kernel: Margins = (),
+    pool_type: PoolType = "max",
+    global_pool: bool = False,
+    pooling_convention: Convention = "valid",
+    stride: Steps = (),
+    pad: Margins = (),
+    p_value: Positive | None = None,
+    count_include_pad: bool | None = True,
+) -> Tensor:
+    """Reduce each window of `data` (batch, channels, *spatial) to one value.
+
+    "valid" keeps the windows that fit, "full" adds one that hangs over the end, and "same" gives
+    ceil(length / stride) of them. `global_pool` takes the whole image as the window. "lp" is the
+    `p_value`-th root of the sum of `p_value`-th powers.
+    """
+    window = pooling_window(
+        data.shape, kernel=kernel, stride=stride, pad=pad, global_pool=global_pool,
+        pooling_convention=pooling_convention,
+    )  # fmt: skip
+    if pool_type == "max":
+        return _window_maxima(data, window)
+    if pool_type == "sum":
+        result = window_sums(checks.widened(data), window)
+    elif pool_type == "avg":
+        counts = window_sizes(window, count_include_pad is not False)
+        result = window_sums(checks.as_float(data), window) / np.maximum(counts, 1)
+    else:
+        assert p_value is not None
+        result = window_sums(checks.as_float(data) ** p_value, window)
+        result = np.sign(result) * np.abs(result) ** (1 / p_value)
+    return result.astype(_result_dtype(data.dtype, pool_type), copy=False)
+
+
+def is_global(window: Window) -> bool:
+    return window.kernel == window.image and not any(window.pad) and max(window.positions) == 1
+
+
+def window_sums(data: Array, window: Window) -> Array:
+    if is_global(window):
+        precise = np.float64 if data.dtype == np.float32 else data.dtype
+        total: Array = data.sum(tuple(range(2, data.ndim)), precise, keepdims=True)
+        return total
+    result = np.zeros((*data.shape[:2], *window.positions), data.dtype)
+    for _, in_image, at_positions in window.taps():
+        result[at_positions] += data[in_image]
+    return result
+
+
+def _window_maxima(data: Array, window: Window) -> Array:
+    if is_global(window):
+        largest: Array = data.max(tuple(range(2, data.ndim)), keepdims=True)
+        return largest
+    is_float = data.dtype.kind == "f"
+    lowest = np.finfo(data.dtype).min if is_float else np.iinfo(data.dtype).min
+    result = np.empty_like(data, shape=(*data.shape[:2], *window.positions))
+    # A window that lies wholly in the padding gives the lowest finite number, as in MXNet.
+    result[...] = np.where(window_sizes(window, False) > 0, -np.inf, lowest) if is_float else lowest
+    for _, in_image, at_positions in window.taps():
+        np.maximum(result[at_positions], data[in_image], out=result[at_positions])
+    return result
+
+
+def window_sizes(window: Window, with_padding: bool) -> Array:
+    """How many elements each window averages. What hangs over the padding never counts."""
+    lengths = []
+    for image, positions, kernel, stride, _, pad in window.axes():
+        margin = pad if with_padding else 0
+        start = np.arange(positions) * stride - pad
+        covered = np.minimum(start + kernel, image + margin) - np.maximum(start, -margin)
+        lengths.append(np.maximum(covered, 0).astype(np.float32))
+    sizes: Array = functools.reduce(np.multiply.outer, lengths)
+    return sizes
+
+
+def pooling_window(
+    data: Shape,
+    *,
+    kernel: Margins,
+    stride: Steps,
+    pad: Margins,
+    global_pool: bool,
+    pooling_convention: str,
+    **_: Any,
+) -> Window:
+    image = data[2:]
+    ones, zeros = (1,) * len(image), (0,) * len(image)
+    if 0 in image:
+        raise InvalidValue(f"'data' must have spatial axes of at least 1, got shape {data}")
+    if global_pool:
+        return Window(image, ones, image, ones, ones, zeros)
+    lengths = per_axis("kernel", kernel, len(image), 0)
+    if 0 in lengths:
+        raise InvalidOption(
+            f"attribute 'kernel' must have {len(image)} entries of 1 or more unless "
+            f"global_pool=True, got {kernel}"
+        )
+    strides = per_axis("stride", stride, len(image), 1)
+    if pooling_convention != "same":
+        pads = per_axis("pad", pad, len(image), 0)
+        return slide(image, lengths, strides, ones, pads, round_up=pooling_convention == "full")
+    if np.any(pad):
+        raise InvalidOption(f"attribute 'pad' must be 0 with pooling_convention='same', got {pad}")
+    positions = tuple(-(-length // step) for length, step in zip(image, strides, strict=True))
+    return Window(image, positions, lengths, strides, ones, zeros)
+
+
+def _result_dtype(dtype: checks.DType, pool_type: str) -> checks.DType:
+    return dtype if pool_type in ("max", "sum") else checks.floating(dtype)
+
+
+@pooling.infer_shape
+def pooling_shape(data: Spec, *, pool_type: str, p_value: int | None, **geometry: Any) -> Spec:
+    checks.numbers(data=data)
+    checks.rank("data", data, 3, 5, "batch, channels, and 1 to 3 spatial")
+    if pool_type == "lp" and p_value is None:
+        raise InvalidOption("attribute 'p_value' must be 1 or more for pool_type='lp', got None")
+    window = pooling_window(data.shape, **geometry)
+    return Spec((*data.shape[:2], *window.positions), _result_dtype(data.dtype, pool_type))
+
+
+pooling.infer_storage(onednn_rule(lambda given: given["pool_type"] in ("max", "avg")))
+pooling.add_samples(
+    Sample((2, 3, 5, 6), kernel=(3, 2), stride=2, pad=(1, 0)),
+    Sample((1, 2, 9), kernel=7, stride=3, pad=3, pool_type="avg", pooling_convention="full"),
+    Sample((1, 2, 4, 4), kernel=3, pad=1, pool_type="avg", count_include_pad=False),
+    Sample((2, 3, 2, 3, 2), pool_type="avg", global_pool=True),
+    Sample((1, 2, 4, 4), kernel=2, pool_type="sum"),
+    Sample((1, 2, 6), kernel=3, stride=2, pool_type="lp", p_value=2),
+)

@@ -1,0 +1,3 @@
+"""Reductions over axes."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Operators that select or permute axes."""
+
+__all__: list[str] = []
