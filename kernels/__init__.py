@@ -1,0 +1,1 @@
+"""Native and sparse kernels, attached to the built-in operators by the public decorators."""

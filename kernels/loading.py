@@ -1,0 +1,108 @@
+"""Finding and opening native libraries, and sharing one OpenMP runtime between them."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from cffi import FFI
+
+from opswitch.registry.backends import Missing
+from opswitch.storage import locks
+from opswitch.storage.errors import NativeError
+
+T = TypeVar("T")
+
+OPENMP_DECLARATIONS = """
+int omp_get_max_threads(void);
+int omp_pause_resource_all(int kind);
+"""
+_OMP_PAUSE_SOFT = 1
+
+# By default idle OpenMP threads spin for milliseconds, and starve those of NumPy's BLAS. With no
+# spinning at all, waking them costs every primitive about 20 microseconds.
+_SPIN_COUNT = "30000"
+
+
+class Once(Generic[T]):
+    """Calls `load` on first use, on one thread, and remembers what it returned."""
+
+    def __init__(self, load: Callable[[], T]) -> None:
+        self._load = load
+        self._loaded: list[T] = []
+
+    def __call__(self) -> T:
+        if not self._loaded:
+            with locks.tables:
+                if not self._loaded:
+                    self._loaded.append(self._load())
+        return self._loaded[0]
+
+
+def load(
+    title: str,
+    variable: str,
+    distributions: Sequence[str],
+    pattern: str,
+    open_at: Callable[[str], T | Missing],
+) -> T | Missing:
+    """Open the library that `variable` names, or else the installed one that matches `pattern`."""
+    explicit = os.path.expanduser(os.environ.get(variable, "").strip())
+    path = explicit or next(_installed(distributions, pattern), None)
+    if path is None:
+        return Missing(f"{title} is not installed", f"pip install {distributions[0]}")
+    try:
+        with _short_spinning():
+            found = open_at(path)
+    except (OSError, AttributeError) as error:
+        reason = str(error).partition(".  Additionally")[0]
+        found = Missing(f"{title} does not load: {reason}", _cure(reason, distributions[0]))
+    if explicit and isinstance(found, Missing):
+        raise NativeError(f"{variable}={explicit}: {found.problem}; correct or unset the variable")
+    return found
+
+
+def _cure(reason: str, distribution: str) -> str:
+    if "libgomp" in reason:
+        return "install the GNU OpenMP runtime: apt install libgomp1, or dnf install libgomp"
+    if any(part in reason for part in ("libsycl", "libOpenCL", "libsvml")):
+        return f"that is the SYCL build: pip uninstall onednn, then pip install {distribution}"
+    return f"pip install --force-reinstall {distribution}"
+
+
+def _installed(distributions: Sequence[str], pattern: str) -> Iterator[str]:
+    for name in distributions:
+        for distribution in metadata.distributions(name=name):
+            paths = [
+                Path(file.locate()) for file in distribution.files or () if file.match(pattern)
+            ]
+            yield from sorted(str(path.resolve()) for path in paths if path.is_file())
+    # A conda environment has no wheel's record, and keeps its libraries here.
+    yield from sorted(map(str, Path(sys.prefix, "lib").glob(pattern)))
+
+
+@contextmanager
+def _short_spinning() -> Iterator[None]:
+    """The runtime reads this variable as it loads. The user's own setting wins."""
+    ours = not {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"} & os.environ.keys()
+    if ours:
+        os.environ["GOMP_SPINCOUNT"] = _SPIN_COUNT
+    try:
+        yield
+    finally:
+        if ours:
+            del os.environ["GOMP_SPINCOUNT"]
+
+
+def open_library(ffi: FFI, path: str, flags: int = 0) -> Any:
+    # Never unloaded: handles may be destroyed late in the interpreter's exit.
+    return ffi.dlopen(path, os.RTLD_NOW | os.RTLD_NODELETE | flags)
+
+
+def survive_forks(openmp: Any) -> None:
+    """A forked child hangs in its first parallel region unless the parent's pool is ended first."""
+    pause = openmp.omp_pause_resource_all
+    os.register_at_fork(before=lambda: pause(_OMP_PAUSE_SOFT))

@@ -1,0 +1,1 @@
+"""Kernels on oneDNN, one file per primitive."""

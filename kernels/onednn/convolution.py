@@ -1,0 +1,108 @@
+"""Convolution and Deconvolution. Images are channels-last, so a result feeds the next as it is."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from opswitch.kernels.onednn.declarations import Arg, C
+from opswitch.kernels.onednn.kernel import launch, onednn_kernel, require_size
+from opswitch.kernels.onednn.memory import MemoryDesc, any_layout, strided
+from opswitch.kernels.onednn.operands import Operand, packed, read, written
+from opswitch.kernels.onednn.primitive import Descriptor, PostOp
+from opswitch.operators.convolution import (
+    convolution,
+    convolution_window,
+    deconvolution,
+    deconvolution_window,
+)
+from opswitch.operators.windows import Window, extent
+from opswitch.registry.records import Prepared
+from opswitch.storage.errors import Unsupported
+from opswitch.storage.layout import Order, Shape, channels_last
+from opswitch.storage.spec import Spec
+
+# Larger steps overflow the 32-bit offsets of oneDNN's generated code.
+_MAX_STEP = 1 << 12
+
+
+class Filters(NamedTuple):
+    """Weights as oneDNN numbers their axes: ([groups,] outputs, inputs, *kernel)."""
+
+    dims: Shape
+    plain: MemoryDesc
+    order: Order
+
+
+def filters(weight: Spec, groups: int, transposed: bool = False) -> Filters:
+    """`transposed` is for a deconvolution, whose weights have the inputs first."""
+    first, second, *kernel = weight.shape
+    dims = [groups, first // groups, second, *kernel]
+    order = weight.order if groups == 1 else tuple(range(weight.ndim))
+    grouped = [0, *(axis + 1 for axis in order)]
+    if transposed:
+        dims[1], dims[2] = dims[2], dims[1]
+        grouped = [{1: 2, 2: 1}.get(axis, axis) for axis in grouped]
+    if groups == 1:
+        dims, grouped = dims[1:], [axis - 1 for axis in grouped[1:]]
+    return Filters(tuple(dims), strided(tuple(dims), tuple(grouped), weight.dtype), order)
+
+
+def geometry(window: Window) -> tuple[Shape, Shape, Shape, Shape]:
+    """oneDNN's strides, dilations (counted from 0) and padding before and after."""
+    if max(*window.stride, *window.dilate) > _MAX_STEP:
+        raise Unsupported(f"takes strides and dilations up to {_MAX_STEP}")
+    after = tuple(max(reach, 0) for reach in window.pad_after)
+    spans = map(extent, window.kernel, window.dilate)
+    if any(max(pads) >= span for *pads, span in zip(window.pad, after, spans, strict=True)):
+        raise Unsupported("a window lies wholly in the padding")
+    return window.stride, tuple(gap - 1 for gap in window.dilate), window.pad, after
+
+
+def prepare_convolution(
+    data: Spec,
+    weight: Spec,
+    bias: Spec | None,
+    window: Window,
+    groups: int,
+    transposed: bool = False,
+    post_ops: Sequence[PostOp] = (),
+    extra: Mapping[int, Operand] | None = None,
+) -> Prepared:
+    order, weights = channels_last(data.ndim), filters(weight, groups, transposed)
+    channels = weight.shape[1] * groups if transposed else weight.shape[0]
+    result = (data.shape[0], channels, *(window.image if transposed else window.positions))
+    require_size(result)
+    descriptor = Descriptor(
+        "deconvolution_forward" if transposed else "convolution_forward",
+        C.forward_inference,
+        C.deconvolution_direct if transposed else C.convolution_direct,
+        strided(data.shape, order),
+        any_layout(weights.dims),
+        bias and strided(bias.shape),
+        strided(result, order),
+        *geometry(window),
+        post_ops=post_ops,
+    )
+    operands = {
+        Arg.SRC: read(0, data, order),
+        Arg.WEIGHTS: packed(
+            1, weight, weights.plain, weights.order, descriptor.memory(Arg.WEIGHTS)
+        ),
+        Arg.DST: written(order),
+        **(extra or {}),
+    }
+    if bias:
+        operands[Arg.BIAS] = read(2, bias)
+    # Some implementations multiply the padding's zeros by the weights, and 0 * inf is NaN.
+    return launch(descriptor, operands, order, (1,) if any(window.pad) or transposed else ())
+
+
+@onednn_kernel(convolution)
+def _convolution(data: Spec, weight: Spec, bias: Spec | None, **attrs: Any) -> Prepared:
+    window = convolution_window(data.shape, weight.shape, **attrs)
+    return prepare_convolution(data, weight, bias, window, attrs["num_group"])
+
+
+@onednn_kernel(deconvolution)
+def _deconvolution(data: Spec, weight: Spec, bias: Spec | None, **attrs: Any) -> Prepared:
+    window = deconvolution_window(data.shape, weight.shape, **attrs)
+    return prepare_convolution(data, weight, bias, window, attrs["num_group"], transposed=True)

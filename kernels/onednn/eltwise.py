@@ -1,0 +1,82 @@
+"""Activation, LeakyReLU, exp and tanh.
+
+Each is a multiplication by a scalar with post-ops. Unlike the eltwise primitive, that one can read
+its input a second time at no cost, which is how relu and exp get back the NaN that oneDNN drops.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from opswitch.kernels.onednn.activations import Chain, activation_chain
+from opswitch.kernels.onednn.declarations import Arg, C
+from opswitch.kernels.onednn.kernel import launch, onednn_kernel, smaller_than
+from opswitch.kernels.onednn.memory import strided
+from opswitch.kernels.onednn.operands import fixed, read, written
+from opswitch.kernels.onednn.primitive import Descriptor, PostOp, eltwise_post_op, post_op_role
+from opswitch.operators import unary
+from opswitch.operators.activation import activation, fixed_slope, leaky_relu, slopes_shape
+from opswitch.registry.records import Prepared
+from opswitch.storage.errors import Unsupported
+from opswitch.storage.spec import Spec
+
+
+def _elementwise(
+    data: Spec, chain: Chain, scale: float = 1.0, never_below_input: bool = False
+) -> Prepared:
+    """`chain(data * scale)`. If that is `never_below_input`, a maximum with it restores NaN."""
+    flat, order = strided((data.size,)), data.order
+    source = read(0, data, order)
+    post_ops = list(chain.post_ops)
+    operands: dict[int, Any] = {
+        Arg.SRC: source,
+        Arg.SRC_1: fixed(np.array([scale], np.float32)),
+        Arg.DST: written(order),
+    }
+    if never_below_input:
+        operands[post_op_role(len(post_ops))] = source._replace(desc=flat)
+        post_ops.append(PostOp("binary", (C.binary_max, flat)))
+    descriptor = Descriptor("binary", C.binary_mul, flat, strided((1,)), flat, post_ops=post_ops)
+    guarded: Sequence[int] = () if chain.exact_specials or never_below_input else (0,)
+    return attrs.evolve(launch(descriptor, operands, order, guarded), overwrites=0)
+
+
+@onednn_kernel(activation)
+def _activation(data: Spec, *, act_type: str) -> Prepared:
+    return _elementwise(data, activation_chain(act_type), never_below_input=act_type == "relu")
+
+
+@onednn_kernel(leaky_relu)
+def _leaky_relu(data: Spec, gamma: Spec | None, *, act_type: str, **slopes: float) -> Prepared:
+    if gamma is not None:
+        return _prelu(data, gamma)
+    kind = "leaky" if act_type == "rrelu" else act_type
+    return _elementwise(data, activation_chain(kind, fixed_slope(act_type, **slopes)))
+
+
+def _prelu(data: Spec, gamma: Spec) -> Prepared:
+    if not 1 <= data.ndim <= 5:
+        raise Unsupported(f"takes 1 to 5 dimensions, not {data.ndim}")
+    order, shape = data.order, slopes_shape(data.shape, gamma.shape)
+    layout, slopes = strided(data.shape, order), strided(shape, order)
+    descriptor = Descriptor("prelu_forward", C.forward_inference, layout, slopes, layout)
+    operands: dict[int, Any] = {
+        Arg.SRC: read(0, data, order),
+        Arg.WEIGHTS: read(1, gamma, order if gamma.ndim == data.ndim else None),
+        Arg.DST: written(order),
+    }
+    return launch(descriptor, operands, order, needs_moderate=(0, 1))
+
+
+@onednn_kernel(unary.exp, fcompute=True, slower=smaller_than(1 << 14))
+def _exp(data: Spec) -> Prepared:
+    # oneDNN's exp gives 0 below 2e-38. The square of exp(x / 2) reaches every subnormal.
+    chain = Chain([eltwise_post_op(C.eltwise_exp), eltwise_post_op(C.eltwise_square)])
+    return _elementwise(data, chain, scale=0.5, never_below_input=True)
+
+
+@onednn_kernel(unary.tanh, fcompute=True, slower=smaller_than(1 << 16))
+def _tanh(data: Spec) -> Prepared:
+    return _elementwise(data, activation_chain("tanh"))

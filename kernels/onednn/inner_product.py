@@ -1,0 +1,55 @@
+"""FullyConnected."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from opswitch.kernels.onednn.declarations import Arg, C
+from opswitch.kernels.onednn.kernel import launch, onednn_kernel, require_size
+from opswitch.kernels.onednn.memory import any_layout, strided
+from opswitch.kernels.onednn.operands import Operand, packed, read, written
+from opswitch.kernels.onednn.primitive import Descriptor, PostOp
+from opswitch.operators.fully_connected import fully_connected, split_features
+from opswitch.registry.records import Prepared
+from opswitch.storage.layout import row_major
+from opswitch.storage.spec import Spec
+
+
+def prepare_inner_product(
+    data: Spec,
+    weight: Spec,
+    bias: Spec | None,
+    flatten: bool,
+    post_ops: Sequence[PostOp] = (),
+    extra: Mapping[int, Operand] | None = None,
+) -> Prepared:
+    leading, features = split_features(data.shape, flatten)
+    rows, hidden = math.prod(leading), weight.shape[0]
+    require_size((rows, hidden))
+    plain, order = strided(weight.shape, weight.order), row_major(len(leading) + 1)
+    descriptor = Descriptor(
+        "inner_product_forward",
+        C.forward_inference,
+        strided((rows, features)),
+        # Packing takes longer than one product, so only a constant is worth it.
+        any_layout(weight.shape) if weight.constant else plain,
+        bias and strided((hidden,)),
+        strided((rows, hidden)),
+        post_ops=post_ops,
+    )
+    operands = {
+        Arg.SRC: read(0, data),
+        Arg.WEIGHTS: packed(1, weight, plain, weight.order, descriptor.memory(Arg.WEIGHTS)),
+        Arg.DST: written(order),
+        **(extra or {}),
+    }
+    if bias:
+        operands[Arg.BIAS] = read(2, bias)
+    return launch(descriptor, operands, order)
+
+
+@onednn_kernel(fully_connected)
+def _fully_connected(
+    data: Spec, weight: Spec, bias: Spec | None, *, flatten: bool, **_: Any
+) -> Prepared:
+    return prepare_inner_product(data, weight, bias, flatten)

@@ -1,0 +1,136 @@
+"""What every oneDNN kernel shares: its registration, its limits, and the running of a primitive."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import attrs
+import numpy as np
+
+from opswitch.dispatch.operator import Operator
+from opswitch.kernels.onednn.library import onednn
+from opswitch.kernels.onednn.operands import Operand
+from opswitch.kernels.onednn.primitive import Descriptor, Primitive
+from opswitch.registry.records import BUILT_IN_PRIORITY, Objection, Prepared
+from opswitch.storage.errors import Unsupported
+from opswitch.storage.layout import Array, Order, Shape
+from opswitch.storage.spec import Spec
+
+Prepare = Callable[..., Prepared]
+
+# oneDNN's generated code computes offsets in bytes, in 32 bits.
+MAX_BYTES = 2**31 - 1
+# What a primitive's generated code and descriptors are taken to weigh in the plan cache.
+PRIMITIVE_BYTES = 256 << 10
+
+
+def require_size(shape: Shape, itemsize: int = 4) -> None:
+    count = math.prod(shape)
+    if count == 0:
+        raise Unsupported("an array is empty")
+    if count * itemsize > MAX_BYTES:
+        raise Unsupported("an array is 2 GiB or larger")
+
+
+def not_float32(*specs: Spec | None, **_: Any) -> str | None:
+    other = next((spec.dtype for spec in specs if spec and spec.dtype != np.float32), None)
+    return None if other is None else f"takes float32, not {other}"
+
+
+def smaller_than(count: int) -> Objection:
+    """For kernels with so little work per element that starting one costs more than it saves."""
+    return lambda *specs, **_: (
+        f"NumPy is faster below {count} elements"
+        if sum(spec.size for spec in specs if spec) < count
+        else None
+    )
+
+
+def onednn_kernel(
+    op: Operator[..., Any],
+    *,
+    unless: Objection = not_float32,
+    slower: Objection | None = None,
+    fcompute: bool = False,
+) -> Callable[[Prepare], Prepare]:
+    """Register a function from Specs and attributes to `Prepared` as the operator's oneDNN kernel.
+
+    It is an FComputeEx kernel for dense inputs, unless `fcompute`.
+    """
+
+    def register(prepare: Prepare) -> Prepare:
+        def guarded(*specs: Spec | None, **attributes: Any) -> Prepared:
+            for spec in filter(None, specs):
+                require_size(spec.shape, spec.dtype.itemsize)
+            return _per_thread_count(partial(prepare, *specs, **attributes))
+
+        (op.fcompute if fcompute else op.fcompute_ex)(
+            guarded,
+            name=f"onednn_{op.__name__}",
+            backend="onednn",
+            stypes=["default"],
+            priority=BUILT_IN_PRIORITY,
+            prepared=True,
+            unless=unless,
+            slower=slower,
+        )
+        return prepare
+
+    return register
+
+
+def _per_thread_count(prepare: Callable[[], Prepared]) -> Prepared:
+    """A primitive sizes its work and scratchpad for the thread count at which it was made."""
+    threads = onednn().threads
+    made_for, first = threads(), prepare()
+    by_count = {made_for: first}
+
+    def run(*arrays: Any, **runtime: Any) -> None:
+        count = threads()
+        if count not in by_count:
+            by_count[count] = prepare()
+        by_count[count].run(*arrays, **runtime)
+
+    def bind(*arrays: Any) -> Callable[[], object]:
+        if first.bind is None:
+            return partial(run, *arrays)
+        bound = first.bind(*arrays)
+        return lambda: bound() if threads() == made_for else run(*arrays)
+
+    def candidates() -> dict[str, Callable[[], Prepared]]:
+        offered = first.candidates() if first.candidates else {}
+        return {name: partial(_per_thread_count, make) for name, make in offered.items()}
+
+    nbytes = first.nbytes or PRIMITIVE_BYTES
+    return attrs.evolve(first, run=run, bind=bind, candidates=candidates, nbytes=nbytes)
+
+
+def launch(
+    descriptor: Descriptor,
+    operands: Mapping[Any, Operand],
+    order: Order,
+    needs_moderate: Sequence[int] = (),
+) -> Prepared:
+    """A kernel that is one primitive, with one output in `order`."""
+    primitive = Primitive(descriptor, {role: each.desc for role, each in operands.items()})
+    steps = [(each.convert, each.source) for each in operands.values()]
+    all_lasting = all(each.lasting for each in operands.values())
+
+    def run(*arrays: Array) -> None:
+        primitive(*[convert(arrays[source]) for convert, source in steps])
+
+    def bind(*arrays: Array) -> Callable[[], object]:
+        if not all_lasting:
+            return partial(run, *arrays)
+        return primitive.bind(*[convert(arrays[source]) for convert, source in steps])
+
+    name = descriptor.implementation
+    return Prepared(
+        run,
+        implementation=name,
+        orders=[order],
+        slower=f"oneDNN has only its slow {name} implementation" if "ref" in name else None,
+        needs_moderate=tuple(needs_moderate),
+        bind=bind,
+    )

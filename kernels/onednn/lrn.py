@@ -1,0 +1,26 @@
+"""LRN."""
+
+from opswitch.kernels.onednn.declarations import Arg, C
+from opswitch.kernels.onednn.kernel import launch, onednn_kernel
+from opswitch.kernels.onednn.memory import strided
+from opswitch.kernels.onednn.operands import read, written
+from opswitch.kernels.onednn.primitive import Descriptor
+from opswitch.operators.normalization import lrn
+from opswitch.registry.records import Prepared
+from opswitch.storage.errors import Unsupported
+from opswitch.storage.layout import channels_last
+from opswitch.storage.spec import Spec
+
+
+@onednn_kernel(lrn)
+def _lrn(data: Spec, *, nsize: int, alpha: float, beta: float, knorm: float) -> Prepared:
+    if not (0 <= alpha <= 1e6 and 1e-6 <= knorm <= 1e6):
+        raise Unsupported("takes alpha from 0 to 1e6 and knorm from 1e-6 to 1e6")
+    order = channels_last(4)
+    layout = strided(data.shape, order)
+    descriptor = Descriptor(
+        "lrn_forward", C.forward_inference, C.lrn_across_channels, layout, layout,
+        nsize, alpha, beta, knorm,
+    )  # fmt: skip
+    operands = {Arg.SRC: read(0, data, order), Arg.DST: written(order)}
+    return launch(descriptor, operands, order, needs_moderate=(0,))

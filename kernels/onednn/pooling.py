@@ -1,0 +1,55 @@
+"""Max and average Pooling."""
+
+import math
+from typing import Any
+
+import numpy as np
+from attrs import evolve
+
+from opswitch.kernels.onednn.convolution import geometry
+from opswitch.kernels.onednn.declarations import Arg, C
+from opswitch.kernels.onednn.kernel import launch, onednn_kernel, require_size
+from opswitch.kernels.onednn.memory import strided
+from opswitch.kernels.onednn.operands import read, written
+from opswitch.kernels.onednn.primitive import Descriptor
+from opswitch.operators.pooling import pooling, pooling_window, window_sizes
+from opswitch.registry.records import Prepared
+from opswitch.storage.errors import Unsupported
+from opswitch.storage.layout import Array, channels_last
+from opswitch.storage.spec import Spec
+
+# oneDNN adds a window's elements one by one in float32, which drifts on larger ones.
+_MAX_AVERAGED = 1 << 14
+
+
+@onednn_kernel(pooling)
+def _pooling(
+    data: Spec, *, pool_type: str, count_include_pad: bool | None, **attrs: Any
+) -> Prepared:
+    window, order = pooling_window(data.shape, **attrs), channels_last(data.ndim)
+    result = (*data.shape[:2], *window.positions)
+    require_size(result)
+    stride, dilate, before, after = geometry(window)
+    if pool_type == "avg" and math.prod(window.kernel) > _MAX_AVERAGED:
+        raise Unsupported(f"its average drifts over more than {_MAX_AVERAGED} elements")
+    counts_padding = pool_type == "avg" and count_include_pad is not False and any(before)
+    # oneDNN would also count the part of a window that hangs over the padding.
+    rescaled = counts_padding and any(np.greater(after, before))
+    algorithm = C.pooling_max if pool_type == "max" else C.pooling_avg_exclude_padding
+    if counts_padding and not rescaled:
+        algorithm = C.pooling_avg_include_padding
+    descriptor = Descriptor(
+        "pooling_forward", C.forward_inference, algorithm, strided(data.shape, order),
+        strided(result, order), stride, window.kernel, dilate, before, after,
+    )  # fmt: skip
+    operands = {Arg.SRC: read(0, data, order), Arg.DST: written(order)}
+    prepared = launch(descriptor, operands, order, (0,) if pool_type == "max" else ())
+    if not rescaled:
+        return prepared
+    share = window_sizes(window, with_padding=False) / window_sizes(window, with_padding=True)
+
+    def run(image: Array, out: Array) -> None:
+        prepared.run(image, out)
+        out *= share
+
+    return evolve(prepared, run=run, bind=None)

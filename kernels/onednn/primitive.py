@@ -1,0 +1,180 @@
+"""Describing a oneDNN primitive, and executing it from any number of threads."""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from opswitch.kernels.onednn.declarations import Arg, C
+from opswitch.kernels.onednn.library import check, create, ffi, onednn
+from opswitch.kernels.onednn.memory import MemoryDesc, dims
+from opswitch.storage.errors import NativeError
+from opswitch.storage.layout import Array, aligned_bytes
+
+# A thread keeps its scratchpad between calls up to this size.
+_KEPT_SCRATCH_BYTES = 64 << 20
+
+
+class PostOp(NamedTuple):
+    """`dnnl_post_ops_append_<kind>(*arguments)`."""
+
+    kind: str
+    arguments: tuple[Any, ...]
+
+
+def eltwise_post_op(algorithm: C, alpha: float = 0.0, beta: float = 0.0) -> PostOp:
+    return PostOp("eltwise", (algorithm, alpha, beta))
+
+
+def post_op_role(position: int, role: Arg = Arg.SRC_1) -> int:
+    """The role of an array that the post-op at `position` reads."""
+    return Arg.ATTR_MULTIPLE_POST_OP_BASE * (position + 1) | role
+
+
+def _native(argument: Any) -> Any:
+    if isinstance(argument, MemoryDesc | Descriptor):
+        return argument.handle
+    if isinstance(argument, tuple):
+        return dims(argument)
+    if isinstance(argument, list):
+        return [each.handle for each in argument]
+    return ffi.NULL if argument is None else argument
+
+
+def _attributes(post_ops: Sequence[PostOp], scale_masks: Mapping[Arg, int]) -> Any:
+    lib = onednn().lib
+    attributes = create("primitive_attr", "primitive_attr_create")
+    # The library's own scratchpad belongs to the thread that made the primitive.
+    check(lib.dnnl_primitive_attr_set_scratchpad_mode(attributes, C.scratchpad_mode_user), "setup")
+    # Otherwise an environment variable could trade float32 for bfloat16.
+    check(lib.dnnl_primitive_attr_set_fpmath_mode(attributes, C.fpmath_mode_strict), "setup")
+    for role, mask in scale_masks.items():
+        check(lib.dnnl_primitive_attr_set_scales_mask(attributes, role, mask), "setting scales")
+    if post_ops:
+        chain = create("post_ops", "post_ops_create")
+        for kind, arguments in post_ops:
+            append = getattr(lib, f"dnnl_post_ops_append_{kind}")
+            check(append(chain, *map(_native, arguments)), f"appending a {kind} post-op")
+        check(lib.dnnl_primitive_attr_set_post_ops(attributes, chain), "setting post-ops")
+    return attributes
+
+
+class Descriptor:
+    """`dnnl_<kind>_primitive_desc_create(engine, *arguments, attributes)`, or `Unsupported`.
+
+    A tuple is passed as dims, a list as an array of memory descriptors, and None as NULL.
+    """
+
+    def __init__(
+        self,
+        kind: str,
+        *arguments: Any,
+        post_ops: Sequence[PostOp] = (),
+        scale_masks: Mapping[Arg, int] | None = None,
+    ) -> None:
+        engine, native = onednn().engine, list(map(_native, arguments))
+        native = [native[0], engine, native[1], engine] if kind == "reorder" else [engine, *native]
+        attributes = _attributes(post_ops, scale_masks or {})
+        self.handle = create("primitive_desc", f"{kind}_primitive_desc_create", *native, attributes)
+
+    @property
+    def implementation(self) -> str:
+        name = ffi.new("const char **")
+        query = onednn().lib.dnnl_primitive_desc_query
+        check(query(self.handle, C.query_impl_info_str, 0, name), "naming an implementation")
+        return str(ffi.string(name[0]), "ascii")
+
+    def advance(self) -> bool:
+        """Move to oneDNN's next implementation, if it has another."""
+        return bool(onednn().lib.dnnl_primitive_desc_next_impl(self.handle) == C.success)
+
+    def memory(self, role: int) -> MemoryDesc:
+        """The layout in which the primitive takes this argument."""
+        found = onednn().lib.dnnl_primitive_desc_query_md(self.handle, C.query_exec_arg_md, role)
+        return MemoryDesc(create("memory_desc", "memory_desc_clone", found))
+
+
+class _Scratch(threading.local):
+    size = 0
+    pointer: Any = None
+
+    def at_least(self, size: int) -> Any:
+        if size <= self.size:
+            return self.pointer
+        pointer = ffi.from_buffer(aligned_bytes(size))
+        if size <= _KEPT_SCRATCH_BYTES:
+            self.size, self.pointer = size, pointer
+        return pointer
+
+
+_scratch = _Scratch()
+
+
+class _Frame:
+    """The stream and memory objects of one execution. No two threads use a frame at once."""
+
+    def __init__(self, layouts: Mapping[int, MemoryDesc]) -> None:
+        engine = onednn().engine
+        self.stream = create("stream", "stream_create", engine, C.stream_in_order)
+        self.memories = [
+            create("memory", "memory_create", desc.handle, engine, ffi.NULL)
+            for desc in layouts.values()
+        ]
+        self.arguments = ffi.new(
+            "dnnl_exec_arg_t[]", list(zip(layouts, self.memories, strict=True))
+        )
+
+
+class Primitive:
+    """An executable primitive. It takes one C-contiguous, aligned array for each of `roles`.
+
+    A role maps to its layout, or to None where the descriptor knows it.
+    """
+
+    def __init__(self, descriptor: Descriptor, roles: Mapping[Any, MemoryDesc | None]) -> None:
+        self._lib = onednn().lib
+        self._handle = create("primitive", "primitive_create", descriptor.handle)
+        self._layouts = {role: desc or descriptor.memory(role) for role, desc in roles.items()}
+        self._sizes = [desc.nbytes for desc in self._layouts.values()]
+        scratchpad = descriptor.memory(Arg.SCRATCHPAD)
+        self._scratch_bytes = scratchpad.nbytes
+        if scratchpad.nbytes:
+            self._layouts[Arg.SCRATCHPAD] = scratchpad
+        self._idle: list[_Frame] = []
+
+    def __call__(self, *arrays: Array) -> None:
+        try:
+            frame = self._idle.pop()
+        except IndexError:
+            frame = _Frame(self._layouts)
+        self._point(frame, arrays)
+        self._execute(frame)
+        self._idle.append(frame)
+
+    def bind(self, *arrays: Array) -> Callable[[], None]:
+        """A function that executes on these arrays, for one thread at a time."""
+        frame = _Frame(self._layouts)
+        self._point(frame, arrays)
+
+        def bound(_keep_alive: object = arrays) -> None:
+            self._execute(frame)
+
+        return bound
+
+    def _point(self, frame: _Frame, arrays: Sequence[Array]) -> None:
+        point, from_buffer = self._lib.dnnl_memory_set_data_handle, ffi.from_buffer
+        for memory, array, size in zip(frame.memories, arrays, self._sizes, strict=False):
+            # The last check before native code: from_buffer refuses gaps, and this a short array.
+            if array.nbytes < size or point(memory, from_buffer(array)):
+                raise NativeError(f"oneDNN needs {size} bytes for an array of {array.nbytes}")
+
+    def _execute(self, frame: _Frame) -> None:
+        lib, memories = self._lib, frame.memories
+        if self._scratch_bytes:
+            scratch = _scratch.at_least(self._scratch_bytes)
+            lib.dnnl_memory_set_data_handle(memories[-1], scratch)
+        # A CPU stream has finished when this returns, on each runtime that the loader accepts.
+        status = lib.dnnl_primitive_execute(
+            self._handle, frame.stream, len(memories), frame.arguments
+        )
+        if status:
+            check(status, "executing a primitive")

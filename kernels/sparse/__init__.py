@@ -1,0 +1,1 @@
+"""Kernels that keep sparse data sparse."""
