@@ -1,0 +1,64 @@
+"""Helpers that many test files share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+import pytest
+
+import opswitch as osw
+from opswitch.storage.casts import cast
+
+# Settings under which each backend gets its turn. A portable test of a backend sets `prefer`.
+BACKENDS = [
+    pytest.param({}, id="default"),
+    pytest.param({"prefer": "onednn"}, id="onednn", marks=pytest.mark.onednn),
+    pytest.param({"prefer": "mkl"}, id="mkl", marks=pytest.mark.mkl),
+    pytest.param({"onednn": False, "mkl": False}, id="off"),
+]
+
+
+def normal(*shape, dtype=np.float32, seed=None):
+    """Standard normal values that depend only on the shape, unless seeded."""
+    rng = np.random.default_rng([len(shape), *shape] if seed is None else seed)
+    return np.asarray(rng.standard_normal(shape), dtype)
+
+
+def stored_as(dense, stype):
+    return cast(np.array(dense), osw.StorageType(stype))
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    """Equal shapes, and values within `tolerance` of each and of the largest finite one."""
+    actual, expected = osw.to_dense(actual), osw.to_dense(expected)
+    assert actual.shape == expected.shape
+    largest = np.abs(expected[np.isfinite(expected)].astype(float)).max(initial=1)
+    np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance * largest)
+
+
+def run_on(backend, op, *inputs, **keywords):
+    """Call an operator, and assert that `backend` is what ran."""
+    with osw.config(prefer=backend), osw.record() as calls:
+        result = osw.invoke(op, *inputs, **keywords)
+    assert calls[0].backend == backend, str(calls[0])
+    return result
+
+
+def reference(op, *inputs, **keywords):
+    with osw.config(onednn=False, mkl=False, fallback="ignore", prefer="numpy"):
+        return osw.invoke(op, *inputs, **keywords)
+
+
+def run_python(source, check=True, **environment):
+    """Run a script in a fresh interpreter."""
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(source)],
+        env={**os.environ, **environment},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
