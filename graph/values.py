@@ -17,17 +17,17 @@ class TracingError(OpswitchError, TypeError):
     """A traced function did something that cannot be recorded."""
 
 
-# The operators behind each of Python's: for two arrays, array and number, and number and array.
+# The operators for an array and then a number, and for a number and then an array.
 _ARITHMETIC = {
-    np.add: ("add", "_plus_scalar", "_plus_scalar"),
-    np.subtract: ("sub", "_minus_scalar", "_rminus_scalar"),
-    np.multiply: ("mul", "_mul_scalar", "_mul_scalar"),
-    np.divide: ("div", "_div_scalar", "_rdiv_scalar"),
+    "add": ("_plus_scalar", "_plus_scalar"),
+    "sub": ("_minus_scalar", "_rminus_scalar"),
+    "mul": ("_mul_scalar", "_mul_scalar"),
+    "div": ("_div_scalar", "_rdiv_scalar"),
 }
 
 
-def _arithmetic(function: np.ufunc, lhs: Any, rhs: Any) -> Any:
-    name, with_scalar, scalar_first = _ARITHMETIC[function]
+def _arithmetic(name: str, lhs: Any, rhs: Any) -> Any:
+    with_scalar, scalar_first = _ARITHMETIC[name]
     if isinstance(rhs, numbers.Real):
         return invoke(with_scalar, lhs, scalar=rhs)
     if isinstance(lhs, numbers.Real):
@@ -79,28 +79,28 @@ class Value(Traced):
         return self.spec.stype
 
     def __add__(self, other: Any) -> Any:
-        return _arithmetic(np.add, self, other)
+        return _arithmetic("add", self, other)
 
     def __radd__(self, other: Any) -> Any:
-        return _arithmetic(np.add, other, self)
+        return _arithmetic("add", other, self)
 
     def __sub__(self, other: Any) -> Any:
-        return _arithmetic(np.subtract, self, other)
+        return _arithmetic("sub", self, other)
 
     def __rsub__(self, other: Any) -> Any:
-        return _arithmetic(np.subtract, other, self)
+        return _arithmetic("sub", other, self)
 
     def __mul__(self, other: Any) -> Any:
-        return _arithmetic(np.multiply, self, other)
+        return _arithmetic("mul", self, other)
 
     def __rmul__(self, other: Any) -> Any:
-        return _arithmetic(np.multiply, other, self)
+        return _arithmetic("mul", other, self)
 
     def __truediv__(self, other: Any) -> Any:
-        return _arithmetic(np.divide, self, other)
+        return _arithmetic("div", self, other)
 
     def __rtruediv__(self, other: Any) -> Any:
-        return _arithmetic(np.divide, other, self)
+        return _arithmetic("div", other, self)
 
     def __matmul__(self, other: Any) -> Any:
         return _matmul(self, other)

@@ -1,0 +1,36 @@
+"""Arguments and results nested in tuples, lists and dicts."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeAlias
+
+# None for a leaf; otherwise the container's type, its keys if it is a dict, and its children.
+Structure: TypeAlias = "tuple[type, tuple[Any, ...], tuple[Structure, ...]] | None"
+
+
+def flatten(tree: Any) -> tuple[list[Any], Structure]:
+    """The leaves in order, and a hashable structure from which `unflatten` rebuilds the tree."""
+    leaves: list[Any] = []
+    return leaves, _collect(tree, leaves)
+
+
+def _collect(tree: Any, leaves: list[Any]) -> Structure:
+    if type(tree) is dict:
+        return dict, tuple(tree), tuple([_collect(child, leaves) for child in tree.values()])
+    if isinstance(tree, tuple) or type(tree) is list:
+        return type(tree), (), tuple([_collect(child, leaves) for child in tree])
+    leaves.append(tree)
+    return None
+
+
+def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
+    return _build(structure, iter(leaves))
+
+
+def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
+    if structure is None:
+        return next(leaves)
+    kind, keys, children = structure
+    values = [_build(child, leaves) for child in children]
+    if kind is dict:
+        return dict(zip(keys, values, strict=True))
+    return getattr(kind, "_make", kind)(values)
