@@ -6,11 +6,12 @@ from opswitch.dispatch.operator import Operator, operator
 from opswitch.operators import checks
 from opswitch.registry.rules import onednn_rule
 from opswitch.registry.samples import Sample, Uniform
-from opswitch.storage.errors import InvalidValue
+from opswitch.storage.errors import InvalidType, InvalidValue
 from opswitch.storage.spec import Spec
 from opswitch.storage.tensors import Tensor
 
 __all__ = [
+    "add_n",
     "broadcast_add",
     "broadcast_div",
     "broadcast_mul",
@@ -64,3 +65,27 @@ broadcast_mul = _binary("broadcast_mul", np.multiply, broadcasts=True)
 broadcast_div = _binary("broadcast_div", np.divide, broadcasts=True)
 
 elemwise_add.infer_storage(onednn_rule())
+
+
+@operator
+def add_n(*args: Tensor, num_args: int | None = None) -> Tensor:
+    """The sum of any number of arrays of one shape."""
+    total = args[0].astype(np.result_type(*args))
+    for term in args[1:]:
+        total += term
+    return total
+
+
+@add_n.infer_shape
+def _add_n_shape(*args: Spec, num_args: int | None) -> Spec:
+    if not args:
+        raise InvalidType("input 'args' must be at least one array, got none")
+    checks.implied("num_args", num_args, len(args))
+    for position, spec in enumerate(args):
+        checks.real(**{f"args[{position}]": spec})
+        checks.shape(f"args[{position}]", spec, args[0].shape, "like the first")
+    return Spec(args[0].shape, np.result_type(*{spec.dtype for spec in args}))
+
+
+add_n.gradient(lambda dy, y, *args, num_args: (dy,) * len(args))
+add_n.add_samples(Sample((2, 3, 4)), Sample((3, 4), (3, 4), (3, 4)))

@@ -90,3 +90,17 @@ def sum_repeated_rows(values: Array, indices: Array) -> tuple[Array, Array]:
     indices = indices[by_row]
     starts = np.flatnonzero(np.diff(indices, prepend=-1))
     return np.add.reduceat(values[by_row], starts, dtype=values.dtype), indices[starts]
+
+
+def find_rows(array: RowSparse, rows: Array) -> tuple[Array, Array]:
+    """Where a canonical array keeps each of `rows`, and whether it stores that row at all."""
+    if len(array.indices) in (0, array.shape[0]):
+        return rows, np.full(len(rows), bool(len(array.indices)))
+    positions = np.searchsorted(array.indices, rows)
+    return positions, array.indices.take(positions, mode="clip") == rows
+
+
+def take_rows(array: Array, rows: Array) -> Array:
+    """`array[rows]`. `take` is several times faster, but copies a strided array whole."""
+    flags = array.flags
+    return array.take(rows, axis=0) if flags.c_contiguous and flags.aligned else array[rows]
