@@ -49,6 +49,26 @@ def _reshape_shape(data: Spec, *, shape: int | Sequence[int], reverse: bool) -> 
 reshape.add_samples(Sample((2, 3, 4), shape=(0, -1)), Sample((6, 4), shape=(-4, 2, -1, -2)))
 
 
+@operator(name="_backward_Reshape", returns_view=True)
+def backward_reshape(out_grad: Tensor, *, shape: Sequence[int]) -> Tensor:
+    """The gradient of Flatten or Reshape of an array of `shape`, in which 0 is only a length."""
+    return out_grad.reshape(shape)
+
+
+@backward_reshape.infer_shape
+def _backward_shape(out_grad: Spec, *, shape: Shape) -> Spec:
+    result = Spec(shape, out_grad.dtype)
+    if result.size != out_grad.size:
+        raise InvalidOption(f"attribute 'shape' must have {out_grad.size} elements, got {shape}")
+    return result
+
+
+backward_reshape.add_samples(Sample((6, 4), shape=(2, 3, 4)))
+
+for _op in (flatten, reshape):
+    _op.gradient(lambda dy, y, data, **_: (backward_reshape(dy, shape=data.shape),))
+
+
 def _new_shape(old: Shape, shape: int | Sequence[int], reverse: bool) -> Shape:
     codes = (shape,) if isinstance(shape, int) else tuple(shape)
     step = -1 if reverse else 1
