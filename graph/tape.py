@@ -158,7 +158,7 @@ def with_dtype(value: Tensor, dtype: np.dtype[Any]) -> Tensor:
     if described(value).dtype == dtype:
         return value
     if isinstance(value, hooks.Traced):
-        return invoke("Cast", value, dtype=dtype.name)
+        return invoke("_backward_cast", value, dtype=dtype.name)
     values = buffers(value)[0]
     return map_buffers(value, lambda part: part.astype(dtype) if part is values else part)
 

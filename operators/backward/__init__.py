@@ -1,3 +1,5 @@
-"""The backward twins of the operators that oneDNN serves."""
+"""The backward twins of the operators that oneDNN serves, and the gradients that call them."""
 
-__all__: list[str] = []
+from opswitch.operators.backward.add import backward_add
+
+__all__ = ["backward_add"]

@@ -180,7 +180,7 @@ def test_value_and_grad_picks_arguments_as_jax_does():
     a, b = np.array(0.5), np.array(2.0)
     assert osw.value_and_grad(two_terms)(a, b) == pytest.approx((np.exp(0.5), np.exp(0.5)))
     value, gradients = osw.value_and_grad(two_terms, argnums=(-1, 0))(0.5, b, c="b")
-    assert gradients == pytest.approx((value, 0))
+    assert gradients == (value, 0)
 
 
 def test_value_and_grad_returns_auxiliary_results_as_plain_arrays():
