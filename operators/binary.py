@@ -1,14 +1,22 @@
 """Element-wise functions of two inputs, with equal shapes or broadcast, and of several."""
 
+from collections.abc import Callable, Mapping
+from typing import Any
+
 import numpy as np
 
 from opswitch.dispatch.operator import Operator, operator
-from opswitch.operators import checks
-from opswitch.registry.rules import onednn_rule
+from opswitch.operators import checks, reductions
+from opswitch.operators.casting import cast_storage
+from opswitch.operators.unary import negative
+from opswitch.registry.modes import FCOMPUTE, FCOMPUTE_EX, StorageAnswer, StorageQuery
+from opswitch.storage.kinds import CSR, DENSE, ROW_SPARSE, StorageType
+from opswitch.storage.layout import Shape
+from opswitch.registry.rules import dense_rule, onednn_rule
 from opswitch.registry.samples import Sample, Uniform
 from opswitch.storage.errors import InvalidType, InvalidValue
 from opswitch.storage.spec import Spec
-from opswitch.storage.tensors import Tensor
+from opswitch.storage.tensors import Tensor, stype
 
 __all__ = [
     "add_n",
@@ -23,9 +31,17 @@ __all__ = [
 ]
 
 Binary = Operator[[Tensor, Tensor], Tensor]
+# The result's storage type for each pair of inputs that has a sparse kernel.
+Served = Mapping[tuple[StorageType, ...], StorageType]
+
+_SPARSE = (CSR, ROW_SPARSE)
+_ALIKE: Served = {(kind, kind): kind for kind in _SPARSE}
+_QUOTIENTS: Served = {(kind, DENSE): kind for kind in _SPARSE}
+_PRODUCTS: Served = {**_ALIKE, **_QUOTIENTS, **{(DENSE, kind): kind for kind in _SPARSE}}
+_SUMS: Served = {**dict.fromkeys(_PRODUCTS, DENSE), **_ALIKE}
 
 
-def _binary(name: str, function: np.ufunc, broadcasts: bool) -> Binary:
+def _binary(name: str, function: np.ufunc, served: Served, broadcasts: bool) -> Binary:
     def body(lhs: Tensor, rhs: Tensor) -> Tensor:
         return function(lhs, rhs)
 
@@ -33,19 +49,30 @@ def _binary(name: str, function: np.ufunc, broadcasts: bool) -> Binary:
     body.__name__, body.__doc__ = name, f"`numpy.{function.__name__}` of two arrays {shapes}."
     op = operator(body)
 
+    def storage_rule(query: StorageQuery) -> StorageAnswer:
+        return (FCOMPUTE_EX, served[query.stypes]) if query.stypes in served else dense_rule(query)
+
+    op.infer_storage(onednn_rule(sparse=storage_rule) if name == "elemwise_add" else storage_rule)
+
     @op.infer_shape
     def shape_rule(lhs: Spec, rhs: Spec) -> Spec:
         dtype = checks.result_dtype(function, lhs=lhs, rhs=rhs)
         if not broadcasts:
             checks.shape("rhs", rhs, lhs.shape, "like 'lhs' (the broadcast operators allow more)")
-            return Spec(lhs.shape, dtype)
-        return Spec(_broadcast_shape(lhs, rhs), dtype)
+        if served.get((lhs.stype, rhs.stype)) is CSR:
+            for input_name, spec in (("lhs", lhs), ("rhs", rhs)):
+                checks.rank(input_name, spec, 0, 2, "for a csr result; cast_storage the csr input")
+        return Spec(broadcast_shape(lhs, rhs), dtype)
 
     op.add_samples(Sample((2, 3, 4), Uniform((3, 1) if broadcasts else (2, 3, 4), 0.5, 2)))
+    for left, right in served:
+        shape = (1, 6) if broadcasts else (5, 6)
+        op.add_samples(Sample(Uniform((5, 6), stype=left), Uniform(shape, 0.5, 2, right)))
     return op
 
 
-def _broadcast_shape(lhs: Spec, rhs: Spec) -> tuple[int, ...]:
+def broadcast_shape(lhs: Tensor, rhs: Tensor) -> Shape:
+    """Unlike `numpy.broadcast_shapes`, this takes shapes far too large for a dense array."""
     ndim = max(lhs.ndim, rhs.ndim)
     pairs = list(zip(*((1,) * (ndim - each.ndim) + each.shape for each in (lhs, rhs)), strict=True))
     if any(left != right and 1 not in (left, right) for left, right in pairs):
@@ -55,16 +82,64 @@ def _broadcast_shape(lhs: Spec, rhs: Spec) -> tuple[int, ...]:
     return tuple(right if left == 1 else left for left, right in pairs)
 
 
-elemwise_add = _binary("elemwise_add", np.add, broadcasts=False)
-elemwise_sub = _binary("elemwise_sub", np.subtract, broadcasts=False)
-elemwise_mul = _binary("elemwise_mul", np.multiply, broadcasts=False)
-elemwise_div = _binary("elemwise_div", np.divide, broadcasts=False)
-broadcast_add = _binary("broadcast_add", np.add, broadcasts=True)
-broadcast_sub = _binary("broadcast_sub", np.subtract, broadcasts=True)
-broadcast_mul = _binary("broadcast_mul", np.multiply, broadcasts=True)
-broadcast_div = _binary("broadcast_div", np.divide, broadcasts=True)
+elemwise_add = _binary("elemwise_add", np.add, _SUMS, broadcasts=False)
+elemwise_sub = _binary("elemwise_sub", np.subtract, _SUMS, broadcasts=False)
+elemwise_mul = _binary("elemwise_mul", np.multiply, _PRODUCTS, broadcasts=False)
+elemwise_div = _binary("elemwise_div", np.divide, _QUOTIENTS, broadcasts=False)
+broadcast_add = _binary("broadcast_add", np.add, _SUMS, broadcasts=True)
+broadcast_sub = _binary("broadcast_sub", np.subtract, _SUMS, broadcasts=True)
+broadcast_mul = _binary("broadcast_mul", np.multiply, _PRODUCTS, broadcasts=True)
+broadcast_div = _binary("broadcast_div", np.divide, _QUOTIENTS, broadcasts=True)
 
-elemwise_add.infer_storage(onednn_rule())
+
+def _summed_for(operand: Tensor, gradient: Tensor) -> Tensor:
+    """The gradient summed over the axes along which `operand` was broadcast."""
+    if added := gradient.ndim - operand.ndim:
+        gradient = reductions.sum(gradient, axis=tuple(range(added)))
+    stretched = tuple(at for at, length in enumerate(operand.shape) if length != gradient.shape[at])
+    return reductions.sum(gradient, axis=stretched, keepdims=True) if stretched else gradient
+
+
+def _times(lhs: Tensor, rhs: Tensor) -> Tensor:
+    return (elemwise_mul if lhs.shape == rhs.shape else broadcast_mul)(lhs, rhs)
+
+
+def _over(lhs: Tensor, rhs: Tensor) -> Tensor:
+    return (elemwise_div if lhs.shape == rhs.shape else broadcast_div)(lhs, rhs)
+
+
+def _gradient(of_lhs: Callable[..., Tensor], of_rhs: Callable[..., Tensor]) -> Callable[..., Any]:
+    def gradient(
+        dy: Tensor, y: Tensor, lhs: Tensor, rhs: Tensor, *, wanted: tuple[bool, ...] = (True, True)
+    ) -> tuple[Tensor, ...]:
+        def of(operand: Tensor, partial: Callable[..., Tensor]) -> Tensor:
+            found = _summed_for(operand, partial(dy, y, lhs, rhs))
+            # Sparsity that comes from the other operand would only make earlier steps fall back.
+            if stype(dy) is DENSE and stype(operand) is DENSE and stype(found) is not DENSE:
+                return cast_storage(found, stype=DENSE)
+            return found
+
+        return of(lhs, of_lhs) if wanted[0] else None, of(rhs, of_rhs) if wanted[1] else None
+
+    return gradient
+
+
+def _unchanged(dy: Tensor, *_: Tensor) -> Tensor:
+    return dy
+
+
+# The gradient of elemwise_add is its backward twin, in backward/.
+broadcast_add.gradient(_gradient(_unchanged, _unchanged))
+for _op in (elemwise_sub, broadcast_sub):
+    _op.gradient(_gradient(_unchanged, lambda dy, *_: negative(dy)))
+for _op in (elemwise_mul, broadcast_mul):
+    _op.gradient(_gradient(lambda dy, y, a, b: _times(dy, b), lambda dy, y, a, b: _times(dy, a)))
+for _op in (elemwise_div, broadcast_div):
+    _op.gradient(
+        _gradient(
+            lambda dy, y, a, b: _over(dy, b), lambda dy, y, a, b: negative(_over(_times(dy, y), b))
+        )
+    )
 
 
 @operator
@@ -74,6 +149,13 @@ def add_n(*args: Tensor, num_args: int | None = None) -> Tensor:
     for term in args[1:]:
         total += term
     return total
+
+
+@add_n.infer_storage
+def _add_n_rule(query: StorageQuery) -> StorageAnswer:
+    if query.all_dense:
+        return FCOMPUTE
+    return FCOMPUTE_EX, query.stypes[0] if len(set(query.stypes)) == 1 else DENSE
 
 
 @add_n.infer_shape
@@ -88,4 +170,8 @@ def _add_n_shape(*args: Spec, num_args: int | None) -> Spec:
 
 
 add_n.gradient(lambda dy, y, *args, num_args: (dy,) * len(args))
-add_n.add_samples(Sample((2, 3, 4)), Sample((3, 4), (3, 4), (3, 4)))
+add_n.add_samples(
+    Sample((2, 3, 4)),
+    *(Sample(*[Uniform((5, 4), stype=kind)] * 3) for kind in StorageType),
+    Sample(*(Uniform((5, 4), stype=kind) for kind in StorageType)),
+)

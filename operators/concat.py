@@ -5,7 +5,9 @@ import numpy as np
 from opswitch.dispatch.operator import operator
 from opswitch.operators import checks
 from opswitch.registry.rules import onednn_rule
-from opswitch.registry.samples import Sample
+from opswitch.registry.samples import Sample, Uniform
+from opswitch.storage.kinds import CSR
+from opswitch.registry.modes import FALLBACK, FCOMPUTE_EX, StorageAnswer, StorageQuery
 from opswitch.storage.errors import InvalidType
 from opswitch.storage.spec import Spec
 from opswitch.storage.tensors import Tensor
@@ -37,5 +39,10 @@ def _concat_shape(*data: Spec, dim: int, num_args: int | None) -> Spec:
     return Spec((*before, length, *after), np.result_type(*{spec.dtype for spec in data}))
 
 
-concat.infer_storage(onednn_rule())
-concat.add_samples(Sample((2, 3, 4, 2), (2, 17, 4, 2)), Sample((1, 3), (2, 3), (4, 3), dim=0))
+def _sparse_rule(query: StorageQuery) -> StorageAnswer:
+    stacks_rows = set(query.stypes) == {CSR} and query.attrs["dim"] in (0, -2)
+    return (FCOMPUTE_EX, CSR) if stacks_rows else FALLBACK
+
+
+concat.infer_storage(onednn_rule(sparse=_sparse_rule))
+concat.add_samples(Sample((2, 3, 4, 2), (2, 17, 4, 2)), Sample((1, 3), (2, 3), (4, 3), dim=0), Sample(Uniform((2, 5), stype=CSR), Uniform((4, 5), stype=CSR), dim=0))

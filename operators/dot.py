@@ -10,6 +10,7 @@ from opswitch.dispatch.operator import operator
 from opswitch.operators import checks
 from opswitch.operators.reshaping import reshape
 from opswitch.registry.modes import FALLBACK, FCOMPUTE, FCOMPUTE_EX, StorageAnswer, StorageQuery
+from opswitch.registry.rules import dense_rule
 from opswitch.registry.samples import Sample, Uniform
 from opswitch.storage.errors import InvalidValue
 from opswitch.storage.kinds import CSR, DENSE, ROW_SPARSE, StorageType
@@ -60,19 +61,26 @@ def product_shape(lhs: Shape, rhs: Shape, transpose_a: bool, transpose_b: bool) 
     return (lhs[1:] if transpose_a else lhs[:-1]) + (rhs[:-1] if transpose_b else rhs[1:]) or (1,)
 
 
+def _has_sparse_kernel(pair: tuple[StorageType, ...], transpose_b: bool) -> bool:
+    if pair == (CSR, ROW_SPARSE):
+        return not transpose_b
+    return pair in ((CSR, DENSE), (DENSE, CSR), (DENSE, ROW_SPARSE))
+
+
+def product_stype(
+    pair: tuple[StorageType, ...], transpose_a: bool, transpose_b: bool, forward_stype: str | None
+) -> StorageType:
+    if forward_stype is not None:
+        return StorageType(forward_stype)
+    if transpose_a:
+        return ROW_SPARSE if pair[0] is CSR and _has_sparse_kernel(pair, transpose_b) else DENSE
+    return CSR if pair == (DENSE, CSR) else DENSE
+
+
 @dot.infer_storage
 def _dot_rule(query: StorageQuery) -> StorageAnswer:
-    pair, attrs = query.stypes, query.attrs
-    served = pair in ((CSR, DENSE), (DENSE, CSR), (DENSE, ROW_SPARSE)) or (
-        pair == (CSR, ROW_SPARSE) and not attrs["transpose_b"]
-    )
-    usual = DENSE
-    if served and pair[0] is CSR and attrs["transpose_a"]:
-        usual = ROW_SPARSE
-    elif pair == (DENSE, CSR) and not attrs["transpose_a"]:
-        usual = CSR
-    mode = FCOMPUTE if query.all_dense else FCOMPUTE_EX if served else FALLBACK
-    return mode, usual if attrs["forward_stype"] is None else StorageType(attrs["forward_stype"])
+    served = _has_sparse_kernel(query.stypes, query.attrs["transpose_b"])
+    return FCOMPUTE_EX if served else dense_rule(query), product_stype(query.stypes, **query.attrs)
 
 
 def _product_dtype(lhs: Spec, rhs: Spec, left_axis: int, right_axis: int) -> checks.DType:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from opswitch.storage.constants import dense_constant
-from opswitch.storage.csr import Csr, stored_rows, trusted_csr
+from opswitch.storage.csr import Csr, index_dtype, stored_rows, trusted_csr, without_empty_rows
 from opswitch.storage.errors import DeviceError, InvalidValue
 from opswitch.storage.kinds import CSR, DENSE, ROW_SPARSE, Device, StorageType
 from opswitch.storage.layout import Array
@@ -39,7 +39,7 @@ def _rows_to_csr(values: Array, rows: Array | slice, shape: tuple[int, ...]) -> 
         raise InvalidValue(f"a csr array must have 2 axes, got shape {shape}")
     stored = values != 0
     positions = np.flatnonzero(stored)
-    index_type = np.int32 if max(*shape, len(positions)) < 2**31 else np.int64
+    index_type = index_dtype(shape, len(positions))
     require_memory(Spec((shape[0] + 1,), index_type))
     indptr = np.zeros(shape[0] + 1, index_type)
     indptr[1:][rows] = np.count_nonzero(stored, axis=1)
@@ -49,9 +49,7 @@ def _rows_to_csr(values: Array, rows: Array | slice, shape: tuple[int, ...]) -> 
 
 
 def _csr_to_row_sparse(matrix: Csr) -> RowSparse:
-    rows = np.flatnonzero(np.diff(matrix.indptr))
-    indptr = np.append(matrix.indptr[rows], matrix.indptr[-1])
-    kept = trusted_csr(matrix.data, matrix.indices, indptr, (len(rows), matrix.shape[1]))
+    rows, kept = without_empty_rows(matrix)
     return trusted_row_sparse(_csr_to_dense(kept), rows, matrix.shape)
 
 

@@ -102,3 +102,14 @@ def _rows_are_increasing(indices: Array, indptr: Array) -> bool:
 def stored_rows(matrix: Csr) -> Array:
     """The row of each stored entry."""
     return np.repeat(np.arange(matrix.shape[0]), np.diff(matrix.indptr))
+
+
+def without_empty_rows(matrix: Csr) -> tuple[Array, Csr]:
+    """The rows that store anything, and a matrix of those alone that shares their memory."""
+    rows = np.flatnonzero(matrix.indptr[1:] != matrix.indptr[:-1])
+    indptr = np.append(matrix.indptr[rows], matrix.indptr[-1])
+    return rows, trusted_csr(matrix.data, matrix.indices, indptr, (len(rows), matrix.shape[1]))
+
+
+def index_dtype(shape: Shape, stored: int) -> type[np.signedinteger[Any]]:
+    return np.int32 if max(*shape, stored) < 2**31 else np.int64

@@ -10,6 +10,10 @@ from opswitch.storage.errors import InvalidType, InvalidValue
 from opswitch.storage.layout import Array, Shape
 from opswitch.storage.spec import checked_shape, numeric_dtype
 
+# A table with an entry for every index beats sorting or searching, until it is this many times as
+# long as the list of indices to look up.
+TABLE_RATIO = 16
+
 
 class RowSparse:
     """An array of `shape` whose row `indices[i]` is `values[i]`, and whose other rows are zero.
@@ -92,10 +96,23 @@ def sum_repeated_rows(values: Array, indices: Array) -> tuple[Array, Array]:
     return np.add.reduceat(values[by_row], starts, dtype=values.dtype), indices[starts]
 
 
+def distinct_rows(rows: Array) -> Array:
+    """`numpy.unique`, but fast for rows that come in sorted runs."""
+    rows = np.sort(rows, kind="stable")
+    is_new = np.ones(len(rows), bool)
+    np.not_equal(rows[1:], rows[:-1], out=is_new[1:])
+    return rows[is_new]
+
+
 def find_rows(array: RowSparse, rows: Array) -> tuple[Array, Array]:
     """Where a canonical array keeps each of `rows`, and whether it stores that row at all."""
     if len(array.indices) in (0, array.shape[0]):
         return rows, np.full(len(rows), bool(len(array.indices)))
+    if array.shape[0] <= TABLE_RATIO * len(rows):
+        table = np.full(array.shape[0], -1)
+        table[array.indices] = np.arange(len(array.indices))
+        positions = table.take(rows)
+        return positions, positions >= 0
     positions = np.searchsorted(array.indices, rows)
     return positions, array.indices.take(positions, mode="clip") == rows
 

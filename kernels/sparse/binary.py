@@ -1,0 +1,156 @@
+"""Sums, differences, products and quotients of which an operand is sparse."""
+
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from opswitch.kernels.sparse.kernel import SPARSE, sparse_kernel
+from opswitch.kernels.sparse.structure import broadcast, stored_places, values_of, with_values
+from opswitch.operators import binary
+from opswitch.storage.casts import add_into
+from opswitch.storage.csr import Csr, stored_rows, trusted_csr
+from opswitch.storage.kinds import CSR, DENSE, ROW_SPARSE
+from opswitch.storage.layout import Array, Shape
+from opswitch.storage.row_sparse import RowSparse, distinct_rows, find_rows, take_rows, trusted_row_sparse
+from opswitch.storage.spec import Spec
+from opswitch.storage.tensors import Tensor, stype
+
+Function = Callable[[Array, Array], Array]
+
+
+def _common_shape(lhs: Tensor, rhs: Tensor) -> Shape:
+    shape: Shape = lhs.shape
+    return shape if shape == rhs.shape else binary.broadcast_shape(lhs, rhs)
+
+
+def _dense_sum(function: Function, sparse: Tensor, dense: Array) -> Array:
+    shape = _common_shape(sparse, dense)
+    sparse, dense = broadcast(sparse, shape[-sparse.ndim :]), np.broadcast_to(dense, shape)
+    result = function(np.zeros((), sparse.dtype), dense)
+    places = stored_places(sparse)
+    result[places] = function(values_of(sparse), dense[places])
+    return result
+
+
+def _dense_sum_swapped(function: Function, dense: Array, sparse: Tensor) -> Array:
+    return _dense_sum(lambda values, others: function(others, values), sparse, dense)
+
+
+def _scaled(function: Function, sparse: Tensor, dense: Array) -> Tensor:
+    shape = _common_shape(sparse, dense)
+    sparse = broadcast(sparse, shape)
+    dense = dense.reshape((1,) * (len(shape) - dense.ndim) + dense.shape)
+    return with_values(sparse, function(values_of(sparse), _at_stored(dense, sparse)))
+
+
+def _at_stored(dense: Array, sparse: Tensor) -> Array:
+    """The elements that meet the stored values, in a shape that broadcasts against those."""
+    if isinstance(sparse, RowSparse):
+        return dense if len(dense) == 1 else take_rows(dense, sparse.indices)
+    if dense.shape[1] == 1:
+        return dense[0] if len(dense) == 1 else dense[:, 0].repeat(np.diff(sparse.indptr))
+    if len(dense) == 1:
+        return take_rows(dense[0], sparse.indices)
+    return dense[stored_rows(sparse), sparse.indices]
+
+
+def _scaled_swapped(dense: Array, sparse: Tensor) -> Tensor:
+    return _scaled(np.multiply, sparse, dense)
+
+
+def _both_sparse(function: Callable[[Any, Any], Tensor], lhs: Tensor, rhs: Tensor) -> Tensor:
+    shape = _common_shape(lhs, rhs)
+    return function(broadcast(lhs, shape), broadcast(rhs, shape))
+
+
+def _csr_product(lhs: Csr, rhs: Csr) -> Tensor:
+    product = lhs.multiply(rhs)
+    if product.dtype.kind != "f" or not np.isnan(product.data).any():
+        return product
+    # SciPy multiplies a NaN or an infinity by the other side's implicit zero.
+    left, right = _shared_entries(lhs, rhs), _shared_entries(rhs, lhs)
+    data = lhs.data[left.data - 1] * rhs.data[right.data - 1]
+    return trusted_csr(data, left.indices, left.indptr, lhs.shape)
+
+
+def _shared_entries(matrix: Csr, other: Csr) -> Any:
+    """The position of each entry, counted from 1, that `other` stores too."""
+    positions = with_values(matrix, np.arange(1, len(matrix.data) + 1))
+    return positions.multiply(with_values(other, np.ones(len(other.data), bool)))
+
+
+def _row_product(lhs: RowSparse, rhs: RowSparse) -> RowSparse:
+    positions, shared = find_rows(rhs, lhs.indices)
+    values = lhs.values[shared] * take_rows(rhs.values, positions[shared])
+    return trusted_row_sparse(values, lhs.indices[shared], lhs.shape)
+
+
+def _row_sum(function: np.ufunc, *terms: RowSparse) -> RowSparse:
+    """The first term with each of the others added or subtracted, over the rows of any."""
+    first = terms[0]
+    rows = distinct_rows(np.concatenate([term.indices for term in terms]))
+    values = np.zeros((len(rows), *first.shape[1:]), _promoted(terms))
+    values[rows.searchsorted(first.indices)] = first.values
+    for term in terms[1:]:
+        if len(term.indices) == len(rows):
+            function(values, term.values, out=values)
+        else:
+            positions = rows.searchsorted(term.indices)
+            values[positions] = function(take_rows(values, positions), term.values)
+    return trusted_row_sparse(values, rows, first.shape)
+
+
+def _promoted(terms: Sequence[Tensor]) -> np.dtype[Any]:
+    return np.result_type(*{term.dtype for term in terms})
+
+
+def _gains_axes(lhs: Spec, rhs: Spec) -> str | None:
+    fewer = min(lhs, rhs, key=lambda spec: spec.ndim)
+    if lhs.ndim != rhs.ndim and fewer.stype is not DENSE:
+        return "broadcasting would put new axes before the stored rows"
+    return None
+
+
+def _for_like_pairs(op: binary.Binary, on_csr: Any, on_rows: Any) -> None:
+    for kind, function in ((CSR, on_csr), (ROW_SPARSE, on_rows)):
+        register = sparse_kernel(op, kind, variant=kind, unless=_gains_axes)
+        register(partial(_both_sparse, function))
+
+
+for _ops, _function, _on_csr in (
+    ((binary.elemwise_add, binary.broadcast_add), np.add, lambda lhs, rhs: lhs + rhs),
+    ((binary.elemwise_sub, binary.broadcast_sub), np.subtract, lambda lhs, rhs: lhs - rhs),
+):
+    for _op in _ops:
+        _for_like_pairs(_op, _on_csr, partial(_row_sum, _function))
+        sparse_kernel(_op, SPARSE, DENSE, variant="lhs")(partial(_dense_sum, _function))
+        sparse_kernel(_op, DENSE, SPARSE, variant="rhs")(partial(_dense_sum_swapped, _function))
+
+for _op in (binary.elemwise_mul, binary.broadcast_mul):
+    _for_like_pairs(_op, _csr_product, _row_product)
+    sparse_kernel(_op, SPARSE, DENSE, variant="lhs", unless=_gains_axes)(
+        partial(_scaled, np.multiply)
+    )
+    sparse_kernel(_op, DENSE, SPARSE, variant="rhs", unless=_gains_axes)(_scaled_swapped)
+
+for _op in (binary.elemwise_div, binary.broadcast_div):
+    sparse_kernel(_op, SPARSE, DENSE, unless=_gains_axes)(partial(_scaled, np.divide))
+
+
+@sparse_kernel(binary.add_n, (DENSE, *SPARSE))
+def _add_n(*terms: Tensor, **_: Any) -> Tensor:
+    first, kinds, dtype = terms[0], set(map(stype, terms)), _promoted(terms)
+    if kinds == {ROW_SPARSE}:
+        return _row_sum(np.add, *terms)
+    if kinds == {CSR}:
+        start = first.astype(dtype, copy=len(terms) == 1)
+        return reduce(lambda total, term: total + term, terms[1:], start)
+    if stype(first) is DENSE:
+        total, terms = first.astype(dtype), terms[1:]
+    else:
+        total = np.zeros(first.shape, dtype)
+    for term in terms:
+        add_into(total, term)
+    return total

@@ -1,0 +1,112 @@
+"""dot and FullyConnected with a sparse operand, on SciPy and NumPy."""
+
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csc_array
+
+from opswitch.dispatch.operator import definition_of
+from opswitch.kernels.sparse.kernel import SPARSE, sparse_kernel
+from opswitch.kernels.sparse.structure import reading_little, used_columns
+from opswitch.operators import checks
+from opswitch.operators.dot import as_matrix, dot, product_shape, product_stype
+from opswitch.operators.fully_connected import fully_connected, split_features
+from opswitch.storage.casts import cast
+from opswitch.storage.csr import Csr, index_dtype, trusted_csr, without_empty_rows
+from opswitch.storage.kinds import CSR, DENSE, ROW_SPARSE
+from opswitch.storage.layout import Array
+from opswitch.storage.row_sparse import RowSparse, find_rows, take_rows, trusted_row_sparse
+from opswitch.storage.tensors import Tensor, stype
+
+_dense_dot = definition_of(dot).body
+
+
+def _times(matrix: Csr, dense: Array, transposed: bool = False) -> Array:
+    dtype = np.promote_types(matrix.dtype, dense.dtype)
+    if not transposed:
+        matrix, dense = reading_little(matrix, dense, dtype)
+    product: Array = (matrix.T if transposed else matrix) @ checks.widened(dense)
+    return product.astype(dtype, copy=False)
+
+
+def _filled_rows(matrix: Csr, dense: Array, transposed: bool) -> tuple[Array, Array]:
+    """The rows of the product that any stored entry adds to: their indices and their values."""
+    if not transposed:
+        rows, kept = without_empty_rows(matrix)
+        return rows, _times(kept, dense)
+    rows, positions = used_columns(matrix)
+    flipped = csc_array((matrix.data, positions, matrix.indptr), (len(rows), matrix.shape[0]))
+    dtype = np.promote_types(matrix.dtype, dense.dtype)
+    return rows, (flipped @ checks.widened(dense)).astype(dtype, copy=False)
+
+
+def _meeting(matrix: Csr, other: RowSparse, transposed: bool) -> Csr:
+    """The part of `matrix` that meets stored rows, numbered as the rows of `other.values` are."""
+    count = len(other.indices)
+    if count == other.shape[0]:
+        return matrix
+    if transposed:
+        return matrix[other.indices]
+    positions, stored = find_rows(other, matrix.indices)
+    kept = np.flatnonzero(stored)
+    indptr = kept.searchsorted(matrix.indptr)
+    return trusted_csr(matrix.data[kept], positions[kept], indptr, (matrix.shape[0], count))
+
+
+@sparse_kernel(dot, CSR, (DENSE, ROW_SPARSE))
+def _csr_times(
+    lhs: Csr, rhs: Tensor, *, transpose_a: bool, transpose_b: bool, forward_stype: str | None
+) -> Tensor:
+    shape = product_shape(lhs.shape, rhs.shape, transpose_a, transpose_b)
+    wanted = product_stype((CSR, stype(rhs)), transpose_a, transpose_b, forward_stype)
+    if isinstance(rhs, RowSparse):
+        lhs, rhs = _meeting(lhs, rhs, transpose_a), rhs.values
+    dense = as_matrix(rhs, True).T if transpose_b else as_matrix(rhs, False)
+    if wanted is DENSE:
+        return _times(lhs, dense, transpose_a).reshape(shape)
+    rows, values = _filled_rows(lhs, dense, transpose_a)
+    return cast(trusted_row_sparse(values.reshape(len(rows), *shape[1:]), rows, shape), wanted)
+
+
+@sparse_kernel(dot, DENSE, SPARSE, variant="rhs")
+def _dense_times(
+    lhs: Array, rhs: Tensor, *, transpose_a: bool, transpose_b: bool, forward_stype: str | None
+) -> Tensor:
+    shape = product_shape(lhs.shape, rhs.shape, transpose_a, transpose_b)
+    wanted = product_stype((DENSE, stype(rhs)), transpose_a, transpose_b, forward_stype)
+    dense = as_matrix(lhs, False).T if transpose_a else as_matrix(lhs, True)
+    if isinstance(rhs, RowSparse):
+        return cast(_times_rows(dense, rhs, transpose_b).reshape(shape), wanted)
+    if wanted is not CSR:
+        return cast(_times(rhs, dense.T, not transpose_b).T.reshape(shape), wanted)
+    columns, values = _filled_rows(rhs, dense.T, not transpose_b)
+    dtype = index_dtype(shape, values.size)
+    indptr = np.arange(shape[0] + 1, dtype=dtype) * len(columns)
+    return trusted_csr(values.T.ravel(), np.tile(columns.astype(dtype), shape[0]), indptr, shape)
+
+
+def _times_rows(dense: Array, sparse: RowSparse, transposed: bool) -> Array:
+    if not transposed or sparse.ndim == 1:
+        product: Array = _dense_dot(dense[:, sparse.indices], sparse.values)
+        return product
+    stored = _dense_dot(dense, sparse.values, transpose_b=True)
+    product = np.zeros((len(dense), *sparse.shape[:-1]), stored.dtype)
+    product[:, sparse.indices] = stored
+    return product
+
+
+@sparse_kernel(fully_connected, DENSE, (DENSE, ROW_SPARSE))
+def _fully_connected(
+    data: Array, weight: Tensor, bias: Tensor | None, *, flatten: bool, **_: Any
+) -> Array:
+    leading = split_features(data.shape, flatten)[0]
+    rows = as_matrix(checks.widened(data), sums_last=not flatten)
+    if isinstance(weight, RowSparse):
+        result = _times_rows(rows, weight, transposed=True)
+    else:
+        result = rows @ weight.T
+    if isinstance(bias, RowSparse):
+        result[:, bias.indices] += bias.values.reshape(-1)
+    elif bias is not None:
+        result += bias.reshape(-1)
+    return result.reshape(*leading, weight.shape[0]).astype(data.dtype, copy=False)

@@ -1,0 +1,78 @@
+"""Working with where a canonical sparse array stores its values."""
+
+from typing import Any
+
+import numpy as np
+
+from opswitch.storage.csr import Csr, stored_rows, trusted_csr
+from opswitch.storage.layout import Array, Shape
+from opswitch.storage.row_sparse import TABLE_RATIO, RowSparse, trusted_row_sparse
+from opswitch.storage.tensors import Tensor
+
+
+def values_of(sparse: Tensor) -> Array:
+    values: Array = sparse.values if isinstance(sparse, RowSparse) else sparse.data
+    return values
+
+
+def with_values(sparse: Tensor, values: Array) -> Tensor:
+    """An array that stores `values` in the same places, with indices of its own."""
+    if isinstance(sparse, RowSparse):
+        return trusted_row_sparse(values, sparse.indices.copy(), sparse.shape)
+    return trusted_csr(values, sparse.indices.copy(), sparse.indptr.copy(), sparse.shape)
+
+
+def stored_places(sparse: Tensor) -> tuple[Any, ...]:
+    """The index that picks the stored entries from the last axes of a dense array."""
+    if isinstance(sparse, RowSparse):
+        return ..., sparse.indices, *[slice(None)] * (sparse.ndim - 1)
+    return ..., stored_rows(sparse), sparse.indices
+
+
+def broadcast(sparse: Tensor, shape: Shape) -> Tensor:
+    """The array with its axes of length 1 stretched to `shape`. It may share memory."""
+    if sparse.shape == shape:
+        return sparse
+    if isinstance(sparse, RowSparse):
+        rows = sparse.indices
+        if sparse.shape[0] != shape[0] and len(rows):
+            rows = np.arange(shape[0])
+        values = sparse.values if len(rows) else sparse.values[:0]
+        return trusted_row_sparse(np.broadcast_to(values, (len(rows), *shape[1:])), rows, shape)
+    (height, width), data, indices, indptr = shape, sparse.data, sparse.indices, sparse.indptr
+    if sparse.shape[1] != width:
+        indices = np.tile(np.arange(width if len(data) else 0), len(data))
+        data, indptr = data.repeat(width), indptr.astype(np.int64) * width
+    if sparse.shape[0] != height:
+        indptr = np.arange(height + 1) * len(data)
+        data, indices = np.tile(data, height), np.tile(indices, height)
+    return trusted_csr(data, indices, indptr, shape)
+
+
+def used_columns(matrix: Csr) -> tuple[Array, Array]:
+    """The columns that store anything, and each stored entry's position among those."""
+    indices, width = matrix.indices, matrix.shape[1]
+    if width > TABLE_RATIO * len(indices):
+        columns, positions = np.unique(indices, return_inverse=True)
+        return columns.astype(np.int64), positions.astype(indices.dtype)
+    used = np.zeros(width, bool)
+    used[indices.astype(np.intp, copy=False)] = True
+    columns = np.flatnonzero(used)
+    if len(columns) == width:
+        return columns, indices
+    table = np.empty(width, indices.dtype)
+    table[columns] = np.arange(len(columns))
+    return columns, table.take(indices)
+
+
+def reading_little(matrix: Csr, dense: Array, dtype: np.dtype[Any]) -> tuple[Csr, Array]:
+    """Operands with the same product, such that copying `dense` as `dtype` costs the least.
+
+    Native code wants it contiguous, and it may have far more rows than the product reads.
+    """
+    stored, flags = len(matrix.data), dense.flags
+    if stored >= len(dense) or (dense.dtype == dtype and flags.c_contiguous and flags.aligned):
+        return matrix, dense
+    renumbered = np.arange(stored, dtype=matrix.indptr.dtype)
+    shape = matrix.shape[0], stored
+    return trusted_csr(matrix.data, renumbered, matrix.indptr, shape), dense[matrix.indices]

@@ -1,0 +1,45 @@
+"""Element-wise functions of one sparse input: they run on its stored values."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from opswitch.dispatch.operator import definition_of
+from opswitch.kernels.sparse.kernel import SPARSE, sparse_kernel
+from opswitch.kernels.sparse.structure import stored_places, values_of, with_values
+from opswitch.operators import scalar as scalars
+from opswitch.operators.unary import TABLE
+from opswitch.storage.layout import Array
+from opswitch.storage.tensors import Tensor
+
+
+def _on_values(function: Callable[..., Array], data: Tensor, **attributes: Any) -> Tensor:
+    return with_values(data, function(values_of(data), **attributes))
+
+
+def _shifted(function: Callable[..., Array], data: Tensor, *, scalar: float) -> Tensor:
+    if scalar == 0:
+        return _on_values(function, data, scalar=scalar)
+    result = np.full(data.shape, function(np.zeros((), data.dtype), scalar=scalar))
+    result[stored_places(data)] = function(values_of(data), scalar=scalar)
+    return result
+
+
+for _row in TABLE.values():
+    if _row.keeps_zero:
+        # The operator and not its body, so that the values reach MKL.
+        sparse_kernel(_row.op, SPARSE)(partial(_on_values, _row.op))
+
+for _op in (
+    scalars.clip,
+    scalars.mul_scalar,
+    scalars.div_scalar,
+    scalars.maximum_scalar,
+    scalars.minimum_scalar,
+):
+    sparse_kernel(_op, SPARSE)(partial(_on_values, definition_of(_op).body))
+
+for _op in (scalars.plus_scalar, scalars.minus_scalar, scalars.rminus_scalar):
+    sparse_kernel(_op, SPARSE)(partial(_shifted, definition_of(_op).body))
