@@ -10,11 +10,11 @@ from opswitch.operators import checks, reductions
 from opswitch.operators.casting import cast_storage
 from opswitch.operators.unary import negative
 from opswitch.registry.modes import FCOMPUTE, FCOMPUTE_EX, StorageAnswer, StorageQuery
-from opswitch.storage.kinds import CSR, DENSE, ROW_SPARSE, StorageType
-from opswitch.storage.layout import Shape
 from opswitch.registry.rules import dense_rule, onednn_rule
 from opswitch.registry.samples import Sample, Uniform
 from opswitch.storage.errors import InvalidType, InvalidValue
+from opswitch.storage.kinds import CSR, DENSE, ROW_SPARSE, StorageType
+from opswitch.storage.layout import Shape
 from opswitch.storage.spec import Spec
 from opswitch.storage.tensors import Tensor, stype
 

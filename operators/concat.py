@@ -4,11 +4,11 @@ import numpy as np
 
 from opswitch.dispatch.operator import operator
 from opswitch.operators import checks
+from opswitch.registry.modes import FALLBACK, FCOMPUTE_EX, StorageAnswer, StorageQuery
 from opswitch.registry.rules import onednn_rule
 from opswitch.registry.samples import Sample, Uniform
-from opswitch.storage.kinds import CSR
-from opswitch.registry.modes import FALLBACK, FCOMPUTE_EX, StorageAnswer, StorageQuery
 from opswitch.storage.errors import InvalidType
+from opswitch.storage.kinds import CSR
 from opswitch.storage.spec import Spec
 from opswitch.storage.tensors import Tensor
 
@@ -45,4 +45,8 @@ def _sparse_rule(query: StorageQuery) -> StorageAnswer:
 
 
 concat.infer_storage(onednn_rule(sparse=_sparse_rule))
-concat.add_samples(Sample((2, 3, 4, 2), (2, 17, 4, 2)), Sample((1, 3), (2, 3), (4, 3), dim=0), Sample(Uniform((2, 5), stype=CSR), Uniform((4, 5), stype=CSR), dim=0))
+concat.add_samples(
+    Sample((2, 3, 4, 2), (2, 17, 4, 2)),
+    Sample((1, 3), (2, 3), (4, 3), dim=0),
+    Sample(Uniform((2, 5), stype=CSR), Uniform((4, 5), stype=CSR), dim=0),
+)

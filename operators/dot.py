@@ -9,7 +9,7 @@ import numpy as np
 from opswitch.dispatch.operator import operator
 from opswitch.operators import checks
 from opswitch.operators.reshaping import reshape
-from opswitch.registry.modes import FALLBACK, FCOMPUTE, FCOMPUTE_EX, StorageAnswer, StorageQuery
+from opswitch.registry.modes import FCOMPUTE_EX, StorageAnswer, StorageQuery
 from opswitch.registry.rules import dense_rule
 from opswitch.registry.samples import Sample, Uniform
 from opswitch.storage.errors import InvalidValue

@@ -4,10 +4,10 @@ import math
 
 from opswitch.dispatch.operator import operator
 from opswitch.operators import checks
+from opswitch.registry.modes import FALLBACK, FCOMPUTE_EX, DispatchMode, StorageQuery
 from opswitch.registry.rules import onednn_rule
 from opswitch.registry.samples import Sample, Uniform
 from opswitch.storage.kinds import CSR, DENSE, ROW_SPARSE
-from opswitch.registry.modes import FALLBACK, FCOMPUTE_EX, DispatchMode, StorageQuery
 from opswitch.storage.layout import Shape
 from opswitch.storage.spec import Spec
 from opswitch.storage.tensors import Tensor
@@ -72,5 +72,7 @@ def _sparse_rule(query: StorageQuery) -> DispatchMode:
 
 fully_connected.infer_storage(onednn_rule(sparse=_sparse_rule))
 fully_connected.add_samples(
-    Sample((3, 2, 4), (5, 8), (5,)), Sample((2, 3, 4), (6, 4), flatten=False), Sample((3, 4), Uniform((6, 4), stype=ROW_SPARSE), Uniform((6,), stype=ROW_SPARSE))
+    Sample((3, 2, 4), (5, 8), (5,)),
+    Sample((2, 3, 4), (6, 4), flatten=False),
+    Sample((3, 4), Uniform((6, 4), stype=ROW_SPARSE), Uniform((6,), stype=ROW_SPARSE)),
 )

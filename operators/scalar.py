@@ -33,6 +33,24 @@ __all__ = [
 _SPARSE_INPUTS = [Uniform((5, 6), stype=kind) for kind in ("csr", "row_sparse")]
 
 
+@operator(name="_backward_clip")
+def backward_clip(
+    out_grad: Tensor, data: Tensor, *, a_min: int | float, a_max: int | float
+) -> Tensor:
+    """`out_grad` where `data` lies from `a_min` to `a_max`, ends included, and zero elsewhere."""
+    return np.where((a_min <= data) & (data <= a_max), out_grad, 0)
+
+
+@backward_clip.infer_shape
+def _backward_clip_shape(out_grad: Spec, data: Spec, **_: float) -> Spec:
+    checks.numbers(out_grad=out_grad, data=data)
+    checks.shape("out_grad", out_grad, data.shape, "like 'data'")
+    return Spec(data.shape, out_grad.dtype)
+
+
+backward_clip.add_samples(Sample((3, 4), (3, 4), a_min=-0.5, a_max=1.0))
+
+
 def _scalar(
     name: str,
     formula: str,
@@ -132,21 +150,3 @@ def _clip_shape(data: Spec, *, a_min: float, a_max: float) -> Spec:
 clip.add_samples(Sample((3, 4, 5), a_min=-0.5, a_max=1.0), Sample((7,), a_min=0.5, a_max=1.5))
 clip.add_samples(*(Sample(data, a_min=-0.5, a_max=1.0) for data in _SPARSE_INPUTS))
 clip.gradient(lambda dy, y, data, **bounds: (backward_clip(dy, data, **bounds),))
-
-
-@operator(name="_backward_clip")
-def backward_clip(
-    out_grad: Tensor, data: Tensor, *, a_min: int | float, a_max: int | float
-) -> Tensor:
-    """`out_grad` where `data` lies from `a_min` to `a_max`, ends included, and zero elsewhere."""
-    return np.where((a_min <= data) & (data <= a_max), out_grad, 0)
-
-
-@backward_clip.infer_shape
-def _backward_clip_shape(out_grad: Spec, data: Spec, **_: float) -> Spec:
-    checks.numbers(out_grad=out_grad, data=data)
-    checks.shape("out_grad", out_grad, data.shape, "like 'data'")
-    return Spec(data.shape, out_grad.dtype)
-
-
-backward_clip.add_samples(Sample((3, 4), (3, 4), a_min=-0.5, a_max=1.0))

@@ -13,7 +13,13 @@ from opswitch.storage.casts import add_into
 from opswitch.storage.csr import Csr, stored_rows, trusted_csr
 from opswitch.storage.kinds import CSR, DENSE, ROW_SPARSE
 from opswitch.storage.layout import Array, Shape
-from opswitch.storage.row_sparse import RowSparse, distinct_rows, find_rows, take_rows, trusted_row_sparse
+from opswitch.storage.row_sparse import (
+    RowSparse,
+    distinct_rows,
+    find_rows,
+    take_rows,
+    trusted_row_sparse,
+)
 from opswitch.storage.spec import Spec
 from opswitch.storage.tensors import Tensor, stype
 
@@ -45,7 +51,7 @@ def _scaled(function: Function, sparse: Tensor, dense: Array) -> Tensor:
     return with_values(sparse, function(values_of(sparse), _at_stored(dense, sparse)))
 
 
-def _at_stored(dense: Array, sparse: Tensor) -> Array:
+def _at_stored(dense: Array, sparse: Tensor) -> Tensor:
     """The elements that meet the stored values, in a shape that broadcasts against those."""
     if isinstance(sparse, RowSparse):
         return dense if len(dense) == 1 else take_rows(dense, sparse.indices)

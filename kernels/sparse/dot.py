@@ -15,7 +15,7 @@ from opswitch.storage.casts import cast
 from opswitch.storage.csr import Csr, index_dtype, trusted_csr, without_empty_rows
 from opswitch.storage.kinds import CSR, DENSE, ROW_SPARSE
 from opswitch.storage.layout import Array
-from opswitch.storage.row_sparse import RowSparse, find_rows, take_rows, trusted_row_sparse
+from opswitch.storage.row_sparse import RowSparse, find_rows, trusted_row_sparse
 from opswitch.storage.tensors import Tensor, stype
 
 _dense_dot = definition_of(dot).body

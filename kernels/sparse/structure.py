@@ -51,7 +51,8 @@ def broadcast(sparse: Tensor, shape: Shape) -> Tensor:
 
 def used_columns(matrix: Csr) -> tuple[Array, Array]:
     """The columns that store anything, and each stored entry's position among those."""
-    indices, width = matrix.indices, matrix.shape[1]
+    indices: Array = matrix.indices
+    width = matrix.shape[1]
     if width > TABLE_RATIO * len(indices):
         columns, positions = np.unique(indices, return_inverse=True)
         return columns.astype(np.int64), positions.astype(indices.dtype)
