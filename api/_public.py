@@ -7,6 +7,8 @@ from opswitch.dispatch.hooks import record
 from opswitch.dispatch.operator import Operator, operator
 from opswitch.dispatch.queries import infer_storage, invoke, resolve
 from opswitch.dispatch.settings import config, reload_flags, set_config
+from opswitch.graph.compiled import Compiled, compile
+from opswitch.graph.fusion.patterns import Link, Match, fusion
 from opswitch.graph.gradients import value_and_grad, vjp
 from opswitch.graph.mxnet.model import load_mxnet
 from opswitch.graph.mxnet.params import load_params
@@ -36,7 +38,7 @@ __all__ = [
     "StorageType",
     "Tensor",
     "Unsupported",
-    "config",
+    "config", "compile", "Compiled", "Link", "Match", "fusion",
     "constant",
     "infer_storage",
     "invoke",

@@ -52,16 +52,18 @@ class Plan:
         inputs: Sequence[Tensor],
         targets: Sequence[Array | None] | None = None,
         runtime: Mapping[str, Any] = NOTHING,
+        trusted: bool = False,
     ) -> tuple[tuple[Tensor, ...], Decision]:
         """The outputs, and the decision that really ran.
 
-        `targets` offers an array for each output. It must not overlap an input, and is used only
-        if the kernel writes that layout: the caller checks whether the output *is* its target.
+        `targets` offers an array for each output. It must not overlap an input that the kernel
+        cannot overwrite, and is used only if the kernel writes that layout: the caller checks
+        whether the output *is* its target. `trusted` inputs are known to be moderate.
         """
         try:
-            return self._compute(inputs, targets, runtime), self.decision
+            return self._compute(inputs, targets, runtime, trusted), self.decision
         except Unsupported as why:
-            return self._next(str(why)).execute(inputs, targets, runtime)
+            return self._next(str(why)).execute(inputs, None, runtime)
 
     def package(self, outputs: Sequence[Tensor]) -> Any:
         if self.request.op.returns_tuple:
@@ -95,13 +97,15 @@ class Plan:
         inputs: Sequence[Tensor],
         targets: Sequence[Array | None] | None,
         runtime: Mapping[str, Any],
+        trusted: bool,
     ) -> tuple[Tensor, ...]:
         self.admit()
         if self.decision.mode is FALLBACK:
             inputs = [None if tensor is None else cast(tensor, DENSE) for tensor in inputs]
         if self.prepared is None:
             return self._finish(self.kernel.function(*inputs, **self.request.attrs, **runtime))
-        self._check_values(inputs)
+        if not trusted:
+            self._check_values(inputs)
         if self._allocators is None:
             return self._finish(self.prepared.run(*inputs, None, **runtime))
         outputs = [

@@ -122,13 +122,20 @@ def _checked(changes: Mapping[str, Any], caller: str) -> dict[str, Setting]:
 
 
 @contextmanager
-def config(**changes: Unpack[Changes]) -> Iterator[None]:
-    """Change settings inside a `with` block, for this thread or asyncio task alone."""
-    token = scope.set(Scope({**scope.get().overrides, **_checked(changes, "config")}))
+def overriding(settings: Mapping[str, Setting]) -> Iterator[None]:
+    outer = scope.get()
+    token = scope.set(Scope({**outer.overrides, **settings}) if settings else outer)
     try:
         yield
     finally:
         scope.reset(token)
+
+
+@contextmanager
+def config(**changes: Unpack[Changes]) -> Iterator[None]:
+    """Change settings inside a `with` block, for this thread or asyncio task alone."""
+    with overriding(_checked(changes, "config")):
+        yield
 
 
 def set_config(**changes: Unpack[Changes]) -> None:

@@ -14,6 +14,9 @@ from opswitch.storage.errors import RegistrationError, UnknownOperator, nearest
 
 _by_name: dict[str, Definition] = {}
 
+# Fusion patterns, which `graph` defines and applies.
+patterns: list[Any] = []
+
 # Caches of anything derived from the registry clear themselves through this list, and refuse
 # entries that were worked out under an earlier generation.
 on_change: list[Callable[[], None]] = []
@@ -68,6 +71,11 @@ def add_kernel(definition: Definition, kernel: Kernel) -> None:
         definition.kernels = tuple(ranked)
 
 
+def add_pattern(pattern: Any) -> None:
+    with changing():
+        patterns.append(pattern)
+
+
 def find(name: str) -> Definition:
     plugins.load()
     if not isinstance(name, str) or name not in _by_name:
@@ -96,13 +104,14 @@ def scratch() -> Iterator[None]:
     """Undo every registration of the block when it ends."""
     plugins.load()
     with locks.tables:
-        started, names_before = generation, dict(_by_name)
+        started, names_before, patterns_before = generation, dict(_by_name), list(patterns)
         before = {definition: copy.copy(definition) for definition in set(_by_name.values())}
     try:
         yield
     finally:
         if generation != started:
             with changing():
+                patterns[:] = patterns_before
                 _by_name.clear()
                 _by_name.update(names_before)
                 for definition, saved in before.items():

@@ -17,6 +17,7 @@ Shape: TypeAlias = tuple[int, ...]
 Order: TypeAlias = tuple[int, ...]
 
 CACHE_LINE = 64
+_HUGE_PAGE = 2 << 20
 # Below this size, finding an aligned address costs more than loads that straddle cache lines.
 _ALIGN_FROM_BYTES = 1 << 15
 
@@ -58,6 +59,11 @@ def aligned_bytes(count: int, alignment: int = CACHE_LINE) -> Array:
     block = np.empty(count + alignment, np.uint8)
     start = -block.ctypes.data % alignment
     return block[start : start + count]
+
+
+def large_block(count: int) -> Array:
+    """Bytes that will be read many times. NumPy asks for huge pages for blocks of 4 MiB or more."""
+    return aligned_bytes(count, _HUGE_PAGE if count >= _HUGE_PAGE else CACHE_LINE)
 
 
 def allocator(shape: Shape, dtype: np.dtype[Any], order: Order) -> Callable[[], Array]:
