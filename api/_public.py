@@ -24,10 +24,13 @@ from opswitch.storage.spec import Spec
 from opswitch.storage.tensors import Tensor, stype
 
 __all__ = [
+    "Compiled",
     "Decision",
     "Device",
     "DispatchMode",
     "FallbackError",
+    "Link",
+    "Match",
     "Operator",
     "OpswitchError",
     "Prepared",
@@ -38,8 +41,10 @@ __all__ = [
     "StorageType",
     "Tensor",
     "Unsupported",
-    "config", "compile", "Compiled", "Link", "Match", "fusion",
+    "compile",
+    "config",
     "constant",
+    "fusion",
     "infer_storage",
     "invoke",
     "load_mxnet",

@@ -148,7 +148,7 @@ class Compiled:
             built = self._built.get(key())
         except TypeError as error:
             raise InvalidType(
-                f"an argument of a compiled function must be an array, a number or hashable: {error}"
+                f"an argument of a compiled function must be an array or hashable: {error}"
             ) from None
         if built is None:
             plugins.load()

@@ -10,7 +10,7 @@ from opswitch.dispatch import hooks
 from opswitch.dispatch.cache import value_key
 from opswitch.dispatch.call import plan_for
 from opswitch.dispatch.settings import config, overriding
-from opswitch.graph.ir import Argument, Graph, Node
+from opswitch.graph.ir import Graph, Node
 from opswitch.registry import table
 from opswitch.storage.casts import constant
 from opswitch.storage.kinds import Device

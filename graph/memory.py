@@ -59,7 +59,9 @@ def plan_memory(schedule: Schedule) -> MemoryPlan:
                 reused[slot], lives[slot] = victim, blocks[victim]
                 lives[slot].last = last_use[slot]
             else:
-                lives[slot] = Block(-(-spec.nbytes // CACHE_LINE) * CACHE_LINE, position, last_use[slot])
+                lives[slot] = Block(
+                    -(-spec.nbytes // CACHE_LINE) * CACHE_LINE, position, last_use[slot]
+                )
             if step.fills:
                 blocks[slot] = lives[slot]
 

@@ -104,7 +104,9 @@ class _Frame:
         step = program.schedule.steps[position]
         node, prepared = step.node, step.plan.prepared
         in_place = all(slot in self.fixed for slot in (*node.inputs, *node.outputs))
-        if not (prepared and step.bindable and in_place and program.wanted.issuperset(node.outputs)):
+        if not (
+            prepared and step.bindable and in_place and program.wanted.issuperset(node.outputs)
+        ):
             return None
         out = step.plan.package([self.planned[slot] for slot in node.outputs])
         arrays = *(self.fixed[slot] for slot in node.inputs), out
@@ -120,8 +122,8 @@ class _Frame:
             with blaming(program.schedule.steps[position].node.op):
                 self._run_step(program, position, arguments, trusted=False)
         results = [values[slot] for slot in graph.outputs]
-        for slot in values.keys() - self.fixed.keys() if len(values) > len(self.fixed) else ():
-            del values[slot]
+        while len(values) > len(self.fixed):
+            values.popitem()
         return results
 
     def _run_quickly(self, program: Program, arguments: Sequence[Any]) -> int:

@@ -12,7 +12,17 @@ from opswitch.storage.kinds import DENSE
 from opswitch.storage.memory import format_bytes
 from opswitch.storage.spec import Spec
 
-_COLUMNS = ("#", "name", "operators", "mode", "backend", "implementation", "output", "memory", "note")
+_COLUMNS = (
+    "#",
+    "name",
+    "operators",
+    "mode",
+    "backend",
+    "implementation",
+    "output",
+    "memory",
+    "note",
+)
 
 
 @attrs.frozen
@@ -89,7 +99,11 @@ class GraphPlan:
             label = _dot_label(name, ops, f"{mode} on {backend}: {implementation}", output, note)
             lines.append(f"  step{number} [label={label}];")
             for source in step.reads:
-                tail = f"argument{arguments.index(source)}" if isinstance(source, str) else f"step{source}"
+                tail = (
+                    f"argument{arguments.index(source)}"
+                    if isinstance(source, str)
+                    else f"step{source}"
+                )
                 lines.append(f"  {tail} -> step{number};")
         return "\n".join([*lines, "}", ""])
 

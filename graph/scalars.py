@@ -1,4 +1,4 @@
-"""Float arguments of a compiled function, which can feed `Runtime` attributes without a new trace."""
+"""Float arguments of a compiled function, which feed `Runtime` attributes without a new trace."""
 
 import math
 import operator

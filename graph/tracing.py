@@ -82,7 +82,7 @@ class Tracer(hooks.Trace):
         checked_inputs(op, [None if isinstance(each, hooks.Traced) else each for each in given])
         inputs = tuple(None if each is None else self.slot_of(each) for each in given)
         static = {k: concrete(v) for k, v in call.attrs.items() if k not in op.schema.runtime}
-        specs = tuple(slot and slot.spec for slot in inputs)
+        specs = tuple(slot.spec if slot else None for slot in inputs)
         request = Request(op, specs, op.schema.static_attributes(static), settings.current_flags())
         outputs = tuple(map(Slot, request.outputs))
         into = per_output(op, call.out, call.req, len(outputs))

@@ -38,8 +38,12 @@ def _arithmetic(name: str, lhs: Any, rhs: Any) -> Any:
 
 def _matmul(lhs: Any, rhs: Any) -> Any:
     ranks = [len(np.shape(each)) for each in (lhs, rhs)]
+    if ranks == [1, 1]:
+        # MXNet's dot of two vectors has the shape (1,).
+        return invoke("Reshape", invoke("dot", lhs, rhs), shape=())
     if ranks[1] <= 2:
-        return invoke("dot", lhs, rhs)
+        # As in SciPy, dense times CSR is dense.
+        return invoke("dot", lhs, rhs, forward_stype="default")
     if ranks[0] != ranks[1]:
         raise InvalidValue(
             "`@` on traced values takes a right operand of 1 or 2 dimensions, or two stacks of "

@@ -22,7 +22,9 @@ from opswitch.storage.tensors import Tensor
 # Only compiled graphs call these, so `ops` does not list them.
 __all__: list[str] = []
 
-Act = Literal["relu", "sigmoid", "tanh", "softrelu", "leaky", "elu", "selu", "gelu", "prelu", "clip"]
+Act = Literal[
+    "relu", "sigmoid", "tanh", "softrelu", "leaky", "elu", "selu", "gelu", "prelu", "clip"
+]
 
 
 @operator(name="_fused_Convolution")
@@ -69,8 +71,6 @@ def fused_fully_connected(
     return activated(result, slopes, act, alpha, beta)
 
 
-
-
 def activated(x: Array, slopes: Array | None, act: str | None, alpha: float, beta: float) -> Tensor:
     if act is None:
         return x
@@ -96,9 +96,16 @@ def check_activation(
 
 @fused_convolution.infer_shape
 def _convolution_shape(
-    data: Spec, weight: Spec, bias: Spec | None, addend: Spec | None, slopes: Spec | None, **attrs: Any
+    data: Spec,
+    weight: Spec,
+    bias: Spec | None,
+    addend: Spec | None,
+    slopes: Spec | None,
+    **attrs: Any,
 ) -> Spec:
-    result = convolution_shape(data, weight, bias, kernel=None, num_filter=None, no_bias=None, **attrs)
+    result = convolution_shape(
+        data, weight, bias, kernel=None, num_filter=None, no_bias=None, **attrs
+    )
     checks.one_dtype(data=data, addend=addend)
     checks.shape("addend", addend, result.shape, "like the convolution's result")
     check_activation(result, slopes, **attrs)
@@ -109,7 +116,9 @@ def _convolution_shape(
 def _fully_connected_shape(
     data: Spec, weight: Spec, bias: Spec | None, slopes: Spec | None, *, flatten: bool, **attrs: Any
 ) -> Spec:
-    result = fully_connected_shape(data, weight, bias, num_hidden=None, no_bias=None, flatten=flatten)
+    result = fully_connected_shape(
+        data, weight, bias, num_hidden=None, no_bias=None, flatten=flatten
+    )
     check_activation(result, slopes, **attrs)
     return result
 
@@ -131,8 +140,6 @@ def fold_batch_norm(
     offset = np.zeros(len(weight)) if bias is None else bias.reshape(len(weight)).astype(float)
     scaled = weight * scale.astype(weight.dtype).reshape(len(weight), *[1] * (weight.ndim - 1))
     return scaled, ((offset - moving_mean) * scale + beta).astype(weight.dtype)
-
-
 
 
 @fold_batch_norm.infer_shape

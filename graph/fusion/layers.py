@@ -122,7 +122,9 @@ def _parameters(layer: Match, norm: Match | None) -> tuple[Tensor, Tensor]:
     _ACTIVATION,
     priority=BUILT_IN_PRIORITY,
 )
-def fuse_convolution(conv: Match, norm: Match | None, add: Match | None, act: Match | None) -> Tensor:
+def fuse_convolution(
+    conv: Match, norm: Match | None, add: Match | None, act: Match | None
+) -> Tensor:
     geometry = {name: conv.attrs[name] for name in ("stride", "dilate", "pad", "num_group")}
     return fused_convolution(
         conv.inputs[0],

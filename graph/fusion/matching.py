@@ -135,7 +135,11 @@ class _Pass:
             result = self.pattern.rewrite(*map(matches.get, range(len(self.pattern.links))))
         made = self.tracer.nodes
         wanted = last.outputs[0].spec
-        if not made or made[-1].outputs != (getattr(result, "slot", None),) or result.spec != wanted:
+        if (
+            not made
+            or made[-1].outputs != (getattr(result, "slot", None),)
+            or result.spec != wanted
+        ):
             raise DispatchError(
                 f"the fusion {table.place_of(self.pattern.rewrite)} must return the result of its "
                 f"last operator call, which must be {wanted}, got {result!r}"

@@ -76,7 +76,9 @@ def fusion(*chain: Link | Op, priority: float = 0) -> Callable[[F], F]:
     """
     links = tuple(link if isinstance(link, Link) else Link(link) for link in chain)
     if len(links) < 2 or links[0].optional:
-        raise RegistrationError("a fusion needs 2 or more links, of which the first is not optional")
+        raise RegistrationError(
+            "a fusion needs 2 or more links, of which the first is not optional"
+        )
 
     def register(rewrite: F) -> F:
         table.add_pattern(Pattern(links, rewrite, priority))

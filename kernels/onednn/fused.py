@@ -72,7 +72,12 @@ def _guarded(prepared: Prepared, steps: Epilogue, input_count: int) -> Prepared:
 
 @onednn_kernel(fused_convolution)
 def _convolution(
-    data: Spec, weight: Spec, bias: Spec | None, addend: Spec | None, slopes: Spec | None, **given: Any
+    data: Spec,
+    weight: Spec,
+    bias: Spec | None,
+    addend: Spec | None,
+    slopes: Spec | None,
+    **given: Any,
 ) -> Prepared:
     window = convolution_window(data.shape, weight.shape, **given)
     steps = epilogue(addend is not None, slopes, 4, data.ndim, **given)
