@@ -12,6 +12,7 @@ from opswitch.graph.fusion.patterns import Link, Match, fusion
 from opswitch.graph.gradients import value_and_grad, vjp
 from opswitch.graph.mxnet.model import load_mxnet
 from opswitch.graph.mxnet.params import load_params
+from opswitch.graph.quantization.quantized import quantize
 from opswitch.profiling import profile
 from opswitch.registry.hints import Runtime
 from opswitch.registry.modes import DispatchMode, StorageQuery
@@ -52,6 +53,7 @@ __all__ = [
     "operator",
     "ops",
     "profile",
+    "quantize",
     "record",
     "reload_flags",
     "reset_warnings",

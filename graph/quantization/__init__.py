@@ -1,0 +1,1 @@
+"""Turning a compiled function's linear layers into int8."""

@@ -1,0 +1,7 @@
+"""`quantize`."""
+
+from typing import Any
+
+
+def quantize(*arguments: Any) -> Any:
+    raise NotImplementedError
