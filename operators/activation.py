@@ -70,7 +70,8 @@ def _activation_shape(data: Spec, *, act_type: str) -> Spec:
     return Spec(data.shape, data.dtype if act_type == "relu" else checks.floating(data.dtype))
 
 
-activation.infer_storage(onednn_rule(lambda attrs: attrs["act_type"] != "softsign"))
+activation_rule = onednn_rule(lambda attrs: attrs["act_type"] != "softsign")
+activation.infer_storage(activation_rule)
 activation.add_samples(*(Sample((2, 3, 4), act_type=kind) for kind in ("relu", *_SMOOTH)))
 
 

@@ -22,7 +22,7 @@ def concat(*data: Tensor, dim: int = 1, num_args: int | None = None) -> Tensor:
 
 
 @concat.infer_shape
-def _concat_shape(*data: Spec, dim: int, num_args: int | None) -> Spec:
+def concat_shape(*data: Spec, dim: int, num_args: int | None) -> Spec:
     if not data:
         raise InvalidType("input 'data' must be at least one array, got none")
     checks.implied("num_args", num_args, len(data))

@@ -57,7 +57,7 @@ def batch_norm(
         update_moving(moving_mean, mean, momentum)
         update_moving(moving_var, variance, momentum)
     scale = channel_scale(gamma, variance, eps, fix_gamma)
-    result = (x - mean.astype(x.dtype)) * scale.astype(x.dtype) + beta.astype(x.dtype)
+    result = centred(x, mean) * scale.astype(x.dtype) + beta.astype(x.dtype)
     return np.moveaxis(result, -1, axis).astype(checks.floating(data.dtype), copy=False)
 
 
@@ -65,6 +65,15 @@ def batch_statistics(channels_last: Array) -> tuple[Array, Array]:
     """The mean and the biased variance of each channel, in float64."""
     others = tuple(range(channels_last.ndim - 1))
     return channels_last.mean(others, np.float64), channels_last.var(others, np.float64)
+
+
+def centred(channels_last: Array, mean: Array) -> Array:
+    """The data less its mean, without the error of rounding a large mean to the data's dtype."""
+    rounded = mean.astype(channels_last.dtype)
+    result: Array = channels_last - rounded
+    if mean.dtype != rounded.dtype:
+        result -= np.where(np.isfinite(rounded), mean - rounded, 0).astype(result.dtype)
+    return result
 
 
 def update_moving(moving: Array, batch: Array, momentum: float) -> None:

@@ -46,7 +46,7 @@ def pooling(
         pooling_convention=pooling_convention,
     )  # fmt: skip
     if pool_type == "max":
-        return _window_maxima(data, window)
+        return window_maxima(data, window)
     if pool_type == "sum":
         result = window_sums(checks.widened(data), window)
     elif pool_type == "avg":
@@ -54,8 +54,7 @@ def pooling(
         result = window_sums(checks.as_float(data), window) / np.maximum(counts, 1)
     else:
         assert p_value is not None
-        result = window_sums(checks.as_float(data) ** p_value, window)
-        result = np.sign(result) * np.abs(result) ** (1 / p_value)
+        result = window_norms(checks.as_float(data), window, p_value)
     return result.astype(_result_dtype(data.dtype, pool_type), copy=False)
 
 
@@ -74,7 +73,13 @@ def window_sums(data: Array, window: Window) -> Array:
     return result
 
 
-def _window_maxima(data: Array, window: Window) -> Array:
+def window_norms(data: Array, window: Window, power: int) -> Array:
+    sums = window_sums(data**power, window)
+    norms: Array = np.sign(sums) * np.abs(sums) ** (1 / power)
+    return norms
+
+
+def window_maxima(data: Array, window: Window) -> Array:
     if is_global(window):
         largest: Array = data.max(tuple(range(2, data.ndim)), keepdims=True)
         return largest
@@ -146,12 +151,14 @@ def pooling_shape(data: Spec, *, pool_type: str, p_value: int | None, **geometry
     return Spec((*data.shape[:2], *window.positions), _result_dtype(data.dtype, pool_type))
 
 
-pooling.infer_storage(onednn_rule(lambda given: given["pool_type"] in ("max", "avg")))
+pooling_rule = onednn_rule(lambda given: given["pool_type"] in ("max", "avg"))
+pooling.infer_storage(pooling_rule)
 pooling.add_samples(
     Sample((2, 3, 5, 6), kernel=(3, 2), stride=2, pad=(1, 0)),
     Sample((1, 2, 9), kernel=7, stride=3, pad=3, pool_type="avg", pooling_convention="full"),
     Sample((1, 2, 4, 4), kernel=3, pad=1, pool_type="avg", count_include_pad=False),
     Sample((2, 3, 2, 3, 2), pool_type="avg", global_pool=True),
+    Sample((2, 2, 3, 2), global_pool=True),
     Sample((1, 2, 4, 4), kernel=2, pool_type="sum"),
     Sample((1, 2, 6), kernel=3, stride=2, pool_type="lp", p_value=2),
 )

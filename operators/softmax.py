@@ -24,17 +24,17 @@ def _shifted(data: Array, axis: int, temperature: float | None) -> Array:
     return shifted if temperature is None else shifted / temperature
 
 
-def _total(powers: Array, axis: int) -> Array:
+def total_along(values: Array, axis: int) -> Array:
     # NumPy sums in pairs only along the innermost axis, and drifts in float32 along the others.
-    total: Array = powers.sum(axis, np.result_type(powers, np.float64), keepdims=True)
-    return total.astype(powers.dtype)
+    total: Array = values.sum(axis, np.result_type(values, np.float64), keepdims=True)
+    return total.astype(values.dtype)
 
 
 @operator
 def softmax(data: Tensor, *, axis: int = -1, temperature: Temperature | None = None) -> Tensor:
     """`exp(data / temperature)`, scaled to sum to 1 along `axis`."""
     powers = np.exp(_shifted(data, axis, temperature))
-    return (powers / _total(powers, axis)).astype(checks.floating(data.dtype), copy=False)
+    return (powers / total_along(powers, axis)).astype(checks.floating(data.dtype), copy=False)
 
 
 @operator
@@ -42,7 +42,7 @@ def log_softmax(data: Tensor, *, axis: int = -1, temperature: Temperature | None
     """The logarithm of `softmax`, without its underflow."""
     shifted = _shifted(data, axis, temperature)
     if shifted.size:
-        shifted = shifted - np.log(_total(np.exp(shifted), axis))
+        shifted = shifted - np.log(total_along(np.exp(shifted), axis))
     return shifted.astype(checks.floating(data.dtype), copy=False)
 
 

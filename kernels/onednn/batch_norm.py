@@ -7,11 +7,11 @@ from opswitch.kernels.onednn.declarations import Arg, C
 from opswitch.kernels.onednn.kernel import launch, onednn_kernel
 from opswitch.kernels.onednn.memory import MemoryDesc, strided
 from opswitch.kernels.onednn.operands import read, written
-from opswitch.kernels.onednn.primitive import Descriptor
-from opswitch.operators.normalization import batch_norm, uses_batch_statistics
+from opswitch.kernels.onednn.primitive import Descriptor, Primitive
+from opswitch.kernels.onednn.statistics import BatchStatistics
+from opswitch.operators.normalization import batch_norm, update_moving, uses_batch_statistics
 from opswitch.registry.records import Prepared
-from opswitch.storage.errors import Unsupported
-from opswitch.storage.layout import Order
+from opswitch.storage.layout import Array, Order
 from opswitch.storage.spec import Spec
 
 
@@ -27,13 +27,13 @@ def channel_layout(data: Spec, axis: int) -> tuple[MemoryDesc, Order]:
 def _batch_norm(
     data: Spec, gamma: Spec, beta: Spec, mean: Spec, variance: Spec, **attrs: Any
 ) -> Prepared:
-    if uses_batch_statistics(attrs):
-        raise Unsupported("does not compute batch statistics")
     layout, order = channel_layout(data, attrs["axis"])
     flags = C.use_global_stats | C.use_shift | (0 if attrs["fix_gamma"] else C.use_scale)
     descriptor = Descriptor(
         "batch_normalization_forward", C.forward_inference, layout, layout, attrs["eps"], flags
     )
+    if uses_batch_statistics(attrs):
+        return _training(descriptor, data, gamma, beta, order, **attrs)
     operands = {
         Arg.SRC: read(0, data, order),
         Arg.SHIFT: read(2, beta),
@@ -44,3 +44,25 @@ def _batch_norm(
     if not attrs["fix_gamma"]:
         operands[Arg.SCALE] = read(1, gamma)
     return launch(descriptor, operands, order)
+
+
+def _training(
+    normalisation: Descriptor, data: Spec, gamma: Spec, beta: Spec, order: Order, **attrs: Any
+) -> Prepared:
+    """Measure the batch, then normalise it as inference would with those statistics."""
+    statistics = BatchStatistics(data, order, attrs["eps"])
+    parameters = {Arg.SHIFT: read(2, beta)} | (
+        {} if attrs["fix_gamma"] else {Arg.SCALE: read(1, gamma)}
+    )
+    roles = [Arg.SRC, Arg.MEAN, Arg.VARIANCE, *parameters, Arg.DST]
+    primitive = Primitive(normalisation, dict.fromkeys(roles))
+
+    def run(*arrays: Array) -> None:
+        image, _, _, moving_mean, moving_var, out = arrays
+        batch = statistics(image)
+        learned = [each.convert(arrays[each.source]) for each in parameters.values()]
+        primitive(batch.rows, batch.mean, batch.variance, *learned, out.transpose(order))
+        update_moving(moving_mean, batch.offset + batch.mean, attrs["momentum"])
+        update_moving(moving_var, batch.variance, attrs["momentum"])
+
+    return Prepared(run, implementation=normalisation.implementation, orders=[order])

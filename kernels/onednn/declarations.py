@@ -37,6 +37,7 @@ int dnnl_stream_destroy(dnnl_stream_t);
 
 int dnnl_memory_desc_create_with_strides(dnnl_memory_desc_t *, int, {DIMS}, int, {DIMS});
 int dnnl_memory_desc_create_with_tag(dnnl_memory_desc_t *, int, {DIMS}, int, int);
+int dnnl_memory_desc_create_submemory(dnnl_memory_desc_t *, {MD}, {DIMS}, {DIMS});
 int dnnl_memory_desc_clone(dnnl_memory_desc_t *, {MD});
 int dnnl_memory_desc_query({MD}, int, void *);
 int dnnl_memory_desc_equal({MD}, {MD});

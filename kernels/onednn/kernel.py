@@ -47,6 +47,10 @@ def smaller_than(count: int) -> Objection:
     )
 
 
+def slow_implementation(name: str) -> str | None:
+    return f"oneDNN has only its slow {name} implementation" if "ref" in name else None
+
+
 def onednn_kernel(
     op: Operator[..., Any],
     *,
@@ -130,7 +134,7 @@ def launch(
         run,
         implementation=name,
         orders=[order],
-        slower=f"oneDNN has only its slow {name} implementation" if "ref" in name else None,
+        slower=slow_implementation(name),
         needs_moderate=tuple(needs_moderate),
         bind=bind,
     )

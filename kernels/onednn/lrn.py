@@ -12,10 +12,14 @@ from opswitch.storage.layout import channels_last
 from opswitch.storage.spec import Spec
 
 
-@onednn_kernel(lrn)
-def _lrn(data: Spec, *, nsize: int, alpha: float, beta: float, knorm: float) -> Prepared:
+def require_tame(alpha: float, knorm: float) -> None:
     if not (0 <= alpha <= 1e6 and 1e-6 <= knorm <= 1e6):
         raise Unsupported("takes alpha from 0 to 1e6 and knorm from 1e-6 to 1e6")
+
+
+@onednn_kernel(lrn)
+def _lrn(data: Spec, *, nsize: int, alpha: float, beta: float, knorm: float) -> Prepared:
+    require_tame(alpha, knorm)
     order = channels_last(4)
     layout = strided(data.shape, order)
     descriptor = Descriptor(

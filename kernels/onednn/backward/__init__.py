@@ -1,0 +1,1 @@
+"""oneDNN kernels of the backward operators."""
