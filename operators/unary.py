@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable
+from enum import Enum, auto
 from typing import Any
 
 import attrs
 import numpy as np
 from scipy import special
+from scipy.special import psi
 
 from opswitch.dispatch.operator import Operator, operator
 from opswitch.operators import checks
@@ -60,6 +62,21 @@ ArrayFunction = Callable[[Array], Array]
 Derivative = Callable[[Array, Array], Any]
 
 
+class Rival(Enum):
+    """What kind of code the reference body is, which decides from what size MKL beats it."""
+
+    SCALAR = auto()  # One element at a time.
+    GAMMA = auto()  # The same, and MKL's is little better.
+    TRIG = auto()  # Vectorised for float32 only.
+    SVML = auto()  # Vectorised on AVX-512 only.
+    SIMD = auto()  # Vectorised on every CPU.
+    MEMORY = auto()  # As fast as one core can stream, so only threads beat it.
+    BEST = auto()  # MKL gains too little at any size.
+
+
+SCALAR, GAMMA, TRIG, SVML, SIMD, MEMORY, BEST = Rival
+
+
 @attrs.frozen
 class Row:
     """`domain` is where the function is defined, and `vml` its name in MKL's vector math."""
@@ -67,6 +84,7 @@ class Row:
     op: Operator[..., Tensor]
     derivative: Derivative
     vml: str | None
+    rival: Rival
     domain: tuple[float, float]
     keeps_zero: bool
 
@@ -74,6 +92,7 @@ class Row:
 TABLE: dict[str, Row] = {}
 
 EVERYWHERE, POSITIVE, UNIT = (-math.inf, math.inf), (0.0, math.inf), (-1.0, 1.0)
+FROM_ONE, FROM_MINUS_ONE = (1.0, math.inf), (-1.0, math.inf)
 
 
 def _unary(
@@ -81,6 +100,7 @@ def _unary(
     function: ArrayFunction,
     derivative: Derivative,
     vml: str | None = None,
+    rival: Rival = BEST,
     domain: tuple[float, float] = EVERYWHERE,
 ) -> Operator[[Tensor], Tensor]:
     function = _keeping_float16(function)
@@ -92,7 +112,7 @@ def _unary(
     op = operator(body)
     with np.errstate(all="ignore"):
         keeps_zero = bool(function(np.zeros(1))[0] == 0)
-    TABLE[name] = Row(op, derivative, vml, domain, keeps_zero)
+    TABLE[name] = Row(op, derivative, vml, rival, domain, keeps_zero)
 
     op.infer_shape(lambda data: Spec(data.shape, checks.result_dtype(function, data=data)))
     op.gradient(lambda dy, y, data: (backward_unary(dy, data, y, function=name),))
@@ -138,46 +158,58 @@ def _reciprocal(x: Array) -> Array:
     return np.divide(1, x)
 
 
+def _arccosh_slope(x: Array, y: Array) -> Any:
+    return 1 / (np.sqrt(x - 1) * np.sqrt(x + 1))
+
+
+def _erfinv_slope(x: Array, y: Array) -> Any:
+    return _ROOT_PI / 2 * np.exp(y * y)
+
+
+def _rsqrt(x: Array) -> Array:
+    return 1 / np.sqrt(x)
+
+
 def _relu(x: Array) -> Array:
     result: Array = np.maximum(x, x.dtype.type(0))
     return result
 
 
-_ROOT_PI = math.sqrt(math.pi)
+_ROOT_PI, _LN2, _LN10 = math.sqrt(math.pi), math.log(2), math.log(10)
 
-# Name, function, derivative, name in VML, domain.
-abs = _unary("abs", np.abs, lambda x, y: np.sign(x), "Abs")
-arccos = _unary("arccos", np.arccos, lambda x, y: -1 / np.sqrt(1 - x * x), "Acos", UNIT)
-arccosh = _unary("arccosh", np.arccosh, lambda x, y: 1 / np.sqrt(x * x - 1), "Acosh", (1, math.inf))
-arcsin = _unary("arcsin", np.arcsin, lambda x, y: 1 / np.sqrt(1 - x * x), "Asin", UNIT)
-arcsinh = _unary("arcsinh", np.arcsinh, lambda x, y: 1 / np.hypot(x, 1), "Asinh")
-arctan = _unary("arctan", np.arctan, lambda x, y: 1 / (1 + x * x), "Atan")
-arctanh = _unary("arctanh", np.arctanh, lambda x, y: 1 / (1 - x * x), "Atanh", UNIT)
-cbrt = _unary("cbrt", np.cbrt, lambda x, y: 1 / (3 * y * y), "Cbrt")
-ceil = _unary("ceil", np.ceil, _flat, "Ceil")
-cos = _unary("cos", np.cos, lambda x, y: -np.sin(x), "Cos")
-cosh = _unary("cosh", np.cosh, lambda x, y: np.sinh(x), "Cosh")
-erf = _unary("erf", special.erf, lambda x, y: 2 / _ROOT_PI * np.exp(-x * x), "Erf")
-erfinv = _unary("erfinv", special.erfinv, lambda x, y: _ROOT_PI / 2 * np.exp(y * y), "ErfInv", UNIT)
-exp = _unary("exp", np.exp, lambda x, y: y, "Exp")
-expm1 = _unary("expm1", np.expm1, lambda x, y: np.exp(x), "Expm1")
-floor = _unary("floor", np.floor, _flat, "Floor")
-gamma = _unary("gamma", special.gamma, lambda x, y: y * special.digamma(x), "TGamma", POSITIVE)
-gammaln = _unary("gammaln", special.gammaln, lambda x, y: special.digamma(x), "LGamma", POSITIVE)
-log = _unary("log", np.log, lambda x, y: 1 / x, "Ln", POSITIVE)
-log10 = _unary("log10", np.log10, lambda x, y: 1 / (x * math.log(10)), "Log10", POSITIVE)
-log1p = _unary("log1p", np.log1p, lambda x, y: 1 / (1 + x), "Log1p", (-1, math.inf))
-log2 = _unary("log2", np.log2, lambda x, y: 1 / (x * math.log(2)), "Log2", POSITIVE)
+# Name, function, derivative, name in VML, what VML is up against, domain.
+abs = _unary("abs", np.abs, lambda x, y: np.sign(x), "Abs", MEMORY)
+arccos = _unary("arccos", np.arccos, lambda x, y: -1 / np.sqrt(1 - x * x), "Acos", SVML, UNIT)
+arccosh = _unary("arccosh", np.arccosh, _arccosh_slope, "Acosh", SVML, FROM_ONE)
+arcsin = _unary("arcsin", np.arcsin, lambda x, y: 1 / np.sqrt(1 - x * x), "Asin", SVML, UNIT)
+arcsinh = _unary("arcsinh", np.arcsinh, lambda x, y: 1 / np.hypot(x, 1), "Asinh", SVML)
+arctan = _unary("arctan", np.arctan, lambda x, y: 1 / (1 + x * x), "Atan", SVML)
+arctanh = _unary("arctanh", np.arctanh, lambda x, y: 1 / (1 - x * x), "Atanh", SVML, UNIT)
+cbrt = _unary("cbrt", np.cbrt, lambda x, y: 1 / (3 * y * y), "Cbrt", SVML)
+ceil = _unary("ceil", np.ceil, _flat, "Ceil", BEST)
+cos = _unary("cos", np.cos, lambda x, y: -np.sin(x), "Cos", TRIG)
+cosh = _unary("cosh", np.cosh, lambda x, y: np.sinh(x), "Cosh", SVML)
+erf = _unary("erf", special.erf, lambda x, y: 2 / _ROOT_PI * np.exp(-x * x), "Erf", SCALAR)
+erfinv = _unary("erfinv", special.erfinv, _erfinv_slope, "ErfInv", SCALAR, UNIT)
+exp = _unary("exp", np.exp, lambda x, y: y, "Exp", SIMD)
+expm1 = _unary("expm1", np.expm1, lambda x, y: np.exp(x), "Expm1", SVML)
+floor = _unary("floor", np.floor, _flat, "Floor", BEST)
+gamma = _unary("gamma", special.gamma, lambda x, y: y * psi(x), "TGamma", GAMMA, POSITIVE)
+gammaln = _unary("gammaln", special.gammaln, lambda x, y: psi(x), "LGamma", GAMMA, POSITIVE)
+log = _unary("log", np.log, lambda x, y: 1 / x, "Ln", SIMD, POSITIVE)
+log10 = _unary("log10", np.log10, lambda x, y: 1 / (x * _LN10), "Log10", SVML, POSITIVE)
+log1p = _unary("log1p", np.log1p, lambda x, y: 1 / (1 + x), "Log1p", SVML, FROM_MINUS_ONE)
+log2 = _unary("log2", np.log2, lambda x, y: 1 / (x * _LN2), "Log2", SVML, POSITIVE)
 negative = _unary("negative", np.negative, lambda x, y: -1)
-reciprocal = _unary("reciprocal", _reciprocal, lambda x, y: -y * y, "Inv")
+reciprocal = _unary("reciprocal", _reciprocal, lambda x, y: -y * y, "Inv", BEST)
 relu = _unary("relu", _relu, lambda x, y: x > 0)
-rsqrt = _unary("rsqrt", lambda x: 1 / np.sqrt(x), lambda x, y: -y / (2 * x), "InvSqrt", POSITIVE)
+rsqrt = _unary("rsqrt", _rsqrt, lambda x, y: -y / (2 * x), "InvSqrt", MEMORY, POSITIVE)
 sigmoid = _unary("sigmoid", special.expit, lambda x, y: y * (1 - y))
 sign = _unary("sign", np.sign, _flat)
-sin = _unary("sin", np.sin, lambda x, y: np.cos(x), "Sin")
-sinh = _unary("sinh", np.sinh, lambda x, y: np.cosh(x), "Sinh")
-sqrt = _unary("sqrt", np.sqrt, lambda x, y: 1 / (2 * y), "Sqrt", POSITIVE)
-square = _unary("square", np.square, lambda x, y: 2 * x, "Sqr")
-tan = _unary("tan", np.tan, lambda x, y: 1 + y * y, "Tan")
-tanh = _unary("tanh", np.tanh, lambda x, y: 1 - y * y, "Tanh")
-trunc = _unary("trunc", np.trunc, _flat, "Trunc")
+sin = _unary("sin", np.sin, lambda x, y: np.cos(x), "Sin", TRIG)
+sinh = _unary("sinh", np.sinh, lambda x, y: np.cosh(x), "Sinh", SVML)
+sqrt = _unary("sqrt", np.sqrt, lambda x, y: 1 / (2 * y), "Sqrt", BEST, POSITIVE)
+square = _unary("square", np.square, lambda x, y: 2 * x, "Sqr", MEMORY)
+tan = _unary("tan", np.tan, lambda x, y: 1 + y * y, "Tan", SVML)
+tanh = _unary("tanh", np.tanh, lambda x, y: 1 - y * y, "Tanh", BEST)
+trunc = _unary("trunc", np.trunc, _flat, "Trunc", BEST)

@@ -1,30 +1,50 @@
 """The unary operators on MKL's vector math (VML), in its high-accuracy mode."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 
+import numpy as np
+
 from opswitch.kernels.mkl.declarations import C
-from opswitch.kernels.mkl.library import ffi, mkl
-from opswitch.operators.unary import TABLE, Row
+from opswitch.kernels.mkl.library import GENERIC, ffi, mkl
+from opswitch.operators.unary import TABLE, Rival, Row
 from opswitch.registry.records import BUILT_IN_PRIORITY, Prepared
+from opswitch.storage.errors import Unsupported
 from opswitch.storage.layout import Array
 from opswitch.storage.spec import Spec
 
-_MODE = C.VML_HA | C.VML_ERRMODE_IGNORE | C.VML_FTZDAZ_OFF
+_MODE = int(C.VML_HA | C.VML_ERRMODE_IGNORE | C.VML_FTZDAZ_OFF)
 _PRECISIONS = {"f": ("s", "float[]"), "d": ("d", "double[]")}
 
 NEVER = math.inf
 K = 1 << 10
 
-# The element count from which VML beats NumPy, for (float32, float64). A function that is not
-# listed always declines; `python -m benchmarks.crossovers` prints these tables for a machine.
-_WINS_FROM_TUNED: dict[str, tuple[float, float]] = {}
-_WINS_FROM_GENERIC: dict[str, tuple[float, float]] = {}
+# The element count from which VML beats the reference body, for (float32, float64).
+# The generic column is from `python -m benchmarks.crossovers` on an AMD Zen 5, with a margin. The
+# other two are cautious estimates: only exp, log, erf and square were timed on Intel (a Skylake
+# Xeon), and the rest follow from where NumPy has vector code of its own.
+_CODE_PATHS = (GENERIC, "AVX2", "AVX-512")
+_WINS_FROM: dict[Rival, tuple[tuple[float, float], ...]] = {
+    Rival.SCALAR: ((2 * K, 2 * K),       (2 * K, 2 * K),      (2 * K, 2 * K)),
+    Rival.GAMMA:  ((32 * K, NEVER),      (32 * K, NEVER),     (32 * K, NEVER)),
+    Rival.TRIG:   ((NEVER, 4 * K),       (NEVER, 4 * K),      (NEVER, 4 * K)),
+    Rival.SVML:   ((NEVER, NEVER),       (16 * K, 16 * K),    (NEVER, NEVER)),
+    Rival.SIMD:   ((NEVER, NEVER),       (64 * K, 64 * K),    (64 * K, 256 * K)),
+    Rival.MEMORY: ((2048 * K, 512 * K),  (512 * K, 512 * K),  (512 * K, 512 * K)),
+    Rival.BEST:   ((NEVER, NEVER),       (NEVER, NEVER),      (NEVER, NEVER)),
+}  # fmt: skip
 
-# VML takes a scalar path, up to 25 times slower, on results that overflow or underflow and on
-# arguments outside the domain. It is right there, so a sample that avoids the worst is enough.
+# VML takes a scalar path, up to 25 times slower, on extreme arguments and results and outside the
+# domain. It is right there, so a sample that avoids the worst is enough.
 _SAMPLE_SIZE = 64
 _SAMPLED_FROM = 2 * K
+_TOLERATED_IN_SAMPLE = 1
+# No function here has a zero this far out, so a zero result there has underflowed.
+_UNDERFLOWS_FROM = 30
+
+# SciPy's answers for -inf and for subnormals are not C's, so here every element is looked at.
+_DIFFERS_ON_EXTREMES = {"LGamma"}
 
 
 def _not_float(data: Spec) -> str | None:
@@ -32,28 +52,64 @@ def _not_float(data: Spec) -> str | None:
 
 
 def _loses(row: Row, data: Spec) -> str | None:
-    table = _WINS_FROM_TUNED if mkl().tuned else _WINS_FROM_GENERIC
-    least = table.get(row.op.name, (NEVER, NEVER))[data.dtype.char == "d"]
+    code_path = mkl().code_path
+    least = _WINS_FROM[row.rival][_CODE_PATHS.index(code_path)][data.dtype.char == "d"]
     if least == NEVER:
-        return f"NumPy is faster at every size than MKL's {mkl().code_path} code"
+        return f"NumPy is faster at every size than MKL's {code_path} code"
     if not data.is_contiguous(data.order):
         return "the input has gaps, and would have to be copied first"
     return f"NumPy is faster below {least} elements" if data.size < least else None
 
 
+def _slow_values_check(
+    compute: Callable[[Array, Array], None], data: Spec
+) -> Callable[[Array], None]:
+    """Tries the function on a sample, so that no row has to say where it overflows."""
+    limits = np.finfo(data.dtype)
+    tiny, huge = limits.smallest_normal, limits.max
+    least, most = np.sqrt(tiny), np.sqrt(huge)
+    # An odd step does not stay in one column of a matrix whose width is a power of two.
+    step = data.size // _SAMPLE_SIZE | 1
+
+    def check(values: Array) -> None:
+        x = values.reshape(-1)[::step].copy()
+        y = np.empty_like(x)
+        compute(x, y)
+        x, y = np.abs(x), np.abs(y)
+        plain_argument = (x < most) & ((x > least) | (x == 0))
+        plain_result = (y <= huge) & ((y >= tiny) | (x < _UNDERFLOWS_FROM))
+        if len(x) - np.count_nonzero(plain_argument & plain_result) > _TOLERATED_IN_SAMPLE:
+            raise Unsupported("it is slow on special values, and 'data' holds many")
+
+    return check
+
+
+def _refuse_extremes(values: Array) -> None:
+    tiny = np.abs(values) < np.finfo(values.dtype).smallest_normal
+    if values[tiny].any() or (values == -np.inf).any():
+        raise Unsupported("'data' holds -inf or subnormal values")
+
+
 def _prepare(row: Row, data: Spec) -> Prepared:
     letter, element = _PRECISIONS[data.dtype.char]
     name = f"vm{letter}{row.vml}_64"
-    function, from_buffer = getattr(mkl().lib, name), ffi.from_buffer
-    order, count = data.order, data.size
+    function, from_buffer, order = getattr(mkl().lib, name), ffi.from_buffer, data.order
+
+    def compute(values: Array, out: Array) -> None:
+        function(values.size, from_buffer(element, values), from_buffer(element, out), _MODE)
+
+    checks = [_slow_values_check(compute, data)] if data.size >= _SAMPLED_FROM else []
+    if row.vml in _DIFFERS_ON_EXTREMES:
+        checks.append(_refuse_extremes)
 
     def run(array: Array, out: Array) -> None:
         values = array.transpose(order)
         flags = values.flags
         if not (flags.c_contiguous and flags.aligned):
             values = values.copy()
-        source, target = from_buffer(element, values), from_buffer(element, out.transpose(order))
-        function(count, source, target, _MODE)
+        for check in checks:
+            check(values)
+        compute(values, out.transpose(order))
 
     return Prepared(run, implementation=name, orders=[order], overwrites=0)
 

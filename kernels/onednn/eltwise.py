@@ -1,9 +1,10 @@
-"""Activation, LeakyReLU, exp and tanh.
+"""Activation, LeakyReLU, exp, square and tanh.
 
 Each is a multiplication by a scalar with post-ops. Unlike the eltwise primitive, that one can read
 its input a second time at no cost, which is how relu and exp get back the NaN that oneDNN drops.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,7 +21,19 @@ from opswitch.operators import unary
 from opswitch.operators.activation import activation, fixed_slope, leaky_relu, slopes_shape
 from opswitch.registry.records import Prepared
 from opswitch.storage.errors import Unsupported
+from opswitch.storage.layout import Array
 from opswitch.storage.spec import Spec
+
+# oneDNN's error in these is absolute, not relative. It would swamp the results of an array that
+# lies wholly within the range, so a sample of the array must reach outside it.
+_FAINT_BETWEEN = {
+    "elu": (-2e-3, 2e-3),
+    "selu": (-2e-3, 2e-3),
+    "gelu": (-math.inf, -3.5),
+    "softrelu": (-math.inf, -4.5),
+    "sigmoid": (-math.inf, -70.0),
+}
+_SAMPLE_SIZE = 64
 
 
 def _elementwise(
@@ -43,9 +56,27 @@ def _elementwise(
     return attrs.evolve(launch(descriptor, operands, order, guarded), overwrites=0)
 
 
+def _handing_on_faint_results(kind: str, data: Spec, prepared: Prepared) -> Prepared:
+    if kind not in _FAINT_BETWEEN:
+        return prepared
+    (low, high), compute = _FAINT_BETWEEN[kind], prepared.run
+    step = data.size // _SAMPLE_SIZE | 1
+
+    def run(array: Array, *others: Array | None) -> None:
+        # The first element nearly always settles it, for less than a sample costs.
+        if low < array.item(0) < high:
+            sample = array.flat[::step]
+            if low < sample.min() and sample.max() < high and sample.any():
+                raise Unsupported("the results are so small that its rounding would swamp them")
+        compute(array, *others)
+
+    return attrs.evolve(prepared, run=run, bind=None)
+
+
 @onednn_kernel(activation)
 def _activation(data: Spec, *, act_type: str) -> Prepared:
-    return _elementwise(data, activation_chain(act_type), never_below_input=act_type == "relu")
+    prepared = _elementwise(data, activation_chain(act_type), never_below_input=act_type == "relu")
+    return _handing_on_faint_results(act_type, data, prepared)
 
 
 @onednn_kernel(leaky_relu)
@@ -53,7 +84,8 @@ def _leaky_relu(data: Spec, gamma: Spec | None, *, act_type: str, **slopes: floa
     if gamma is not None:
         return _prelu(data, gamma)
     kind = "leaky" if act_type == "rrelu" else act_type
-    return _elementwise(data, activation_chain(kind, fixed_slope(act_type, **slopes)))
+    chain = activation_chain(kind, fixed_slope(act_type, **slopes))
+    return _handing_on_faint_results(kind, data, _elementwise(data, chain))
 
 
 def _prelu(data: Spec, gamma: Spec) -> Prepared:
@@ -70,13 +102,18 @@ def _prelu(data: Spec, gamma: Spec) -> Prepared:
     return launch(descriptor, operands, order, needs_moderate=(0, 1))
 
 
-@onednn_kernel(unary.exp, fcompute=True, slower=smaller_than(1 << 14))
+@onednn_kernel(unary.exp, fcompute=True, slower=smaller_than(1 << 16))
 def _exp(data: Spec) -> Prepared:
     # oneDNN's exp gives 0 below 2e-38. The square of exp(x / 2) reaches every subnormal.
     chain = Chain([eltwise_post_op(C.eltwise_exp), eltwise_post_op(C.eltwise_square)])
     return _elementwise(data, chain, scale=0.5, never_below_input=True)
 
 
-@onednn_kernel(unary.tanh, fcompute=True, slower=smaller_than(1 << 16))
+@onednn_kernel(unary.square, fcompute=True, slower=smaller_than(1 << 19))
+def _square(data: Spec) -> Prepared:
+    return _elementwise(data, Chain([eltwise_post_op(C.eltwise_square)]))
+
+
+@onednn_kernel(unary.tanh, fcompute=True, slower=smaller_than(1 << 19))
 def _tanh(data: Spec) -> Prepared:
     return _elementwise(data, activation_chain("tanh"))
