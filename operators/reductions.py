@@ -16,7 +16,7 @@ from opswitch.operators import checks
 from opswitch.operators.checks import DType
 from opswitch.operators.reduction_gradients import backward_reduce, backward_sum
 from opswitch.operators.summation import Axes, euclidean_norm, total
-from opswitch.registry.modes import FCOMPUTE_EX
+from opswitch.registry.modes import FCOMPUTE, FCOMPUTE_EX, DispatchMode, StorageQuery
 from opswitch.registry.rules import onednn_rule
 from opswitch.registry.samples import Sample, Uniform
 from opswitch.storage.errors import InvalidOption, InvalidValue
@@ -199,6 +199,11 @@ def _gradient(name: str) -> Callable[..., tuple[Tensor]]:
     return gradient
 
 
+def _norm_rule(query: StorageQuery) -> DispatchMode:
+    # oneDNN has only a slow reference implementation of norms.
+    return FCOMPUTE if query.all_dense else FCOMPUTE_EX
+
+
 _stays_sparse = onednn_rule(sparse=lambda query: FCOMPUTE_EX)
 
 for _op, _function, _rule, _pullback in (
@@ -207,7 +212,7 @@ for _op, _function, _rule, _pullback in (
     (prod, np.multiply, onednn_rule(), _gradient("prod")),
     (max, np.maximum, onednn_rule(), _gradient("extreme")),
     (min, np.minimum, onednn_rule(), _gradient("extreme")),
-    (norm, None, _stays_sparse, _gradient("norm")),
+    (norm, None, _norm_rule, _gradient("norm")),
 ):
     _op.infer_shape(partial(_shape_rule, _function))
     _op.infer_storage(_rule)

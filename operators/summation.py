@@ -49,14 +49,14 @@ def _blocks(shape: Shape, strides: tuple[int, ...], axes: Axes) -> tuple[Axes, i
     return None
 
 
-def total(data: Array, axes: Axes, keepdims: bool = False) -> Any:
-    """The sum of a float array over `axes`, in its own dtype."""
+def total(data: Array, axes: Axes, keepdims: bool = False, add: Callable[..., Any] = _add) -> Any:
+    """The sum of a float array over `axes`, in its own dtype. `add` sums within a block."""
     if data.dtype.char == "e":
         return _add(data, axes, np.float64, None, keepdims).astype(np.float16)
     may_drift = data.size > _IN_A_ROW and data.dtype.char == "f"
     blocks = _blocks(data.shape, data.strides, axes) if may_drift else None
     if blocks is None:
-        return _add(data, axes, None, None, keepdims)
+        return add(data, axes, None, None, keepdims)
     whole, cut, length = blocks
     count, spare = divmod(data.shape[cut], length)
     before = (slice(None),) * cut
@@ -64,11 +64,20 @@ def total(data: Array, axes: Axes, keepdims: bool = False) -> Any:
         *data.shape[:cut], count, length, *data.shape[cut + 1 :]
     )
     within = (cut + 1, *(axis + (axis > cut) for axis in whole))
-    partial = _add(split, within, None, None, True).squeeze(cut + 1)
+    partial = add(split, within, None, None, True).squeeze(cut + 1)
     result = _add(partial, axes, np.float64, None, keepdims)
     if spare:
-        result += total(data[(*before, slice(-spare, None))], axes, keepdims)
+        result += total(data[(*before, slice(-spare, None))], axes, keepdims, add)
     return result.astype(np.float32)
+
+
+def _add_squares(data: Array, axes: Axes, dtype: None, out: None, keepdims: bool) -> Any:
+    if _run_length(data.shape, data.strides, axes) > 1:
+        return _add(np.square(data), axes, dtype, out, keepdims)
+    # Where NumPy would not add in pairs anyway, einsum saves the array of squares.
+    every = list(range(data.ndim))
+    sums = np.einsum(data, every, data, every, [axis for axis in every if axis not in axes])
+    return np.expand_dims(sums, axes) if keepdims else sums
 
 
 def _sum_of_squares(data: Array, axes: Axes) -> Any:
@@ -81,7 +90,7 @@ def _sum_of_squares(data: Array, axes: Axes) -> Any:
             blocks = rows[..., spare:].reshape(*kept, -1, _IN_A_DOT)
             result = result + np.add.reduce(np.vecdot(blocks, blocks), -1, np.float64)
         return result.astype(data.dtype, copy=False)
-    return total(np.square(data), axes)
+    return total(data, axes, add=_add_squares)
 
 
 def euclidean_norm(data: Array, axes: Axes) -> Any:

@@ -1,6 +1,7 @@
 """sum, mean and norm of sparse arrays, from their stored values alone."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,7 @@ from opswitch.operators import checks, reductions
 from opswitch.operators.reductions import Axis, Initial, reduced_axes, reduced_count, reduced_shape
 from opswitch.operators.summation import Axes
 from opswitch.registry.records import BUILT_IN_PRIORITY
-from opswitch.storage.csr import Csr
+from opswitch.storage.csr import Csr, stored_rows, trusted_csr
 from opswitch.storage.layout import Array
 from opswitch.storage.row_sparse import RowSparse
 from opswitch.storage.tensors import Tensor
@@ -35,6 +36,9 @@ def _of_stored_rows(data: RowSparse, axes: Axes, reduce: DenseReduction) -> Arra
 
 def _per_line(function: np.ufunc, matrix: Csr, values: Array, axes: Axes) -> Array:
     """`function` over each row or column of `matrix`, with `values` in place of its own."""
+    if axes == (0,) and function is np.add:
+        changed = trusted_csr(values, matrix.indices, matrix.indptr, matrix.shape)
+        return np.asarray(changed.T @ np.ones(matrix.shape[0], values.dtype))
     result = np.zeros(reduced_shape(matrix.shape, axes, False), values.dtype)
     if axes == (0,):
         function.at(result, matrix.indices, values)
@@ -43,7 +47,7 @@ def _per_line(function: np.ufunc, matrix: Csr, values: Array, axes: Axes) -> Arr
         filled = np.flatnonzero(matrix.indptr[1:] != starts)
         result[filled] = function.reduceat(values, starts[filled], dtype=values.dtype)
     else:
-        result[np.repeat(np.arange(len(result)), np.diff(matrix.indptr)), matrix.indices] = values
+        result[stored_rows(matrix), matrix.indices] = values
     return result
 
 
@@ -63,12 +67,15 @@ def _csr_norm(matrix: Csr, axes: Axes, ord: int) -> Array:
     values = checks.as_float(matrix.data)
     if ord == 1:
         return _per_line(np.add, matrix, np.abs(values), axes)
-    try:
-        with np.errstate(over="raise", under="raise"):
-            squares = _per_line(np.add, matrix, np.square(values), axes)
-    except FloatingPointError:
-        return _per_line(np.hypot, matrix, np.abs(values), axes)
-    return np.sqrt(squares, out=squares)
+    with suppress(FloatingPointError), np.errstate(over="raise", under="raise"):
+        squares = _per_line(np.add, matrix, np.square(values), axes)
+        if not np.isinf(squares).any():
+            return np.sqrt(squares, out=squares)
+    # Squares that leave the dtype's range need hypot, which is slow and lets inf hide a NaN.
+    wide = np.abs(values, dtype=np.result_type(values, np.float64))
+    norms = _per_line(np.hypot, matrix, wide, axes).astype(values.dtype)
+    norms[_per_line(np.logical_or, matrix, np.isnan(values), axes)] = np.nan
+    return norms
 
 
 def sparse_sum(data: Tensor, axes: Axes, *, dtype: checks.DType | None, initial: Initial) -> Array:
