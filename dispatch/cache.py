@@ -1,6 +1,6 @@
 """The plan cache, bounded in count and in bytes, and the keys into it."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -19,16 +19,21 @@ plans: dict[Hashable, Plan] = {}
 _held_bytes = 0
 
 
-def tensor_key(tensor: Tensor) -> object:
-    """What a plan may depend on. `entry.py` writes the dense case inline."""
+def tensor_key(tensor: Tensor) -> tuple[object, object, object, object]:
+    """What a plan may depend on. `entry.py` writes the first two cases inline."""
     if type(tensor) is np.ndarray:
         base: object = tensor.base
         return tensor.shape, tensor.strides, tensor.dtype, type(base) is ConstantStore
-    if tensor is None or isinstance(tensor, Spec):
-        return tensor
-    if hasattr(tensor, "__dlpack_device__"):
-        return spec_of(tensor)
-    return tensor.shape, tensor.dtype, type(tensor)
+    if tensor is None:
+        return None, None, None, None
+    if isinstance(tensor, Spec) or hasattr(tensor, "__dlpack_device__"):
+        return spec_of(tensor), None, None, None
+    return tensor.shape, None, tensor.dtype, type(tensor)
+
+
+def tensor_keys(tensors: Iterable[Tensor]) -> list[object]:
+    """Their keys end to end: one flat tuple hashes and compares sooner than nested ones."""
+    return [part for tensor in tensors for part in tensor_key(tensor)]
 
 
 def value_key(value: Any) -> object:

@@ -13,7 +13,7 @@ from opswitch.dispatch.settings import check_backend, current_flags, current_set
 from opswitch.registry import plugins, table
 from opswitch.registry.records import Definition
 from opswitch.storage.casts import map_buffers
-from opswitch.storage.errors import InvalidType, InvalidValue, OpswitchError
+from opswitch.storage.errors import InvalidValue, OpswitchError
 from opswitch.storage.kinds import Device
 from opswitch.storage.spec import Spec
 from opswitch.storage.tensors import Tensor, as_tensor, buffers, may_overlap, spec_of
@@ -62,7 +62,7 @@ def plan_for(op: Definition, inputs: Sequence[Tensor], attributes: Mapping[str, 
     key: tuple[Any, ...] | None = (
         op,
         flags,
-        *map(cache.tensor_key, inputs),
+        *cache.tensor_keys(inputs),
         *[
             cache.value_key(attributes[name]) if name in attributes else ...
             for name, attribute in schema.attributes.items()
@@ -78,19 +78,11 @@ def plan_for(op: Definition, inputs: Sequence[Tensor], attributes: Mapping[str, 
         generation = table.generation
         if flags.prefer and not any(kernel.backend == flags.prefer for kernel in op.kernels):
             check_backend(*current_settings()["prefer"])
-        specs = tuple(_described(op, position, each) for position, each in enumerate(inputs))
+        specs = tuple(None if tensor is None else spec_of(tensor) for tensor in inputs)
         plan = Plan(Request(op, specs, schema.static_attributes(attributes), flags))
         if key is not None:
             cache.store(key, plan, generation)
     return plan
-
-
-def _described(op: Definition, position: int, tensor: Tensor) -> Spec | None:
-    try:
-        return None if tensor is None else spec_of(tensor)
-    except AttributeError as error:
-        name = op.schema.input_name(position)
-        raise InvalidType(f"input {name!r} must have a shape and a dtype: {error}") from None
 
 
 def run(

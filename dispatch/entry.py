@@ -13,19 +13,24 @@ from opswitch.dispatch import cache, hooks, settings
 from opswitch.dispatch.call import call
 from opswitch.registry.records import Definition
 from opswitch.storage.constants import ConstantStore
-from opswitch.storage.errors import OpswitchError
+from opswitch.storage.errors import OpswitchError, Unsupported
 
 # Helper names end in two underscores, which keeps them apart from any operator's parameters.
 _SOURCE = """
 def entry({parameters}, out=None, req=WRITE__, **unknown__):
     if out is None and req is WRITE__ and not unknown__ and watch__() is None and {plain}:
         try:
-            direct__ = plans__[op__, scope__().flags, {key}].direct
-        except (KeyError, TypeError, OpswitchError__):
+            plan__ = plans__[op__, scope__().flags, {key}]
+            direct__ = plan__.direct
+        except (KeyError, TypeError):
             direct__ = None
         if direct__ is not None:
             try:
-                return direct__({inputs})
+                try:
+                    result__ = direct__({inputs})
+                except Unsupported__ as why__:
+                    return plan__.successor(why__).execute(({arguments},))[0][0]
+                return result__ if type__(result__) is ndarray__ else plan__.finish(result__)[0]
             except OpswitchError__ as error__:
                 error__.blame(op__.name)
                 raise
@@ -40,13 +45,14 @@ def make_entry(op: Definition) -> Callable[..., Any]:
     plain, key = [], []
     for name in schema.inputs:
         is_array = f"type__({name}) is ndarray__"
-        described = f"({name}.shape, {name}.strides, {name}.dtype, type__({name}.base) is Store__)"
+        parts = [f"{name}.{field}" for field in ("shape", "strides", "dtype")]
+        parts.append(f"type__({name}.base) is Store__")
         optional = name in schema.optional
         plain.append(f"({name} is None or {is_array})" if optional else is_array)
-        key.append(f"None if {name} is None else {described}" if optional else described)
+        key += [f"None if {name} is None else {part}" if optional else part for part in parts]
     if schema.variadic:
         plain.append(f"ONLY_ARRAYS__(map__(type__, {rest}))")
-        key.append(f"*map__(tensor_key__, {rest})")
+        key.append(f"*tensor_keys__({rest})")
     else:
         plain.append(f"not {rest}")
     key += [f"... if {name} is ABSENT__ else value_key__({name})" for name in schema.attributes]
@@ -70,6 +76,7 @@ def make_entry(op: Definition) -> Callable[..., Any]:
         "ONLY_ARRAYS__": frozenset([np.ndarray]).issuperset,
         "OpswitchError__": OpswitchError,
         "Store__": ConstantStore,
+        "Unsupported__": Unsupported,
         "WRITE__": "write",
         "call__": call,
         "map__": map,
@@ -77,7 +84,7 @@ def make_entry(op: Definition) -> Callable[..., Any]:
         "op__": op,
         "plans__": cache.plans,
         "scope__": settings.scope.get,
-        "tensor_key__": cache.tensor_key,
+        "tensor_keys__": cache.tensor_keys,
         "type__": type,
         "value_key__": cache.value_key,
         "watch__": hooks.watch.get,

@@ -5,8 +5,6 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any
 
-import numpy as np
-
 from opswitch.dispatch import fallback
 from opswitch.dispatch.decision import Decision
 from opswitch.dispatch.request import Request, as_outputs
@@ -40,6 +38,8 @@ class Plan:
         self.decision, self.kernel, self.prepared = choice or choose(request, refused)
         self._successor: tuple[str, Plan] | None = None
         self._admitted = False
+        #: The bare kernel, once a call has shown that there is nothing else to do.
+        self.direct: Callable[..., Any] | None = None
 
     @lazy
     def orders(self) -> Sequence[Order]:
@@ -63,7 +63,7 @@ class Plan:
         try:
             return self._compute(inputs, targets, runtime, trusted), self.decision
         except Unsupported as why:
-            return self._next(str(why)).execute(inputs, None, runtime)
+            return self.successor(why).execute(inputs, None, runtime)
 
     def package(self, outputs: Sequence[Tensor]) -> Any:
         if self.request.op.returns_tuple:
@@ -83,10 +83,11 @@ class Plan:
                     fallback.check_limit(spec.nbytes, "the dense result", request.flags)
                 if not request.op.returns_view:
                     require_memory(spec)
-        self._admitted = True
+        self._admitted, self.direct = True, self._bare_kernel()
 
-    def _next(self, reason: str) -> "Plan":
-        successor = self._successor
+    def successor(self, why: Unsupported) -> "Plan":
+        """The plan with the next kernel, for a call that this one has handed on."""
+        reason, successor = str(why), self._successor
         if successor is None or successor[0] != reason:
             plan = Plan(self.request, {**self._refused, self.kernel.name: reason})
             successor = self._successor = reason, plan
@@ -103,11 +104,11 @@ class Plan:
         if self.decision.mode is FALLBACK:
             inputs = [None if tensor is None else cast(tensor, DENSE) for tensor in inputs]
         if self.prepared is None:
-            return self._finish(self.kernel.function(*inputs, **self.request.attrs, **runtime))
-        if not trusted:
-            self._check_values(inputs)
+            return self.finish(self.kernel.function(*inputs, **self.request.attrs, **runtime))
+        for position, name in () if trusted else self._checked_inputs:
+            _require_moderate(inputs[position], name)
         if self._allocators is None:
-            return self._finish(self.prepared.run(*inputs, None, **runtime))
+            return self.finish(self.prepared.run(*inputs, None, **runtime))
         outputs = [
             self._output(position, targets[position] if targets else None)
             for position in range(len(self._allocators))
@@ -118,11 +119,10 @@ class Plan:
             for output, wanted in zip(outputs, self.decision.out_stypes, strict=True)
         )
 
-    def _check_values(self, inputs: Sequence[Tensor]) -> None:
-        for position in self.prepared.needs_moderate if self.prepared else ():
-            if inputs[position] is not None and not is_moderate(inputs[position]):
-                name = self.request.op.schema.input_name(position)
-                raise Unsupported(f"{name!r} holds NaN, infinite or huge values")
+    @lazy
+    def _checked_inputs(self) -> list[tuple[int, str]]:
+        request, guarded = self.request, self.prepared.needs_moderate if self.prepared else ()
+        return [(at, request.op.schema.input_name(at)) for at in guarded if request.specs[at]]
 
     @lazy
     def _allocators(self) -> list[Callable[[], Array]] | None:
@@ -146,7 +146,8 @@ class Plan:
                 return target
         return self._allocators[position]()
 
-    def _finish(self, result: Any) -> tuple[Tensor, ...]:
+    def finish(self, result: Any) -> tuple[Tensor, ...]:
+        """What a kernel returned, as outputs of the promised storage types."""
         wanted = self.decision.out_stypes
         outputs = as_outputs(self.request.op, result, len(wanted), f"kernel {self.kernel.name}")
         return tuple(map(self._stored, outputs, wanted))
@@ -166,45 +167,28 @@ class Plan:
         # Built-in kernels give canonical results, and checking them again would cost a pass.
         return output if self.kernel.backend == "sparse" and wanted != DENSE else as_tensor(output)
 
-    @lazy
-    def direct(self) -> Callable[..., Any] | None:
-        """A short way to `execute` a call on dense inputs that only makes one dense result."""
+    def _bare_kernel(self) -> Callable[..., Any] | None:
+        """None unless the call takes dense inputs and only makes one dense result."""
         decision, request = self.decision, self.request
         one_dense = decision.out_stypes == (DENSE,) and not request.op.returns_tuple
-        if decision.mode is FALLBACK or request.mutated or not one_dense:
+        if decision.mode is FALLBACK or request.mutated or not (request.all_dense and one_dense):
             return None
-        self.admit()
-        return self._short_prepared() if self.prepared else self._short_plain()
+        if self.prepared is None:
+            kernel = self.kernel.function
+            return partial(kernel, **request.attrs) if request.attrs else kernel
+        assert self._allocators is not None
+        allocate, run, checked = self._allocators[0], self.prepared.run, self._checked_inputs
 
-    def _short_plain(self) -> Callable[..., Any]:
-        attributes, ndarray = self.request.attrs, np.ndarray
-        kernel = partial(self.kernel.function, **attributes) if attributes else self.kernel.function
-
-        def direct(*inputs: Tensor) -> Tensor:
-            try:
-                result = kernel(*inputs)
-            except Unsupported as why:
-                return self._next(str(why)).execute(inputs)[0][0]
-            return result if type(result) is ndarray else self._finish(result)[0]
-
-        return direct
-
-    def _short_prepared(self) -> Callable[..., Any]:
-        assert self._allocators is not None and self.prepared is not None
-        allocate, run, guarded = (
-            self._allocators[0],
-            self.prepared.run,
-            self.prepared.needs_moderate,
-        )
-
-        def direct(*inputs: Tensor) -> Tensor:
-            try:
-                if guarded:
-                    self._check_values(inputs)
-                out = allocate()
-                run(*inputs, out)
-            except Unsupported as why:
-                return self._next(str(why)).execute(inputs)[0][0]
+        def direct(*inputs: Tensor) -> Array:
+            for position, name in checked:
+                _require_moderate(inputs[position], name)
+            out = allocate()
+            run(*inputs, out)
             return out
 
         return direct
+
+
+def _require_moderate(array: Array, name: str) -> None:
+    if not is_moderate(array):
+        raise Unsupported(f"{name!r} holds NaN, infinite or huge values")

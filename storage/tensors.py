@@ -44,6 +44,8 @@ def as_tensor(value: object) -> Tensor:
     if issparse(value):
         return canonical_csr(value)
     if device_of(value) is not Device.CPU:
+        if not (hasattr(value, "shape") and hasattr(value, "dtype")):
+            raise InvalidType(f"a {type(value).__name__} on a GPU must have a shape and a dtype")
         return value
     array = host_view(value)
     return array.astype(numeric_dtype(array.dtype), copy=False)
