@@ -1,7 +1,61 @@
 """A checkpoint as a compiled function."""
 
+import os
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from opswitch.graph.compiled import Compiled, compile
+from opswitch.graph.mxnet.binding import bind
+from opswitch.graph.mxnet.files import FilePath, citing
+from opswitch.graph.mxnet.network import Network
+from opswitch.graph.mxnet.params import load_params
+from opswitch.graph.mxnet.steps import Steps, named_outputs
+from opswitch.graph.mxnet.symbol import read_symbol
+from opswitch.graph.mxnet.vocabulary import for_inference
+from opswitch.storage.errors import InvalidOption
+from opswitch.storage.tensors import Tensor
 
-def load_mxnet(*arguments: Any) -> Any:
-    raise NotImplementedError
+Params = FilePath | Mapping[str, Tensor] | None
+Names = str | Sequence[str] | None
+
+
+def load_mxnet(
+    symbol: FilePath,
+    params: Params = None,
+    *,
+    inputs: Names = None,
+    outputs: Names = None,
+    tune: Any = False,
+) -> Compiled:
+    """Load an MXNet checkpoint for inference, as a compiled function.
+
+    symbol: the path of the `-symbol.json` file.
+    params: the path of the `.params` file, or arrays by name, with or without `arg:` and `aux:`.
+    inputs: the variables that each call supplies, in order. Default: those that are no parameters.
+    outputs: the nodes to return in place of the model's own outputs, such as "fc1" or "fc1_output".
+    tune: as for `compile`.
+    """
+    return compile(load_network(symbol, params, inputs, outputs), tune=tune)
+
+
+def load_network(
+    symbol: FilePath, params: Params = None, inputs: Names = None, outputs: Names = None
+) -> Network:
+    input_names, output_names = _names("inputs", inputs), _names("outputs", outputs)
+    nodes, heads = read_symbol(symbol)
+    place = f"symbol file '{os.fsdecode(symbol)}'"
+    with citing(place):
+        nodes = list(map(for_inference, nodes))
+        steps = Steps(nodes, named_outputs(nodes, output_names) if output_names else heads)
+    arrays = params if params is None or isinstance(params, Mapping) else load_params(params)
+    with citing(place):
+        return bind(steps, arrays, input_names)
+
+
+def _names(argument: str, given: Names) -> Sequence[str] | None:
+    if given is None:
+        return None
+    names = (given,) if isinstance(given, str) else given
+    if not (isinstance(names, list | tuple) and names and all(isinstance(n, str) for n in names)):
+        raise InvalidOption(f"{argument!r} must be a name or a list of names, got {given!r:.60}")
+    return names

@@ -1,0 +1,113 @@
+"""Telling a symbol's inputs from its parameters, and checking the parameters against it."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from opswitch.graph.mxnet.arrays import as_dtype
+from opswitch.graph.mxnet.expectations import Pattern, declared_shape, fits
+from opswitch.graph.mxnet.files import citing
+from opswitch.graph.mxnet.network import Network
+from opswitch.graph.mxnet.params import DTYPES
+from opswitch.graph.mxnet.steps import Steps, Use
+from opswitch.graph.mxnet.symbol import Node
+from opswitch.operators.checks import DType
+from opswitch.storage.errors import InvalidOption, InvalidType, InvalidValue, nearest
+from opswitch.storage.tensors import Tensor, as_tensor
+
+# An error lists this many problems, and counts the rest.
+_MOST_LISTED = 20
+
+_PARAMETER_NAME = re.compile(r"(weight|bias|gamma|beta|(moving|running)_(mean|var))$")
+_INTEGER_DTYPES = {
+    str(flag): np.dtype(code) for flag, code in enumerate(DTYPES) if np.dtype(code).kind != "f"
+}
+
+
+def bind(steps: Steps, params: Mapping[str, Tensor] | None, inputs: Sequence[str] | None) -> Network:
+    stored = _without_prefixes(params or {})
+    if inputs is None:
+        inputs = [name for name in steps.variables if _is_input(steps, name, stored)]
+    fed = Counter(inputs)
+    for name, count in fed.items():
+        if name not in steps.variables or count > 1:
+            raise InvalidOption(
+                f"'inputs' must name variables that the outputs need, each once, got {name!r}."
+                f"{nearest(name, steps.variables.keys() - inputs)}"
+            )
+    needed = {name: steps.uses[name] for name in steps.variables if name not in fed}
+    parameters = {
+        name: _usable(name, stored[name], bool(uses))
+        for name, uses in needed.items()
+        if name in stored
+    }
+    problems = []
+    if missing := [repr(name) for name in needed if name not in stored]:
+        cause = "no .params file was given, so " * (params is None)
+        problems.append(f"{cause}these parameters are missing: {_listed(missing, ', ')}")
+    for name, array in parameters.items():
+        problems += _misfits(steps.variables[name], array, needed[name])
+    if problems:
+        raise InvalidValue(_listed(problems, "; "))
+    floats = [array.dtype for array in parameters.values() if array.dtype.kind == "f"]
+    usual = min(floats, key=lambda dtype: dtype.itemsize, default=None)
+    dtypes = {name: _input_dtype(steps.variables[name], usual) for name in inputs}
+    return Network(dtypes, parameters, steps.steps, steps.heads)
+
+
+def _without_prefixes(params: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    stored = {}
+    for key, array in params.items():
+        if not isinstance(key, str):
+            raise InvalidType(f"the keys of 'params' must be names, got {key!r:.60}")
+        name = key[4:] if key.startswith(("arg:", "aux:")) else key
+        if name in stored:
+            raise InvalidValue(f"'params' must have {name!r} once, got it again as {key!r}")
+        stored[name] = array
+    return stored
+
+
+def _is_input(steps: Steps, name: str, stored: Mapping[str, Tensor]) -> bool:
+    # Some training scripts save their last batch along with the weights.
+    if name == "data":
+        return True
+    if name in stored or steps.uses[name] or _PARAMETER_NAME.search(name):
+        return False
+    # Gluon marks each parameter like this.
+    return not {"__shape__", "__lr_mult__", "__wd_mult__"} <= steps.variables[name].attrs.keys()
+
+
+def _usable(name: str, given: object, is_weight: bool) -> Tensor:
+    """The parameter, as float32 if it is float16 or a weight of integers: no kernel takes those."""
+    with citing(f"parameter {name!r}"):
+        array = as_tensor(given)
+        if array.dtype == np.float16 or (is_weight and array.dtype.kind != "f"):
+            return as_dtype(array, "float32")
+        return array
+
+
+def _misfits(variable: Node, array: Tensor, uses: Sequence[Use]) -> Iterator[str]:
+    if declared := declared_shape(variable):
+        uses = [*uses, Use("variable that the symbol declares", [declared])]
+    for where, shapes in uses:
+        if not any(fits(array.shape, pattern) for pattern in shapes):
+            yield (
+                f"parameter {variable.name!r} must have shape {_shown(shapes[0])} as the {where}, "
+                f"got {array.shape}"
+            )
+            return
+
+
+def _shown(pattern: Pattern) -> str:
+    return str(pattern).replace("None", "any")
+
+
+def _listed(items: Sequence[str], separator: str) -> str:
+    more = f" and {len(items) - _MOST_LISTED} more" * (len(items) > _MOST_LISTED)
+    return separator.join(items[:_MOST_LISTED]) + more
+
+
+def _input_dtype(variable: Node, usual: DType | None) -> DType | None:
+    return _INTEGER_DTYPES.get(variable.attrs.get("__dtype__", ""), usual)

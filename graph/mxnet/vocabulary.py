@@ -1,0 +1,152 @@
+"""What each operator name in a symbol file means.
+
+The names live here and not in the registry, where each would be one that users cannot register.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+from opswitch.dispatch.operator import definition_of
+from opswitch.graph.mxnet import arrays, layers, resizing
+from opswitch.graph.mxnet.attributes import parse_attributes
+from opswitch.graph.mxnet.symbol import Node
+from opswitch.operators import reductions
+from opswitch.registry import table
+from opswitch.registry.records import Function
+from opswitch.registry.schema import Schema
+
+# Other spellings, by the name under which the table below or the registry knows them.
+_SPELLINGS = {
+    "BatchNorm": "BatchNorm_v1 CuDNNBatchNorm _contrib_SyncBatchNorm",
+    "Cast": "cast amp_cast",
+    "Concat": "concat",
+    "Convolution": "Convolution_v1",
+    "Flatten": "flatten",
+    "Pad": "pad",
+    "Reshape": "reshape",
+    "SliceChannel": "split",
+    "SoftmaxOutput": "Softmax",
+    "SwapAxis": "swapaxes",
+    "_copy": "identity BlockGrad stop_gradient _CrossDeviceCopy MakeLoss make_loss",
+    "_div_scalar": "_DivScalar",
+    "_maximum_scalar": "_MaximumScalar",
+    "_minimum_scalar": "_MinimumScalar",
+    "_minus_scalar": "_MinusScalar",
+    "_mul_scalar": "_MulScalar",
+    "_plus_scalar": "_PlusScalar",
+    "_power_scalar": "_PowerScalar",
+    "_rdiv_scalar": "_RDivScalar",
+    "_rminus_scalar": "_RMinusScalar",
+    "_rpower_scalar": "_RPowerScalar",
+    "add_n": "ElementWiseSum",
+    "broadcast_add": "broadcast_plus",
+    "broadcast_axis": "broadcast_axes",
+    "broadcast_maximum": "_Maximum _maximum",
+    "broadcast_minimum": "_Minimum _minimum",
+    "broadcast_power": "_Power _power",
+    "broadcast_sub": "broadcast_minus",
+    "elemwise_add": "_Plus _plus _add _grad_add",
+    "elemwise_div": "_Div _div",
+    "elemwise_mul": "_Mul _mul",
+    "elemwise_sub": "_Minus _minus _sub",
+    "max": "max_axis",
+    "min": "min_axis",
+    "reverse": "flip",
+    "slice": "crop",
+    "sum": "sum_axis",
+}
+_USUAL_NAME = {other: name for name, others in _SPELLINGS.items() for other in others.split()}
+
+# Their label, and most of their attributes, bear only on training.
+_LOSS_HEADS: dict[str, Function] = {
+    "LinearRegressionOutput": arrays.identity,
+    "LogisticRegressionOutput": layers.logistic_output,
+    "MAERegressionOutput": arrays.identity,
+    "SVMOutput": arrays.identity,
+    "SoftmaxOutput": layers.softmax_output,
+}
+
+_TRANSLATIONS: dict[str, Function] = {
+    **_LOSS_HEADS,
+    **{name: partial(arrays.reduce, getattr(reductions, name)) for name in reductions.__all__},
+    "BatchNorm": layers.batch_norm,
+    "Cast": arrays.cast,
+    "Convolution": layers.convolution,
+    "Deconvolution": layers.deconvolution,
+    "Dropout": layers.dropout,
+    "Embedding": layers.embedding,
+    "FullyConnected": layers.fully_connected,
+    "InstanceNorm": layers.instance_norm,
+    "LayerNorm": layers.layer_norm,
+    "LeakyReLU": layers.leaky_relu,
+    "Pooling": layers.pooling,
+    "Pooling_v1": layers.pooling_v1,
+    "Reshape": arrays.reshape,
+    "SoftmaxActivation": layers.softmax_activation,
+    "SwapAxis": arrays.swap_axes,
+    "UpSampling": layers.up_sampling,
+    "_contrib_AdaptiveAvgPooling2D": resizing.adaptive_avg_pooling,
+    "_contrib_BilinearResize2D": resizing.bilinear_resize,
+    "_copy": arrays.identity,
+    "_power_scalar": arrays.power_scalar,
+    "_rpower_scalar": arrays.rpower_scalar,
+    "amp_multicast": arrays.amp_multicast,
+    "argmax": arrays.argmax,
+    "broadcast_axis": arrays.broadcast_axis,
+    "broadcast_like": arrays.broadcast_like,
+    "broadcast_to": arrays.broadcast_to,
+    "depth_to_space": arrays.depth_to_space,
+    "expand_dims": arrays.expand_dims,
+    "hard_sigmoid": layers.hard_sigmoid,
+    "log_softmax": layers.log_softmax,
+    "norm": arrays.norm,
+    "ones_like": arrays.ones_like,
+    "repeat": arrays.repeat,
+    "reshape_like": arrays.reshape_like,
+    "reverse": arrays.reverse,
+    "slice": arrays.strided_slice,
+    "slice_like": arrays.slice_like,
+    "softmax": layers.softmax,
+    "softsign": layers.softsign,
+    "space_to_depth": arrays.space_to_depth,
+    "squeeze": arrays.squeeze,
+    "stack": arrays.stack,
+    "tile": arrays.tile,
+    "zeros_like": arrays.zeros_like,
+}
+
+_schema_of: Callable[[Function], Schema] = cache(Schema)
+
+
+class Meaning(NamedTuple):
+    """A node computes `run(*inputs, **attrs)`. `run` is an operator, or a function of operators."""
+
+    run: Function
+    schema: Schema
+    attrs: dict[str, Any]
+    output_count: int
+
+
+def known_names() -> set[str]:
+    return {*_USUAL_NAME, *_TRANSLATIONS, *table.names()}
+
+
+def for_inference(node: Node) -> Node:
+    """The node under its operator's usual name, and without what only training reads."""
+    op = _USUAL_NAME.get(node.op, node.op)
+    if op not in _LOSS_HEADS:
+        return node._replace(op=op)
+    read = _schema_of(_LOSS_HEADS[op]).attributes
+    attrs = {name: text for name, text in node.attrs.items() if name in read}
+    return Node(node.name, op, attrs, node.inputs[:1])
+
+
+def meaning_of(node: Node) -> Meaning:
+    if run := _TRANSLATIONS.get(node.op):
+        attrs = parse_attributes(_schema_of(run), node.attrs)
+        count = 3 if attrs.get("output_mean_var") else attrs.get("num_outputs", 1)
+        return Meaning(run, _schema_of(run), attrs, count)
+    op = definition_of(node.op)
+    attrs = parse_attributes(op.schema, node.attrs)
+    return Meaning(op.operator, op.schema, attrs, op.output_count(attrs, len(node.inputs)))
