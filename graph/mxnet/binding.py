@@ -26,8 +26,10 @@ _INTEGER_DTYPES = {
 }
 
 
-def bind(steps: Steps, params: Mapping[str, Tensor] | None, inputs: Sequence[str] | None) -> Network:
-    stored = _without_prefixes(params or {})
+def bind(
+    steps: Steps, params: Sequence[Mapping[str, Tensor]], inputs: Sequence[str] | None
+) -> Network:
+    stored = _without_prefixes(params)
     if inputs is None:
         inputs = [name for name in steps.variables if _is_input(steps, name, stored)]
     fed = Counter(inputs)
@@ -45,7 +47,7 @@ def bind(steps: Steps, params: Mapping[str, Tensor] | None, inputs: Sequence[str
     }
     problems = []
     if missing := [repr(name) for name in needed if name not in stored]:
-        cause = "no .params file was given, so " * (params is None)
+        cause = "no .params file was given, so " * (not params)
         problems.append(f"{cause}these parameters are missing: {_listed(missing, ', ')}")
     for name, array in parameters.items():
         problems += _misfits(steps.variables[name], array, needed[name])
@@ -57,9 +59,9 @@ def bind(steps: Steps, params: Mapping[str, Tensor] | None, inputs: Sequence[str
     return Network(dtypes, parameters, steps.steps, steps.heads)
 
 
-def _without_prefixes(params: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _without_prefixes(params: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
     stored = {}
-    for key, array in params.items():
+    for key, array in (item for part in params for item in part.items()):
         if not isinstance(key, str):
             raise InvalidType(f"the keys of 'params' must be names, got {key!r:.60}")
         name = key[4:] if key.startswith(("arg:", "aux:")) else key

@@ -23,7 +23,8 @@ from opswitch.registry.hints import Must
 from opswitch.storage.tensors import Tensor
 
 Layout = Literal["NCW", "NCHW", "NCDHW", "NWC", "NHWC", "NDHWC"] | None
-Steps, Margins = Sequence[Positive], Sequence[Margin]
+Steps = Sequence[Positive]
+Margins = Sequence[Margin]
 NoLengths = Annotated[bool | None, Must("not True", lambda given: not given)]
 
 

@@ -15,7 +15,8 @@ from opswitch.graph.mxnet.vocabulary import for_inference
 from opswitch.storage.errors import InvalidOption
 from opswitch.storage.tensors import Tensor
 
-Params = FilePath | Mapping[str, Tensor] | None
+Part = FilePath | Mapping[str, Tensor]
+Params = Part | Sequence[Part] | None
 Names = str | Sequence[str] | None
 
 
@@ -31,6 +32,7 @@ def load_mxnet(
 
     symbol: the path of the `-symbol.json` file.
     params: the path of the `.params` file, or arrays by name, with or without `arg:` and `aux:`.
+        A list of several of these is merged.
     inputs: the variables that each call supplies, in order. Default: those that are no parameters.
     outputs: the nodes to return in place of the model's own outputs, such as "fc1" or "fc1_output".
     tune: as for `compile`.
@@ -47,7 +49,8 @@ def load_network(
     with citing(place):
         nodes = list(map(for_inference, nodes))
         steps = Steps(nodes, named_outputs(nodes, output_names) if output_names else heads)
-    arrays = params if params is None or isinstance(params, Mapping) else load_params(params)
+    parts = () if params is None else params if isinstance(params, list | tuple) else (params,)
+    arrays = [part if isinstance(part, Mapping) else load_params(part) for part in parts]
     with citing(place):
         return bind(steps, arrays, input_names)
 

@@ -44,10 +44,10 @@ class Network:
     def __call__(self, /, *inputs: Tensor) -> Tensor:
         if len(inputs) != len(self._inputs):
             raise InvalidType(f"the model takes the inputs {self.input_names}, got {len(inputs)}")
-        values: dict[Source, Tensor] = {name: array for name, array in self._parameters.items()}
+        values: dict[Source, Tensor] = dict(self._parameters.items())
         for (name, dtype), given in zip(self._inputs.items(), inputs, strict=True):
             with citing(f"input {name!r}"), names.layer(name):
-                array = given if isinstance(given, Traced) else as_tensor(given)
+                array: Tensor = given if isinstance(given, Traced) else as_tensor(given)
                 values[name] = as_dtype(array, dtype or _float_for(array.dtype))
         for position, step in enumerate(self._steps):
             with citing(step.citation), names.layer(step.name):

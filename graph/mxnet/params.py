@@ -107,7 +107,7 @@ class _Reader:
         _device_type, _device_number, flag = self.numbers("<iii")
         if not _INDEX_ARRAYS[storage]:
             return self._array(flag, shape)
-        parts = [(*self.numbers("<i"), self._shape()) for _ in range(_INDEX_ARRAYS[storage])]
+        parts = [(self.numbers("<i")[0], self._shape()) for _ in range(_INDEX_ARRAYS[storage])]
         values = self._array(flag, stored_shape)
         indices = [self._array(*part) for part in parts]
         if storage == _CSR:

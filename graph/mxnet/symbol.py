@@ -16,6 +16,7 @@ MAX_NODES = 100_000
 MAX_NESTING = 64
 
 _VARIABLE = "null"
+_JSON_KINDS: dict[type, str] = {list: "a list", dict: "an object", str: "a string"}
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 # MXNet takes a file without a version for 0.8.0. Up to 0.9.4, argmax's axis=-1 meant all axes.
 _UNVERSIONED, _OPTIONAL_AXIS_SINCE = 800, 905
@@ -91,9 +92,8 @@ def _nesting(text: str) -> int:
 
 def _field(entry: dict[str, Any], key: str, kind: type) -> Any:
     if not isinstance(value := entry.get(key), kind):
-        wanted = {list: "a list", dict: "an object", str: "a string"}[kind]
         got = reprlib.repr(value) if key in entry else "nothing"
-        raise InvalidValue(f"{key!r} must be {wanted}, got {got}")
+        raise InvalidValue(f"{key!r} must be {_JSON_KINDS[kind]}, got {got}")
     return value
 
 
@@ -108,7 +108,7 @@ def _node(entry: Any, node_count: int, version: int) -> Node:
     if not isinstance(entry, dict):
         raise InvalidValue(f"it must be a JSON object, got {reprlib.repr(entry)}")
     op, name = _field(entry, "op", str), _field(entry, "name", str)
-    attrs = {}
+    attrs: dict[str, str] = {}
     for key in ("param", "attr", "attrs"):
         if entry.get(key) is not None:
             attrs |= {each: str(value) for each, value in _field(entry, key, dict).items()}

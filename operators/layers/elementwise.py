@@ -7,10 +7,15 @@ import numpy as np
 
 from opswitch.dispatch.operator import operator
 from opswitch.operators import checks, unary
-from opswitch.operators.binary import _binary, _broadcast_shape, broadcast_mul, elemwise_mul, elemwise_sub
+from opswitch.operators.binary import (
+    _binary,
+    _summed_for,
+    broadcast_mul,
+    broadcast_shape,
+    elemwise_mul,
+    elemwise_sub,
+)
 from opswitch.operators.normalization import Fraction
-from opswitch.operators.reductions import sum as sum_over
-from opswitch.operators.reshaping import reshape
 from opswitch.operators.scalar import minus_scalar
 from opswitch.registry.modes import FALLBACK, StorageAnswer, StorageQuery
 from opswitch.registry.rules import keeps_zero_rule
@@ -66,8 +71,8 @@ cast.add_samples(
     *(Sample(Uniform((5, 3), stype=s), dtype="float64") for s in ("default", "csr", "row_sparse"))
 )
 
-broadcast_maximum = _binary("broadcast_maximum", np.maximum, broadcasts=True)
-broadcast_minimum = _binary("broadcast_minimum", np.minimum, broadcasts=True)
+broadcast_maximum = _binary("broadcast_maximum", np.maximum, {}, broadcasts=True)
+broadcast_minimum = _binary("broadcast_minimum", np.minimum, {}, broadcasts=True)
 
 
 @operator(name="_backward_extremum")
@@ -79,7 +84,7 @@ def backward_extremum(out_grad: Tensor, lhs: Tensor, output: Tensor) -> Tensor:
 @backward_extremum.infer_shape
 def _backward_extremum_shape(out_grad: Spec, lhs: Spec, output: Spec) -> Spec:
     checks.shape("out_grad", out_grad, output.shape, "like 'output'")
-    checks.shape("output", output, _broadcast_shape(lhs, output), "to which 'lhs' broadcasts")
+    checks.shape("output", output, broadcast_shape(lhs, output), "to which 'lhs' broadcasts")
     return out_grad
 
 
@@ -88,7 +93,7 @@ backward_extremum.add_samples(Sample((2, 3), np.float32([0, 1, 2]), np.ones((2, 
 
 def _extremum_gradient(dy: Tensor, y: Tensor, lhs: Tensor, rhs: Tensor) -> tuple[Tensor, Tensor]:
     to_lhs = backward_extremum(dy, lhs, y)
-    return _unbroadcast(to_lhs, lhs), _unbroadcast(elemwise_sub(dy, to_lhs), rhs)
+    return _summed_for(lhs, to_lhs), _summed_for(rhs, elemwise_sub(dy, to_lhs))
 
 
 broadcast_maximum.gradient(_extremum_gradient)
@@ -98,13 +103,17 @@ broadcast_minimum.gradient(_extremum_gradient)
 @operator
 def broadcast_power(lhs: Tensor, rhs: Tensor) -> Tensor:
     """`lhs ** rhs`, broadcast against each other. Integers give float64."""
-    return np.power(lhs, rhs, dtype=checks.floating(np.result_type(lhs, rhs)))
+    return np.power(lhs, rhs, dtype=_power_dtype(lhs, rhs))
+
+
+def _power_dtype(lhs: Tensor, rhs: Tensor) -> checks.DType:
+    return checks.floating(np.promote_types(lhs.dtype, rhs.dtype))
 
 
 @broadcast_power.infer_shape
 def _power_shape(lhs: Spec, rhs: Spec) -> Spec:
     checks.numbers(lhs=lhs, rhs=rhs)
-    return Spec(_broadcast_shape(lhs, rhs), checks.floating(np.result_type(lhs.dtype, rhs.dtype)))
+    return Spec(broadcast_shape(lhs, rhs), _power_dtype(lhs, rhs))
 
 
 @broadcast_power.gradient
@@ -114,16 +123,10 @@ def _power_gradient(
     to_lhs = to_rhs = None
     if wanted[0]:
         slope = broadcast_mul(broadcast_power(lhs, minus_scalar(rhs, scalar=1.0)), rhs)
-        to_lhs = _unbroadcast(elemwise_mul(dy, slope), lhs)
+        to_lhs = _summed_for(lhs, elemwise_mul(dy, slope))
     if wanted[1]:
-        to_rhs = _unbroadcast(elemwise_mul(dy, broadcast_mul(y, unary.log(lhs))), rhs)
+        to_rhs = _summed_for(rhs, elemwise_mul(dy, broadcast_mul(y, unary.log(lhs))))
     return to_lhs, to_rhs
 
 
 broadcast_power.add_samples(Sample(Uniform((2, 3, 4), 0.5, 2), (3, 1)))
-
-
-def _unbroadcast(gradient: Tensor, like: Tensor) -> Tensor:
-    shape = (1,) * (gradient.ndim - like.ndim) + like.shape
-    axes = [axis for axis, length in enumerate(shape) if length != gradient.shape[axis]]
-    return reshape(sum_over(gradient, axis=axes, keepdims=True), shape=like.shape)

@@ -90,7 +90,9 @@ def softmax_axis(mode: str) -> int:
     return 1 if mode == "channel" else -1
 
 
-softmax_activation.infer_shape(lambda data, *, mode: _floating_result(data, 1 + (mode == "channel")))
+softmax_activation.infer_shape(
+    lambda data, *, mode: _floating_result(data, 1 + (mode == "channel"))
+)
 softmax_activation.gradient(
     lambda dy, y, data, *, mode: (_softmax_gradient(dy, y, (softmax_axis(mode),)),)
 )

@@ -79,8 +79,8 @@ def backward_take(
 ) -> Tensor:
     """Zeros of `shape`, with each slice of `out_grad` added where `take` read it."""
     result = np.zeros(shape, out_grad.dtype)
-    before = (slice(None),) * (axis % len(shape))
-    np.add.at(result, (*before, _positions(indices, shape[axis], mode)), out_grad)
+    places: Any = (*[slice(None)] * (axis % len(shape)), _positions(indices, shape[axis], mode))
+    np.add.at(result, places, out_grad)
     return result
 
 

@@ -1,0 +1,165 @@
+"""Records what MXNet 1.9.1 gives for one-node graphs, into nodes.json, which test_nodes.py reads.
+
+Run it with a Python that has MXNet, and with MXNET_MKLDNN_ENABLED=0: there SoftmaxOutput does what
+its documentation says. An input is a shape, for random values, or a list of the values themselves.
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+X, ROWS, C = (2, 3, 4, 5), (3, 4), (3,)
+SMALL = (1, 2, 3, 4)
+VARIANCE, POSITIVE = [0.5, 1.5, 2.0], [[0.5, 1.5, 2.0], [3.0, 0.25, 1.0]]
+STATISTICS = C, C, C, VARIANCE
+RESIZE, ADAPTIVE = "_contrib_BilinearResize2D", "_contrib_AdaptiveAvgPooling2D"
+
+# The operator, its attributes as they stand in a file, and its inputs.
+CASES = [
+    ("BatchNorm", "", (1, 3, 2, 2), *STATISTICS),
+    ("BatchNorm", "fix_gamma=0 eps=1e-1 output_mean_var=1", (1, 3, 2, 2), *STATISTICS),
+    ("BatchNorm", "fix_gamma=false axis=-1 cudnn_off=True", (2, 2, 3), *STATISTICS),
+    ("BatchNorm_v1", "fix_gamma=False momentum=0.9", (1, 3, 2, 2), *STATISTICS),
+    ("_contrib_SyncBatchNorm", "key=bn ndev=4 fix_gamma=False", (1, 3, 2, 2), *STATISTICS),
+    ("InstanceNorm", "", (2, 3, 2, 2), C, C),
+    ("LayerNorm", "axis=1 output_mean_var=True", (2, 3, 2), C, C),
+    ("Convolution", "kernel=[2L,2L] num_filter=2 layout=None workspace=64", X, (2, 3, 2, 2), (2,)),
+    ("Convolution", "kernel=3 num_filter=1 no_bias=1 stride=(2,)", (1, 2, 7), (1, 2, 3)),
+    ("Convolution_v1", "kernel=(3,3) num_filter=1 no_bias=True pad=(1,1)", SMALL, (1, 2, 3, 3)),
+    ("Deconvolution", "kernel=(2,2) num_filter=1 target_shape=(0,0)", SMALL, (2, 1, 2, 2)),
+    ("Deconvolution", "kernel=(3,3) num_filter=1 stride=(2,2) target_shape=(6,8) no_bias=0",
+     SMALL, (2, 1, 3, 3), (1,)),
+    ("FullyConnected", "num_hidden=2 flatten=False", (2, 2, 3), (2, 3), (2,)),
+    ("Embedding", "input_dim=3 output_dim=4 dtype=float32 sparse_grad=0", [-1, 1.7, 9], ROWS),
+    ("LeakyReLU", "act_type=prelu", (1, 3, 2), C),
+    ("LeakyReLU", "", ROWS),
+    ("LRN", "nsize=3 alpha=0.5", (1, 3, 2, 2)),
+    ("Dropout", "p=0.9 axes=() cudnn_off=False", ROWS),
+    ("Pooling", "global_pool=True kernel=(7,7) pad=(1,1) pool_type=avg", X),
+    ("Pooling", "kernel=(2,2) layout=NHWC count_include_pad=None p_value=None", (1, 3, 3, 2)),
+    *(("Pooling_v1", f"kernel=(3,3) stride=(2,2) pad=(1,1) pool_type={kind} "
+       f"pooling_convention={convention}", (1, 2, 4, 6))
+      for kind in ("max", "avg", "sum") for convention in ("valid", "full")),
+    *(("L2Normalization", f"mode={mode}", SMALL) for mode in ("instance", "channel", "spatial")),
+    *(("SoftmaxActivation", f"mode={mode}", SMALL) for mode in ("instance", "channel")),
+    ("SoftmaxOutput", "normalization=batch", (2, 3, 2), (2, 3)),
+    ("SoftmaxOutput", "multi_output=True use_ignore=True", (2, 3, 2), (2, 2)),
+    ("Softmax", "preserve_shape=True", (2, 3, 2), (2, 3)),
+    *((head, "", ROWS, ROWS) for head in
+      ("LinearRegressionOutput", "LogisticRegressionOutput", "MAERegressionOutput")),
+    ("SVMOutput", "margin=2", ROWS, C),
+    ("MakeLoss", "grad_scale=2", ROWS),
+    ("softmax", "axis=0 temperature=2 dtype=float64", ROWS),
+    ("log_softmax", "temperature=None", ROWS),
+    ("Crop", "num_args=1 h_w=(2,2) center_crop=True", X),
+    ("Crop", "num_args=2 offset=(1,2)", X, (2, 1, 2, 3)),
+    ("SliceChannel", "num_outputs=2", (2, 4)),
+    ("split", "num_outputs=3 axis=-2 squeeze_axis=1", ROWS),
+    ("UpSampling", "num_args=1 scale=2 sample_type=nearest", (1, 2, 2, 2)),
+    ("UpSampling", "num_args=2 scale=2 sample_type=nearest", (1, 1, 1, 2), (1, 2, 2, 4)),
+    ("UpSampling", "num_args=2 scale=2 sample_type=nearest multi_input_mode=sum",
+     (1, 2, 1, 2), (1, 2, 2, 4)),
+    ("UpSampling", "num_args=1 scale=2 sample_type=bilinear num_filter=2",
+     (1, 2, 2, 2), (2, 1, 4, 4)),
+    ("UpSampling", "num_args=2 scale=3 sample_type=bilinear num_filter=1",
+     (1, 1, 2, 2), (1, 1, 5, 5)),
+    *(("Pad", f"mode={mode} pad_width=(0,0,0,0,1,2,2,0) constant_value=3", (1, 1, 3, 3))
+      for mode in ("constant", "edge", "reflect")),
+    *((ADAPTIVE, size, (1, 2, 5, 6))
+      for size in ("", "output_size=3", "output_size=(1,2)", "output_size=(7,4)")),
+    *((RESIZE, size, (1, 1, 3, 4)) for size in (
+        "height=5 width=7", "height=2 width=1", "height=5 width=3 align_corners=False",
+        "height=1 width=9 align_corners=False", "scale_height=1.7 scale_width=0.5",
+        "mode=odd_scale scale_height=2 scale_width=2", "mode=to_even_down", "mode=to_even_up",
+        "mode=to_odd_down", "mode=to_odd_up")),
+    (RESIZE, "mode=like", (1, 1, 3, 4), (1, 2, 4, 6)),
+    *((name, "", ROWS) for name in
+      ("_copy", "BlockGrad", "flatten", "softsign", "hard_sigmoid", "zeros_like", "ones_like")),
+    ("hard_sigmoid", "alpha=0.5 beta=0.25", ROWS),
+    *(("Cast", f"dtype={dtype}", [-2.7, 0.1, 3.9]) for dtype in ("int32", "float16", "float64")),
+    ("amp_multicast", "num_outputs=2", C, C),
+    *(("Reshape", shape, SMALL) for shape in (
+        "shape=(0,-3,-2)", "shape=(-1,0) reverse=1", "shape=-1", "target_shape=(2,0)",
+        "target_shape=(9,0,2) keep_highest=True", "shape=(0,-1) target_shape=(0,0)")),
+    ("reshape_like", "", SMALL, (6, 4)),
+    ("reshape_like", "lhs_begin=1 lhs_end=-1 rhs_begin=0 rhs_end=1", SMALL, (6, 4)),
+    ("expand_dims", "axis=-1", ROWS),
+    ("squeeze", "axis=None", (1, 1)),
+    ("squeeze", "axis=(0,-1)", (1, 3, 1, 1)),
+    ("SwapAxis", "dim1=1 dim2=3", SMALL),
+    ("transpose", "axes=()", SMALL),
+    ("stack", "axis=-1 num_args=2", C, C),
+    ("concat", "num_args=2", ROWS, (3, 1)),
+    ("depth_to_space", "block_size=2", (1, 8, 1, 2)),
+    ("space_to_depth", "block_size=2", (1, 2, 2, 4)),
+    ("slice", "begin=(None,1,-3) end=(1,None,99)", X),
+    ("crop", "begin=(None,3) end=(None,0) step=(2,-1)", ROWS),
+    ("slice_axis", "axis=1 begin=1 end=None", ROWS),
+    ("slice_like", "axes=(2,3)", X, (1, 1, 2, 2)),
+    ("slice_like", "", ROWS, (2, 2)),
+    ("flip", "axis=1", ROWS),
+    ("repeat", "repeats=2 axis=-1", ROWS),
+    ("repeat", "repeats=2", (2, 2)),
+    ("tile", "reps=(2,1,2)", (2, 2)),
+    ("tile", "reps=2", (2, 2)),
+    ("broadcast_axis", "axis=(0,2) size=(2,3)", (1, 2, 1)),
+    ("broadcast_to", "shape=(2,0)", (1, 3)),
+    ("broadcast_like", "", (1, 4), ROWS),
+    ("broadcast_like", "lhs_axes=(0,) rhs_axes=(1,)", (1, 2), ROWS),
+    ("take", "axis=1 mode=wrap", ROWS, [[5, -1], [0, 2]]),
+    *((name, "", ROWS) for name in ("sum", "mean", "prod", "max", "min", "norm", "argmax")),
+    ("sum_axis", "axis=() exclude=True", ROWS),
+    ("mean", "axis=0 exclude=1 keepdims=1", SMALL),
+    ("max_axis", "axis=0", C),
+    ("norm", "ord=1 axis=1 out_dtype=None", ROWS),
+    ("argmax", "axis=1", ROWS),
+    ("dot", "", C, C),
+    ("dot", "transpose_a=True forward_stype=None", ROWS, ROWS),
+    *((name, "", POSITIVE, (2, 3)) for name in (
+        "_Plus", "_plus", "_Minus", "_sub", "_Mul", "_Div", "_Maximum", "_minimum", "_Power")),
+    *((f"broadcast_{name}", "", POSITIVE, (1, 3))
+      for name in ("plus", "minus", "maximum", "minimum", "power")),
+    ("ElementWiseSum", "num_args=3", C, C, C),
+    *((f"_{name}Scalar", "scalar=1.5", POSITIVE) for name in (
+        "Plus", "Minus", "RMinus", "Mul", "Div", "RDiv", "Maximum", "Minimum", "Power", "RPower")),
+    ("_power_scalar", "scalar=2 is_int=True", C),
+    ("clip", "a_min=0 a_max=inf", ROWS),
+]  # fmt: skip
+
+
+def inputs_of(given):
+    random = np.random.RandomState(0)
+    return [np.float32(random.randn(*each) if isinstance(each, tuple) else each) for each in given]
+
+
+def attributes_of(text):
+    return dict(pair.split("=") for pair in text.split())
+
+
+def key_of(op, text, *given):
+    return " ".join([op, text, *(str(each).replace(" ", "") for each in given)])
+
+
+def record(op, text, *given):
+    import mxnet as mx
+
+    names = [f"x{position}" for position in range(len(given))]
+    nodes = [{"op": "null", "name": name, "inputs": []} for name in names]
+    reads = [[position, 0, 0] for position in range(len(given))]
+    nodes.append({"op": op, "name": "node", "attrs": attributes_of(text), "inputs": reads})
+    graph = {"nodes": nodes, "arg_nodes": [*range(len(given))], "heads": [[len(given), 0, 0]]}
+    graph["attrs"] = {"mxnet_version": ["int", 10901]}
+    symbol = mx.sym.load_json(json.dumps(graph)).get_internals()
+    symbol = mx.sym.Group([each for each in symbol if each.name == "node"])
+    arrays = dict(zip(names, map(mx.nd.array, inputs_of(given)), strict=True))
+    results = [each.asnumpy() for each in symbol.bind(mx.cpu(), arrays, aux_states=arrays).forward()]
+    return [
+        [str(each.dtype), each.shape, [float(f"{value:.6g}") for value in each.flat]]
+        for each in results
+    ]
+
+
+if __name__ == "__main__":
+    rows = (f"{json.dumps(key_of(*case))}: {json.dumps(record(*case))}" for case in CASES)
+    Path(__file__).with_name("nodes.json").write_text("{\n" + ",\n".join(rows) + "\n}\n")
