@@ -88,7 +88,9 @@ def _backward_extremum_shape(out_grad: Spec, lhs: Spec, output: Spec) -> Spec:
     return out_grad
 
 
-backward_extremum.add_samples(Sample((2, 3), np.float32([0, 1, 2]), np.ones((2, 3), np.float32)))
+backward_extremum.add_samples(
+    Sample((2, 3), np.arange(3, dtype=np.float32), np.ones((2, 3), np.float32))
+)
 
 
 def _extremum_gradient(dy: Tensor, y: Tensor, lhs: Tensor, rhs: Tensor) -> tuple[Tensor, Tensor]:

@@ -153,7 +153,9 @@ def record(op, text, *given):
     symbol = mx.sym.load_json(json.dumps(graph)).get_internals()
     symbol = mx.sym.Group([each for each in symbol if each.name == "node"])
     arrays = dict(zip(names, map(mx.nd.array, inputs_of(given)), strict=True))
-    results = [each.asnumpy() for each in symbol.bind(mx.cpu(), arrays, aux_states=arrays).forward()]
+    results = [
+        each.asnumpy() for each in symbol.bind(mx.cpu(), arrays, aux_states=arrays).forward()
+    ]
     return [
         [str(each.dtype), each.shape, [float(f"{value:.6g}") for value in each.flat]]
         for each in results
