@@ -5,7 +5,14 @@ from collections.abc import Callable
 import numpy as np
 
 from opswitch.storage.constants import dense_constant
-from opswitch.storage.csr import Csr, index_dtype, stored_rows, trusted_csr, without_empty_rows
+from opswitch.storage.csr import (
+    Csr,
+    flat_positions,
+    index_dtype,
+    stored_rows,
+    trusted_csr,
+    without_empty_rows,
+)
 from opswitch.storage.errors import DeviceError, InvalidValue
 from opswitch.storage.kinds import CSR, DENSE, ROW_SPARSE, Device, StorageType
 from opswitch.storage.layout import Array
@@ -83,6 +90,10 @@ def add_into(dense: Array, tensor: Tensor) -> None:
     """`dense += tensor`, touching only the stored entries of a canonical sparse tensor."""
     if isinstance(tensor, RowSparse):
         dense[tensor.indices] += tensor.values
+    elif stype(tensor) is CSR and dense.flags.c_contiguous:
+        np.add.at(
+            dense.ravel(), flat_positions(tensor), tensor.data.astype(dense.dtype, copy=False)
+        )
     elif stype(tensor) is CSR:
         dense[stored_rows(tensor), tensor.indices] += tensor.data
     else:

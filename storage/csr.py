@@ -51,6 +51,8 @@ def _converted(matrix: Any) -> Any:
         if matrix.format == "csc":
             _checked_parts(matrix, transposed=True)
             return matrix.tocsr()
+        if matrix.format == "lil" and list(map(len, matrix.rows)) != list(map(len, matrix.data)):
+            raise ValueError("each row must have as many values as columns")
         copy = matrix.copy()
         if matrix.format == "bsr":
             copy.check_format(full_check=True)
@@ -84,7 +86,8 @@ def _checked_parts(matrix: Any, transposed: bool = False) -> tuple[Array, Array,
         data, indices = data[:stored], indices[:stored]
     # Seen as unsigned, a negative index is larger than any valid one: one pass checks both ends.
     limit = min(columns, 1 << (8 * indices.itemsize - 1))
-    if stored and int(indices.view(_UNSIGNED[indices.dtype]).max()) >= limit:
+    unsigned: Array = indices.view(_UNSIGNED[indices.dtype])
+    if stored and unsigned.item(unsigned.argmax()) >= limit:
         raise InvalidValue(
             f"sparse indices must lie in [0, {columns}), got {indices.min()} to {indices.max()}"
         )
@@ -95,13 +98,22 @@ def _checked_parts(matrix: Any, transposed: bool = False) -> tuple[Array, Array,
 def _rows_are_increasing(indices: Array, indptr: Array) -> bool:
     out_of_order = np.empty(len(indices) + 1, bool)
     np.less_equal(indices[1:], indices[:-1], out=out_of_order[1:-1])
-    out_of_order[indptr] = False
-    return not np.count_nonzero(out_of_order)
+    out_of_order[indptr.astype(np.intp, copy=False)] = False
+    # On booleans argmax stops at the first True, and starts sooner than `any`.
+    return not out_of_order[out_of_order.argmax()]
 
 
 def stored_rows(matrix: Csr) -> Array:
     """The row of each stored entry."""
     return np.repeat(np.arange(matrix.shape[0]), np.diff(matrix.indptr))
+
+
+def flat_positions(matrix: Csr) -> Array:
+    """Where each stored entry lies in a C-contiguous dense array of the matrix's shape."""
+    row_starts = np.arange(matrix.shape[0]) * matrix.shape[1]
+    positions: Array = row_starts.repeat(np.diff(matrix.indptr))
+    positions += matrix.indices
+    return positions
 
 
 def without_empty_rows(matrix: Csr) -> tuple[Array, Csr]:

@@ -1,4 +1,4 @@
-"""The sparse kernels against SciPy, validation included, and their growth with the stored values."""
+"""The sparse kernels against SciPy, validation included, and at ten times the size."""
 
 import statistics
 import tracemalloc
@@ -66,14 +66,18 @@ def _mixed_cases(rng: np.random.Generator, stored: int) -> Iterator[Case]:
         ("CSR + dense", lambda: ops.elemwise_add(a, x), lambda: a + x),
         ("CSR times dense", lambda: ops.elemwise_mul(a, x), lambda: a.multiply(x).tocsr()),
         ("CSR to dense", lambda: ops.cast_storage(a, stype="default"), a.toarray),
-        ("Dense to CSR", lambda: ops.cast_storage(spread, stype="csr"), lambda: sparse.csr_array(spread)),
+        (
+            "Dense to CSR",
+            lambda: ops.cast_storage(spread, stype="csr"),
+            lambda: sparse.csr_array(spread),
+        ),
     ]:
         yield Case(work, ours, peer, (a,))
 
 
 def _row_cases(rng: np.random.Generator, stored: int) -> Iterator[Case]:
     """SciPy has no row-sparse type, so the peer holds the same values as CSR, or is NumPy."""
-    height, count = 5 * SIDE, stored // WIDTH
+    height, count = stored // 4, stored // WIDTH
     r, s = _row_sparse(rng, height, count), _row_sparse(rng, height, count)
     a, b = (ops.cast_storage(each, stype="csr") for each in (r, s))
     x, weight = rng.random((32, WIDTH), np.float32), np.ones(r.shape, np.float32)
@@ -92,7 +96,11 @@ def _row_cases(rng: np.random.Generator, stored: int) -> Iterator[Case]:
         ("Row-sparse + row-sparse", lambda: ops.elemwise_add(r, s), lambda: a + b, s),
         ("Row-sparse times row-sparse", lambda: ops.elemwise_mul(r, s), lambda: a.multiply(b), s),
         ("`_sparse_retain`", lambda: ops.sparse_retain(r, kept), lambda: mask @ a),
-        ("`FullyConnected`, row-sparse weights", lambda: ops.fully_connected(x, r), lambda: x @ a.T),
+        (
+            "`FullyConnected`, row-sparse weights",
+            lambda: ops.fully_connected(x, r),
+            lambda: x @ a.T,
+        ),
         ("`sgd_update`, row-sparse gradient", update, plain_update),
     ]:
         yield Case(work, ours, peer, (r, *others))
@@ -131,7 +139,9 @@ def run() -> Iterator[Result | Figure]:
         for case in others:
             yield from _against_scipy(case, GOAL, ALLOWANCE)
         for small, large in zip(cases, _cases(10 * STORED), strict=True):
-            time, memory = (measure(large.ours) / measure(small.ours) for measure in (_seconds, _peak_bytes))
+            time, memory = (
+                measure(large.ours) / measure(small.ours) for measure in (_seconds, _peak_bytes)
+            )
             yield Figure(
                 f"{small.work}, at ten times the stored values",
                 f"{time:.1f} times the time, {memory:.1f} times the memory",

@@ -23,9 +23,8 @@ ffi: Any = FFI()
 
 _PRECISIONS = {"f": ("s", "float[]"), "d": ("d", "double[]")}
 
-# Below these SciPy is done before MKL has made its handle and woken its threads.
-_LEAST_COLUMNS = 8
-_LEAST_OUTPUTS = 1 << 12
+# Below this SciPy is done before MKL has made its handle and woken its threads.
+_LEAST_OUTPUTS = 1 << 11
 
 
 class _Blas(NamedTuple):
@@ -63,8 +62,8 @@ def _cannot(
 
 def _loses(lhs: Spec, rhs: Spec, *, transpose_b: bool, **_: Any) -> str | None:
     columns = _columns(rhs, transpose_b)
-    if columns < _LEAST_COLUMNS:
-        return f"SciPy is faster below {_LEAST_COLUMNS} columns"
+    if columns == 1 and mkl().tuned:
+        return "SciPy is faster on one column than MKL's code for this CPU"
     if lhs.shape[0] * columns < _LEAST_OUTPUTS:
         return f"SciPy is faster for results below {_LEAST_OUTPUTS} elements"
     return None
@@ -79,6 +78,10 @@ def _block(array: Array, dtype: Any) -> Array:
     """The array as MKL reads it: contiguous, aligned and of this dtype."""
     array = np.ascontiguousarray(array, dtype)
     return array if array.flags.aligned else array.copy()
+
+
+def _routine(dtype: np.dtype[Any], columns: int) -> str:
+    return f"mkl_sparse_{_PRECISIONS[dtype.char][0]}_{'mv' if columns == 1 else 'mm'}"
 
 
 def _multiply(matrix: Csr, dense: Array, out: Array) -> None:
@@ -96,10 +99,12 @@ def _multiply(matrix: Csr, dense: Array, out: Array) -> None:
     parts = indptr, indptr + 1, indices, data
     _check(getattr(lib, name)(handle, C.SPARSE_INDEX_BASE_ZERO, *matrix.shape, *parts), name)
     try:
-        name, columns = f"mkl_sparse_{letter}_mm{suffix}", dense.shape[1]
+        columns = dense.shape[1]
+        name = _routine(out.dtype, columns) + suffix
         left = C.SPARSE_OPERATION_NON_TRANSPOSE, 1.0, handle[0], general[0]
-        right = C.SPARSE_LAYOUT_ROW_MAJOR, source, columns, columns
-        _check(getattr(lib, name)(*left, *right, 0.0, target, columns), name)
+        vector = source, 0.0, target
+        rows = C.SPARSE_LAYOUT_ROW_MAJOR, source, columns, columns, 0.0, target, columns
+        _check(getattr(lib, name)(*left, *(vector if columns == 1 else rows)), name)
     finally:
         getattr(lib, f"mkl_sparse_destroy{suffix}")(handle[0])
 
@@ -124,4 +129,4 @@ def _prepare(lhs: Spec, rhs: Spec, *, transpose_b: bool, **_: Any) -> Prepared:
         else:
             out[...] = 0
 
-    return Prepared(run, implementation=f"mkl_sparse_{_PRECISIONS[dtype.char][0]}_mm")
+    return Prepared(run, implementation=_routine(dtype, columns))

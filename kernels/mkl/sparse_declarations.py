@@ -16,6 +16,8 @@ unsigned mkl_sparse_{letter}_create_csr{suffix}(
 unsigned mkl_sparse_{letter}_mm{suffix}(
     unsigned, {real}, sparse_matrix_t, struct matrix_descr, unsigned,
     const {real} *, {index}, {index}, {real}, {real} *, {index});
+unsigned mkl_sparse_{letter}_mv{suffix}(
+    unsigned, {real}, sparse_matrix_t, struct matrix_descr, const {real} *, {real}, {real} *);
 """
 
 FUNCTIONS = """

@@ -10,7 +10,7 @@ from opswitch.kernels.sparse.kernel import SPARSE, sparse_kernel
 from opswitch.kernels.sparse.structure import broadcast, stored_places, values_of, with_values
 from opswitch.operators import binary
 from opswitch.storage.casts import add_into
-from opswitch.storage.csr import Csr, stored_rows, trusted_csr
+from opswitch.storage.csr import Csr, flat_positions, stored_rows, trusted_csr
 from opswitch.storage.kinds import CSR, DENSE, ROW_SPARSE
 from opswitch.storage.layout import Array, Shape
 from opswitch.storage.row_sparse import (
@@ -31,12 +31,23 @@ def _common_shape(lhs: Tensor, rhs: Tensor) -> Shape:
     return shape if shape == rhs.shape else binary.broadcast_shape(lhs, rhs)
 
 
+def _is_flat(dense: Array) -> bool:
+    """Whether one index per entry reaches into it, which is three times as fast as two."""
+    return dense.ndim == 2 and dense.flags.c_contiguous and dense.flags.aligned
+
+
 def _dense_sum(function: Function, sparse: Tensor, dense: Array) -> Array:
     shape = _common_shape(sparse, dense)
-    sparse, dense = broadcast(sparse, shape[-sparse.ndim :]), np.broadcast_to(dense, shape)
+    sparse = broadcast(sparse, shape[-sparse.ndim :])
+    if dense.shape != shape:
+        dense = np.broadcast_to(dense, shape)
     result = function(np.zeros((), sparse.dtype), dense)
-    places = stored_places(sparse)
-    result[places] = function(values_of(sparse), dense[places])
+    if stype(sparse) is CSR and _is_flat(dense) and _is_flat(result):
+        at = flat_positions(sparse)
+        result.put(at, function(sparse.data, dense.take(at)))
+    else:
+        places = stored_places(sparse)
+        result[places] = function(values_of(sparse), dense[places])
     return result
 
 
@@ -59,6 +70,8 @@ def _at_stored(dense: Array, sparse: Tensor) -> Tensor:
         return dense[0] if len(dense) == 1 else dense[:, 0].repeat(np.diff(sparse.indptr))
     if len(dense) == 1:
         return take_rows(dense[0], sparse.indices)
+    if _is_flat(dense):
+        return dense.take(flat_positions(sparse))
     return dense[stored_rows(sparse), sparse.indices]
 
 

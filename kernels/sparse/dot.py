@@ -15,7 +15,7 @@ from opswitch.storage.casts import cast
 from opswitch.storage.csr import Csr, index_dtype, trusted_csr, without_empty_rows
 from opswitch.storage.kinds import CSR, DENSE, ROW_SPARSE
 from opswitch.storage.layout import Array
-from opswitch.storage.row_sparse import RowSparse, find_rows, trusted_row_sparse
+from opswitch.storage.row_sparse import TABLE_RATIO, RowSparse, find_rows, trusted_row_sparse
 from opswitch.storage.tensors import Tensor, stype
 
 _dense_dot = definition_of(dot).body
@@ -47,6 +47,8 @@ def _meeting(matrix: Csr, other: RowSparse, transposed: bool) -> Csr:
         return matrix
     if transposed:
         return matrix[other.indices]
+    if matrix.shape[1] <= TABLE_RATIO * len(matrix.data):
+        return matrix[:, other.indices]  # SciPy makes a table with an entry for each column.
     positions, stored = find_rows(other, matrix.indices)
     kept = np.flatnonzero(stored)
     indptr = kept.searchsorted(matrix.indptr)

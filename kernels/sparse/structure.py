@@ -9,6 +9,8 @@ from opswitch.storage.layout import Array, Shape
 from opswitch.storage.row_sparse import TABLE_RATIO, RowSparse, trusted_row_sparse
 from opswitch.storage.tensors import Tensor
 
+_PIECE = 1 << 15
+
 
 def values_of(sparse: Tensor) -> Array:
     values: Array = sparse.values if isinstance(sparse, RowSparse) else sparse.data
@@ -57,10 +59,13 @@ def used_columns(matrix: Csr) -> tuple[Array, Array]:
         columns, positions = np.unique(indices, return_inverse=True)
         return columns.astype(np.int64), positions.astype(indices.dtype)
     used = np.zeros(width, bool)
-    used[indices.astype(np.intp, copy=False)] = True
+    # In pieces, since a well-filled matrix has shown all its columns long before its end.
+    step = max(2 * width, _PIECE)
+    for start in range(0, len(indices), step):
+        used[indices[start : start + step].astype(np.intp, copy=False)] = True
+        if used.all():
+            return np.arange(width), indices
     columns = np.flatnonzero(used)
-    if len(columns) == width:
-        return columns, indices
     table = np.empty(width, indices.dtype)
     table[columns] = np.arange(len(columns))
     return columns, table.take(indices)
