@@ -1,5 +1,6 @@
 """The sparse kernels against SciPy, validation included, and at ten times the size."""
 
+import itertools
 import statistics
 import tracemalloc
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from scipy import sparse
 
 import opswitch as osw
 from benchmarks.timing import Figure, Result, Work, duration, interleave, is_intel, race
+from examples import logistic_regression
 from opswitch import ops
 from opswitch.storage.tensors import as_tensor
 
@@ -132,6 +134,12 @@ def _against_scipy(case: Case, goal: float, allowance: float) -> Iterator[Result
         yield Figure(f"{case.work}: validation alone", duration(checking))
 
 
+def _training_steps(columns: int) -> Work:
+    weights = np.zeros((columns, 1), np.float32)
+    data = itertools.cycle(list(logistic_regression.batches(columns, 8)))
+    return lambda: logistic_regression.train(weights, [next(data)])
+
+
 def run() -> Iterator[Result | Figure]:
     product, *others = cases = _cases(STORED)
     with osw.config(fallback="error"):
@@ -146,3 +154,10 @@ def run() -> Iterator[Result | Figure]:
                 f"{small.work}, at ten times the stored values",
                 f"{time:.1f} times the time, {memory:.1f} times the memory",
             )
+    yield race(
+        "A step of logistic regression, ten million columns",
+        _training_steps(10**7),
+        {"the same with a million": _training_steps(10**6)},
+        goal=1.2,
+        tolerance=None,
+    )

@@ -18,7 +18,8 @@ def test_the_loss_falls_and_matches_scipy(settings):
         losses = example.train(ours, data)
     assert_close(np.array(losses), np.array(example.train_with_scipy(theirs, data)))
     assert_close(ours, theirs)
-    assert losses[-1] < 0.75 * losses[0]
+    unseen = next(example.batches(COLUMNS, 1, seed=1))
+    assert example.loss(ours, *unseen) < example.loss(np.zeros_like(ours), *unseen) - 0.05
 
 
 def test_a_step_allocates_nothing_as_long_as_the_columns():
