@@ -34,11 +34,12 @@ def batches(columns: int, count: int, seed: int = 0) -> Iterator[Batch]:
         VOCABULARY, (count, BATCH_SIZE, WORDS_PER_TEXT), p=frequency / frequency.sum()
     )
     for words in texts:
-        # Words repeat and come in any order. Such a CSR array is ordinary input.
         starts = np.arange(BATCH_SIZE + 1) * WORDS_PER_TEXT
         parts = np.ones(words.size, np.float32), column_of[words].ravel(), starts
         labels = sentiment[words].sum(axis=1, keepdims=True) > 0
-        yield csr_array(parts, shape=(BATCH_SIZE, columns)), labels.astype(np.float32)
+        features = csr_array(parts, shape=(BATCH_SIZE, columns))
+        features.sum_duplicates()  # Otherwise each call would tidy a copy.
+        yield features, labels.astype(np.float32)
 
 
 def loss(weights: Tensor, features: Tensor, labels: Tensor) -> Tensor:

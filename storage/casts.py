@@ -1,6 +1,7 @@
 """Casts between the storage types. No cast between two sparse types goes through dense."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -86,18 +87,22 @@ def map_buffers(tensor: Tensor, convert: Callable[[Array], Array]) -> Tensor:
     return convert(tensor)
 
 
-def add_into(dense: Array, tensor: Tensor) -> None:
-    """`dense += tensor`, touching only the stored entries of a canonical sparse tensor."""
+def add_into(dense: Array, tensor: Tensor, function: np.ufunc = np.add) -> None:
+    """`dense += tensor`, or `-=`, touching only the stored entries of a canonical sparse tensor.
+
+    `dense` may have further axes in front.
+    """
     if isinstance(tensor, RowSparse):
-        dense[tensor.indices] += tensor.values
-    elif stype(tensor) is CSR and dense.flags.c_contiguous:
-        np.add.at(
-            dense.ravel(), flat_positions(tensor), tensor.data.astype(dense.dtype, copy=False)
-        )
-    elif stype(tensor) is CSR:
-        dense[stored_rows(tensor), tensor.indices] += tensor.data
+        rows: tuple[Any, ...] = ..., tensor.indices, *[slice(None)] * (tensor.ndim - 1)
+        dense[rows] = function(dense[rows], tensor.values)
+    elif stype(tensor) is not CSR:
+        function(dense, tensor, out=dense)
+    elif dense.ndim == 2 and dense.flags.c_contiguous:
+        values = tensor.data.astype(dense.dtype, copy=False)
+        function.at(dense.ravel(), flat_positions(tensor), values)
     else:
-        np.add(dense, tensor, out=dense)
+        entries = ..., stored_rows(tensor), tensor.indices
+        dense[entries] = function(dense[entries], tensor.data)
 
 
 def _on_the_cpu(array: Tensor) -> Tensor:

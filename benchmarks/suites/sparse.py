@@ -150,9 +150,10 @@ def run() -> Iterator[Result | Figure]:
             time, memory = (
                 measure(large.ours) / measure(small.ours) for measure in (_seconds, _peak_bytes)
             )
+            theirs = _seconds(large.peer) / _seconds(small.peer)
             yield Figure(
                 f"{small.work}, at ten times the stored values",
-                f"{time:.1f} times the time, {memory:.1f} times the memory",
+                f"{time:.1f} times the time (SciPy {theirs:.1f}), {memory:.1f} times the memory",
             )
     yield race(
         "A step of logistic regression, ten million columns",

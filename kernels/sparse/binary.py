@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opswitch.kernels.sparse.kernel import SPARSE, sparse_kernel
-from opswitch.kernels.sparse.structure import broadcast, stored_places, values_of, with_values
+from opswitch.kernels.sparse.structure import broadcast, values_of, with_values
 from opswitch.operators import binary
 from opswitch.storage.casts import add_into
 from opswitch.storage.csr import Csr, flat_positions, stored_rows, trusted_csr
@@ -31,28 +31,17 @@ def _common_shape(lhs: Tensor, rhs: Tensor) -> Shape:
     return shape if shape == rhs.shape else binary.broadcast_shape(lhs, rhs)
 
 
-def _is_flat(dense: Array) -> bool:
-    """Whether one index per entry reaches into it, which is three times as fast as two."""
-    return dense.ndim == 2 and dense.flags.c_contiguous and dense.flags.aligned
-
-
-def _dense_sum(function: Function, sparse: Tensor, dense: Array) -> Array:
-    shape = _common_shape(sparse, dense)
-    sparse = broadcast(sparse, shape[-sparse.ndim :])
-    if dense.shape != shape:
-        dense = np.broadcast_to(dense, shape)
-    result = function(np.zeros((), sparse.dtype), dense)
-    if stype(sparse) is CSR and _is_flat(dense) and _is_flat(result):
-        at = flat_positions(sparse)
-        result.put(at, function(sparse.data, dense.take(at)))
+def _dense_sum(function: np.ufunc, lhs: Tensor, rhs: Tensor) -> Array:
+    shape, dtype = _common_shape(lhs, rhs), _promoted((lhs, rhs))
+    dense, sparse = (lhs, rhs) if stype(lhs) is DENSE else (rhs, lhs)
+    result = np.empty(shape, dtype)
+    if function is np.subtract and dense is rhs:
+        np.subtract(dtype.type(0), dense, out=result)
+        function = np.add
     else:
-        places = stored_places(sparse)
-        result[places] = function(values_of(sparse), dense[places])
+        result[...] = dense
+    add_into(result, broadcast(sparse, shape[-sparse.ndim :]), function)
     return result
-
-
-def _dense_sum_swapped(function: Function, dense: Array, sparse: Tensor) -> Array:
-    return _dense_sum(lambda values, others: function(others, values), sparse, dense)
 
 
 def _scaled(function: Function, sparse: Tensor, dense: Array) -> Tensor:
@@ -70,7 +59,7 @@ def _at_stored(dense: Array, sparse: Tensor) -> Tensor:
         return dense[0] if len(dense) == 1 else dense[:, 0].repeat(np.diff(sparse.indptr))
     if len(dense) == 1:
         return take_rows(dense[0], sparse.indices)
-    if _is_flat(dense):
+    if dense.flags.c_contiguous and dense.flags.aligned:
         return dense.take(flat_positions(sparse))
     return dense[stored_rows(sparse), sparse.indices]
 
@@ -145,7 +134,7 @@ for _ops, _function, _on_csr in (
     for _op in _ops:
         _for_like_pairs(_op, _on_csr, partial(_row_sum, _function))
         sparse_kernel(_op, SPARSE, DENSE, variant="lhs")(partial(_dense_sum, _function))
-        sparse_kernel(_op, DENSE, SPARSE, variant="rhs")(partial(_dense_sum_swapped, _function))
+        sparse_kernel(_op, DENSE, SPARSE, variant="rhs")(partial(_dense_sum, _function))
 
 for _op in (binary.elemwise_mul, binary.broadcast_mul):
     _for_like_pairs(_op, _csr_product, _row_product)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from opswitch.storage.csr import Csr, stored_rows, trusted_csr
+from opswitch.storage.csr import Csr, trusted_csr
 from opswitch.storage.layout import Array, Shape
 from opswitch.storage.row_sparse import TABLE_RATIO, RowSparse, trusted_row_sparse
 from opswitch.storage.tensors import Tensor
@@ -22,13 +22,6 @@ def with_values(sparse: Tensor, values: Array) -> Tensor:
     if isinstance(sparse, RowSparse):
         return trusted_row_sparse(values, sparse.indices.copy(), sparse.shape)
     return trusted_csr(values, sparse.indices.copy(), sparse.indptr.copy(), sparse.shape)
-
-
-def stored_places(sparse: Tensor) -> tuple[Any, ...]:
-    """The index that picks the stored entries from the last axes of a dense array."""
-    if isinstance(sparse, RowSparse):
-        return ..., sparse.indices, *[slice(None)] * (sparse.ndim - 1)
-    return ..., stored_rows(sparse), sparse.indices
 
 
 def broadcast(sparse: Tensor, shape: Shape) -> Tensor:

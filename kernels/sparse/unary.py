@@ -8,9 +8,10 @@ import numpy as np
 
 from opswitch.dispatch.operator import definition_of
 from opswitch.kernels.sparse.kernel import SPARSE, sparse_kernel
-from opswitch.kernels.sparse.structure import stored_places, values_of, with_values
+from opswitch.kernels.sparse.structure import values_of, with_values
 from opswitch.operators import scalar as scalars
 from opswitch.operators.unary import TABLE
+from opswitch.storage.casts import add_into
 from opswitch.storage.layout import Array
 from opswitch.storage.tensors import Tensor
 
@@ -19,11 +20,13 @@ def _on_values(function: Callable[..., Array], data: Tensor, **attributes: Any) 
     return with_values(data, function(values_of(data), **attributes))
 
 
-def _shifted(function: Callable[..., Array], data: Tensor, *, scalar: float) -> Tensor:
+def _shifted(
+    function: Callable[..., Array], combine: np.ufunc, data: Tensor, *, scalar: float
+) -> Tensor:
     if scalar == 0:
         return _on_values(function, data, scalar=scalar)
     result = np.full(data.shape, function(np.zeros((), data.dtype), scalar=scalar))
-    result[stored_places(data)] = function(values_of(data), scalar=scalar)
+    add_into(result, data, combine)
     return result
 
 
@@ -41,5 +44,9 @@ for _op in (
 ):
     sparse_kernel(_op, SPARSE)(partial(_on_values, definition_of(_op).body))
 
-for _op in (scalars.plus_scalar, scalars.minus_scalar, scalars.rminus_scalar):
-    sparse_kernel(_op, SPARSE)(partial(_shifted, definition_of(_op).body))
+for _op, _combine in (
+    (scalars.plus_scalar, np.add),
+    (scalars.minus_scalar, np.add),
+    (scalars.rminus_scalar, np.subtract),
+):
+    sparse_kernel(_op, SPARSE)(partial(_shifted, definition_of(_op).body, _combine))
