@@ -1,4 +1,4 @@
-"""Sums and norms that keep their accuracy at any length and in any layout, at NumPy's speed.
+"""Sums and norms that stay within 1e-5 over trailing axes, at any length and in any layout.
 
 NumPy adds in pairs only along a run of neighbours in memory. Elsewhere it adds one value after
 another, and float32 is 1e-5 off after a thousand. So long sums go in blocks, which float64 adds up.
@@ -7,6 +7,7 @@ another, and float32 is 1e-5 off after a thousand. So long sums go in blocks, wh
 import math
 from collections.abc import Callable
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ Axes = tuple[int, ...]
 
 # This many float32 additions in a row stay within 1e-5.
 _IN_A_ROW = 256
+# Over axes that are not trailing, blocks start only where they cost next to nothing.
+_OTHER_AXES_FROM, _OTHER_AXES_IN_A_ROW = 1 << 14, 2048
 # NumPy's buffer size. Before 2.3, and for unaligned arrays, its pairs span no more than this.
 _IN_PAIRS = 8192
 # A BLAS dot product keeps at least 16 running sums.
@@ -37,10 +40,23 @@ def _run_length(shape: Shape, strides: tuple[int, ...], axes: Axes) -> int:
     return length
 
 
+def _are_trailing(shape: Shape, strides: tuple[int, ...], axes: Axes) -> bool:
+    """Whether the axes come last, in the shape or in memory."""
+    long = [axis for axis, length in enumerate(shape) if length > 1]
+    orders = long, sorted(long, key=lambda axis: -abs(strides[axis]))
+    return any(all(a not in axes or b in axes for a, b in pairwise(order)) for order in orders)
+
+
 @lru_cache(maxsize=256)
 def _blocks(shape: Shape, strides: tuple[int, ...], axes: Axes) -> tuple[Axes, int, int] | None:
     """The axes that a block covers whole, the axis that it cuts, and its length along that one."""
-    room = _IN_A_ROW * min(_run_length(shape, strides, axes), _IN_PAIRS)
+    in_pairs = min(_run_length(shape, strides, axes), _IN_PAIRS)
+    if _are_trailing(shape, strides, axes):
+        room = in_pairs * _IN_A_ROW
+    elif math.prod(shape[axis] for axis in axes) > in_pairs * _OTHER_AXES_FROM:
+        room = in_pairs * _OTHER_AXES_IN_A_ROW
+    else:
+        return None
     inward = sorted(axes, key=lambda axis: abs(strides[axis]))
     for position, axis in enumerate(inward):
         if shape[axis] > room:
@@ -84,11 +100,11 @@ def _sum_of_squares(data: Array, axes: Axes) -> Any:
     kept = [length for axis, length in enumerate(data.shape) if axis not in axes]
     if data.flags.c_contiguous and axes and axes[0] == len(kept) and data.size:
         rows = data.reshape(*kept, -1)
+        if rows.shape[-1] <= _IN_A_DOT:
+            return np.vecdot(rows, rows)
         spare = rows.shape[-1] % _IN_A_DOT
-        result = np.vecdot(rows[..., :spare], rows[..., :spare])
-        if spare < rows.shape[-1]:
-            blocks = rows[..., spare:].reshape(*kept, -1, _IN_A_DOT)
-            result = result + np.add.reduce(np.vecdot(blocks, blocks), -1, np.float64)
+        blocks, rest = rows[..., spare:].reshape(*kept, -1, _IN_A_DOT), rows[..., :spare]
+        result = _add(np.vecdot(blocks, blocks), -1, np.float64) + np.vecdot(rest, rest)
         return result.astype(data.dtype, copy=False)
     return total(data, axes, add=_add_squares)
 
@@ -100,7 +116,7 @@ def euclidean_norm(data: Array, axes: Axes) -> Any:
         squares = np.asarray(_sum_of_squares(data, axes))
         doubtful = (squares < limits.smallest_normal / limits.eps) | (squares == math.inf)
         result = np.sqrt(squares, out=squares)
-        if doubtful.any():
+        if np.count_nonzero(doubtful):
             groups = np.moveaxis(data, axes, range(-len(axes), 0))[doubtful]
             result[doubtful] = _rescaled_norms(groups) if groups.any() else 0
     return result

@@ -155,7 +155,8 @@ def _flat(x: Array, y: Array) -> int:
 
 
 def _reciprocal(x: Array) -> Array:
-    return np.divide(1, x)
+    # NumPy's own rounds an integer's reciprocal to an integer.
+    return np.reciprocal(x) if x.dtype.kind == "f" else np.divide(1, x)
 
 
 def _arccosh_slope(x: Array, y: Array) -> Any:

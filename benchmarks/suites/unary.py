@@ -1,13 +1,17 @@
 """The unary operators against NumPy and SciPy: at their best, at their worst, on special values."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
+from timeit import timeit
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
 
+import opswitch as osw
 from benchmarks.crossovers import ordinary_values
-from benchmarks.timing import Result, is_intel, race
+from benchmarks.timing import Result, Work, is_intel, race
 from opswitch.operators.unary import TABLE
 
 MILLION = 10**6
@@ -15,8 +19,8 @@ SIZES = (16, 256, 4096, 65_536, MILLION, 10 * MILLION)
 SPECIAL_VALUES = (0, -1, 200, -200, np.nan, np.inf, 1e-40)
 # How many times faster than the peer each must be at a million elements, on Intel and on AMD.
 SPEEDUPS = {"log": (2.67, None), "exp": (3, 3), "erf": (10, 5), "square": (1.3, 1.3)}
-# A quick pass over a thousand cases always has outliers, so its worst are timed again, properly.
-RETIMED = 8
+# One quick pass over every operator has outliers, so its worst few are timed again, properly.
+RETIMED = 2
 
 OTHER_PEERS = {
     "relu": lambda x: np.maximum(x, 0),
@@ -24,50 +28,74 @@ OTHER_PEERS = {
     "sigmoid": special.expit,
 }
 
-Case = Callable[..., Result]
+
+class Case(NamedTuple):
+    """An operator on ordinary values, or on an array full of `value`."""
+
+    name: str
+    size: int
+    dtype: str = "float32"
+    value: float | None = None
+
+    def contenders(self) -> tuple[Work, str, Work]:
+        name, row = self.name, TABLE[self.name]
+        if self.value is None:
+            x = np.resize(ordinary_values(row, min(self.size, 1 << 16), self.dtype), self.size)
+        else:
+            x = np.full(self.size, self.value, self.dtype)
+        peer = OTHER_PEERS.get(name) or getattr(np, name, None) or getattr(special, name)
+        library = "SciPy" if peer is getattr(special, peer.__name__, None) else "NumPy"
+        return partial(row.op, x), library, partial(peer, x)
+
+    def is_native(self) -> bool:
+        return osw.resolve(self.name, osw.Spec((self.size,), self.dtype)).backend != "numpy"
+
+    def rough_excess(self, goal: float, allowance: float) -> float:
+        ours, _, theirs = self.contenders()
+        ours()
+        count = max(1, 20_000 // (self.size + 200))
+        return timeit(ours, number=count) / (goal * timeit(theirs, number=count) + allowance * count)
+
+    def timed(self, goal: float | None, allowance: float = 0.0, rounds: int = 7) -> Result:
+        ours, library, theirs = self.contenders()
+        ordinary = self.value is None
+        work = f"`{self.name}` of {self.size:,} {self.dtype}"
+        return race(
+            work if ordinary else f"{work}, all {self.value:g}",
+            ours,
+            {library: theirs},
+            goal,
+            allowance=allowance,
+            tolerance=1e-5 if ordinary else None,
+            rounds=rounds,
+            burst=0.004,
+        )
 
 
-def _race(name: str, what: str, make: Callable[[], np.ndarray], **options: float) -> Result:
-    peer = OTHER_PEERS.get(name) or getattr(np, name, None) or getattr(special, name)
-    library = "SciPy" if peer is getattr(special, peer.__name__, None) else "NumPy"
-    x = make()
-    ours = partial(TABLE[name].op, x)
-    return race(f"`{name}` of {what}", ours, {library: partial(peer, x)}, **options)
-
-
-def _ordinary(name: str, size: int, dtype: str = "float32", **options: float) -> Case:
-    def make() -> np.ndarray:
-        return np.resize(ordinary_values(TABLE[name], min(size, 1 << 16), dtype), size)
-
-    return partial(_race, name, f"{size:,} {dtype}", make, **options)
-
-
-def _worst(title: str, cases: list[Case]) -> Result:
-    def excess(result: Result) -> float:
-        return result.ratio / result.goal
-
-    quick = {"tolerance": None, "rounds": 1, "burst": 2e-4}
-    suspects = sorted(cases, key=lambda case: excess(case(**quick)))[-RETIMED:]
-    worst = max((case(tolerance=None, rounds=9, burst=0.003) for case in suspects), key=excess)
-    return Result(**{**vars(worst), "work": f"{title}, worst case: {worst.work}"})
+def _worst(title: str, groups: Iterable[list[Case]], goal: float, allowance: float = 0.0) -> Result:
+    results = []
+    for group in groups:
+        # On a large array, the reference body is the peer's own loop and cannot lose to it.
+        cases = [case for case in group if case.size < MILLION or case.is_native()]
+        for case in sorted(cases, key=lambda each: each.rough_excess(goal, allowance))[-RETIMED:]:
+            results.append(case.timed(goal, allowance, rounds=3 if case.size > MILLION else 9))
+    worst = max(results, key=lambda result: result.ratio / result.goal)
+    return replace(worst, work=f"{title}, worst case: {worst.work}")
 
 
 def run() -> Iterator[Result]:
     for name, (on_intel, on_amd) in SPEEDUPS.items():
         speedup = on_intel if is_intel() else on_amd
-        yield _ordinary(name, MILLION, goal=speedup and 1 / speedup)(rounds=31)
-    every_size = [
-        _ordinary(name, size, dtype, goal=1.15, allowance=2e-6)
-        for name in TABLE
+        yield Case(name, MILLION).timed(speedup and 1 / speedup, rounds=31)
+    by_size = (
+        [Case(name, size, dtype) for name in TABLE]
         for size in SIZES
-        for dtype in ("float32", "float64")[: 1 if size > MILLION else 2]
-    ]
-    yield _worst("Any unary operator, 16 to 10M elements", every_size)
-    full_of_one_value = [
-        partial(_race, name, f"{value:g}", partial(np.full, 1 << 19, value, np.float32), goal=3)
-        for name in TABLE
-        for value in SPECIAL_VALUES
-    ]
+        for dtype in (["float32"] if size > MILLION else ["float32", "float64"])
+    )
+    yield _worst("Any unary operator, 16 to 10M elements", by_size, 1.15, allowance=2e-6)
+    # Each at the first size that runs natively, where checking the values weighs the most.
+    native = [next(filter(Case.is_native, map(partial(Case, n), SIZES)), None) for n in TABLE]
+    by_value = ([case._replace(value=each) for case in native if case] for each in SPECIAL_VALUES)
     with np.errstate(all="ignore"):
-        worst = _worst("Arrays full of a special value", full_of_one_value)
+        worst = _worst("Arrays full of a special value", by_value, 3)
     yield worst

@@ -62,7 +62,7 @@ def _loses(row: Row, data: Spec) -> str | None:
 
 
 def _slow_values_check(
-    compute: Callable[[Array, Array], None], data: Spec
+    compute: Callable[[Array, Array], None], row: Row, data: Spec
 ) -> Callable[[Array], None]:
     """Tries the function on a sample, so that no row has to say where it overflows."""
     limits = np.finfo(data.dtype)
@@ -78,6 +78,9 @@ def _slow_values_check(
         x, y = np.abs(x), np.abs(y)
         plain_argument = (x < most) & ((x > least) | (x == 0))
         plain_result = (y <= huge) & ((y >= tiny) | (x < _UNDERFLOWS_FROM))
+        if row.rival is Rival.SCALAR:
+            # Outside its domain SciPy's erfinv takes microseconds per element, far more than VML.
+            plain_result |= np.isnan(y)
         if len(x) - np.count_nonzero(plain_argument & plain_result) > _TOLERATED_IN_SAMPLE:
             raise Unsupported("it is slow on special values, and 'data' holds many")
 
@@ -98,7 +101,7 @@ def _prepare(row: Row, data: Spec) -> Prepared:
     def compute(values: Array, out: Array) -> None:
         function(values.size, from_buffer(element, values), from_buffer(element, out), _MODE)
 
-    checks = [_slow_values_check(compute, data)] if data.size >= _SAMPLED_FROM else []
+    checks = [_slow_values_check(compute, row, data)] if data.size >= _SAMPLED_FROM else []
     if row.vml in _DIFFERS_ON_EXTREMES:
         checks.append(_refuse_extremes)
 

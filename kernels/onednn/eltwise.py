@@ -109,7 +109,7 @@ def _exp(data: Spec) -> Prepared:
     return _elementwise(data, chain, scale=0.5, never_below_input=True)
 
 
-@onednn_kernel(unary.square, fcompute=True, slower=smaller_than(1 << 19))
+@onednn_kernel(unary.square, fcompute=True, slower=smaller_than(3 << 18))
 def _square(data: Spec) -> Prepared:
     return _elementwise(data, Chain([eltwise_post_op(C.eltwise_square)]))
 

@@ -74,6 +74,10 @@ def test_ordinary_zeros_stay_on_mkl(name, value):
     np.testing.assert_array_equal(run_on("mkl", name, x), reference(name, x))
 
 
+def test_erfinv_outside_its_domain_stays_on_mkl_as_scipy_is_slower_still():
+    assert np.isnan(run_on("mkl", "erfinv", np.full(4096, 2.0))).all()
+
+
 def test_a_few_special_values_in_a_large_array_stay_on_mkl():
     x = within_domain("log", 10_000, np.float32)
     x[:4] = [np.nan, 0, -1, np.inf]
