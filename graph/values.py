@@ -24,6 +24,7 @@ _ARITHMETIC = {
     "mul": ("_mul_scalar", "_mul_scalar"),
     "div": ("_div_scalar", "_rdiv_scalar"),
 }
+_UFUNCS: dict[Any, str] = {np.add: "add", np.subtract: "sub", np.multiply: "mul", np.divide: "div"}
 
 
 def _arithmetic(name: str, lhs: Any, rhs: Any) -> Any:
@@ -37,7 +38,7 @@ def _arithmetic(name: str, lhs: Any, rhs: Any) -> Any:
 
 
 def _matmul(lhs: Any, rhs: Any) -> Any:
-    ranks = [len(np.shape(each)) for each in (lhs, rhs)]
+    ranks = [each.ndim if hasattr(each, "ndim") else np.ndim(each) for each in (lhs, rhs)]
     if ranks == [1, 1]:
         # MXNet's dot of two vectors has the shape (1,).
         return invoke("Reshape", invoke("dot", lhs, rhs), shape=())
@@ -55,8 +56,7 @@ def _matmul(lhs: Any, rhs: Any) -> Any:
 class Value(Traced):
     """A traced array. It has a shape and a dtype, and works with operators and `+ - * / @`."""
 
-    # With these, `array + value` and `sparse @ value` come to the reflected methods below.
-    __array_ufunc__ = None
+    # With this, `sparse @ value` comes to the reflected method below.
     __array_priority__ = 1000.0
 
     def __init__(self, trace: Trace, spec: Spec) -> None:
@@ -129,6 +129,23 @@ class Value(Traced):
 
     def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
         self._refuse("handed to NumPy")
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        """`array + value` arrives here, as `np.add(array, value)`."""
+        if method != "__call__" or keywords or ufunc not in (*_UFUNCS, np.matmul):
+            self._refuse(f"handed to NumPy's {ufunc.__name__}")
+        return _matmul(*inputs) if ufunc is np.matmul else _arithmetic(_UFUNCS[ufunc], *inputs)
+
+    def __array_function__(self, function: Any, *_: Any) -> NoReturn:
+        self._refuse(f"handed to NumPy's {function.__name__}")
+
+    def __getitem__(self, index: object) -> NoReturn:
+        self._refuse("indexed (`ops.slice_axis` selects along an axis)")
+
+    def __lt__(self, other: object) -> NoReturn:
+        self._refuse("compared")
+
+    __le__ = __gt__ = __ge__ = __lt__
 
     def __repr__(self) -> str:
         return f"<traced {self.spec}>"
