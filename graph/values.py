@@ -1,6 +1,7 @@
 """What stands in for an array while a function is traced."""
 
 import numbers
+import sys
 from typing import Any, NoReturn
 
 import numpy as np
@@ -55,9 +56,6 @@ def _matmul(lhs: Any, rhs: Any) -> Any:
 
 class Value(Traced):
     """A traced array. It has a shape and a dtype, and works with operators and `+ - * / @`."""
-
-    # With this, `sparse @ value` comes to the reflected method below.
-    __array_priority__ = 1000.0
 
     def __init__(self, trace: Trace, spec: Spec) -> None:
         self.trace, self.spec = trace, spec
@@ -127,7 +125,10 @@ class Value(Traced):
     def __float__(self) -> NoReturn:
         self._refuse("turned into a Python number")
 
-    def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
+    def __array__(self, dtype: object = None, copy: object = None) -> Any:
+        # `sparse @ value` reaches `__rmatmul__` only if SciPy finds that this is a mere object.
+        if sys._getframe(1).f_code.co_name == "_matmul_dispatch":
+            return np.array(None)
         self._refuse("handed to NumPy")
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:

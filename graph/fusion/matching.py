@@ -111,7 +111,7 @@ class _Pass:
     def _objection(self, link: Link, match: Match) -> str | None:
         if not match.flags.conv_opt:
             return "fusion is switched off (conv_opt)"
-        return link.unless(match) if link.unless else None
+        return (link.unless and link.unless(match)) or None
 
     def _match(self, node: Node, previous: Match | None, carried: Slot | None) -> Match:
         slots = [None if slot is carried else slot for slot in node.inputs]

@@ -12,7 +12,10 @@ MEMBERS = {"Convolution": "conv", "BatchNorm": "bn", "elemwise_add": "add", "bro
 
 def load(name):
     stem = DATA / "graphs" / name
-    model = osw.load_mxnet(f"{stem}-symbol.json", f"{stem}-0000.params")
+    params = {}
+    for file in ROWS[name]["params"]:
+        params |= osw.load_params(stem.parent / file)
+    model = osw.load_mxnet(f"{stem}-symbol.json", params)
     with np.load(f"{stem}.npz") as arrays:
         inputs = {each: arrays[each] for each in ROWS[name]["inputs"]}
         return model, inputs, [arrays[each] for each in ROWS[name]["outputs"]]

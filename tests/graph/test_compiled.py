@@ -286,7 +286,14 @@ def hostile_plan():
 
 def test_a_plan_shows_each_decision_and_why_a_chain_stopped(hostile_plan):
     heading, first, second, summary = str(hostile_plan).splitlines()
-    assert heading.split()[2:8] == "operators mode backend implementation output memory".split()
+    assert heading.split()[2:8] == [
+        "operators",
+        "mode",
+        "backend",
+        "implementation",
+        "output",
+        "memory",
+    ]
     for part in ("Convolution", "float32[2, 16, 4, 4]", "2.0 KiB", "is an output of the graph"):
         assert part in first
     assert "relu" in second and summary.startswith("2 steps")

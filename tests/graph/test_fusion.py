@@ -67,7 +67,9 @@ def test_fully_connected_takes_in_batch_norm_and_an_activation(activation):
 @pytest.mark.parametrize("settings", BACKENDS)
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize("special", [np.nan, np.inf, -np.inf, 1e30])
-def test_special_values_come_out_of_fused_steps_as_from_the_reference(settings, activation, special):
+def test_special_values_come_out_of_fused_steps_as_from_the_reference(
+    settings, activation, special
+):
     def block(x, addend):
         y = ACTIVATIONS[activation](ops.convolution(x, W[..., :1, :1]) + addend)
         return y, ops.pooling(ACTIVATIONS[activation](conv(y)), kernel=2)
@@ -110,7 +112,7 @@ def written_between(x):
         (lambda x: norm(ops.relu(conv(x))), 2, None),
         (lambda x: norm(conv(x) + x), 2, "it cannot follow elemwise_add"),
         (lambda x: conv(x) + X[0], 1, "the addend is float32[16, 5, 5]"),
-        (lambda x: conv(x) + X.astype("f8"), 1, "the addend is float64"),
+        (lambda x: conv(x) + X.astype("f8"), 1, "into float64"),
         (lambda x: ops.batch_norm(conv(x), *[C[:5] ** 2] * 4, axis=2), 1, "layer's channels"),
         (lambda x: ops.batch_norm(conv(x), C, C, C, 0 * C, eps=0), 1, "NaN or huge"),
         (lambda x: ops.activation(conv(x), act_type="softsign"), 1, "no softsign"),
