@@ -54,7 +54,9 @@ class Case(NamedTuple):
         ours, _, theirs = self.contenders()
         ours()
         count = max(1, 20_000 // (self.size + 200))
-        return timeit(ours, number=count) / (goal * timeit(theirs, number=count) + allowance * count)
+        return timeit(ours, number=count) / (
+            goal * timeit(theirs, number=count) + allowance * count
+        )
 
     def timed(self, goal: float | None, allowance: float = 0.0, rounds: int = 7) -> Result:
         ours, library, theirs = self.contenders()
