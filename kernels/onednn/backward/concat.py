@@ -16,10 +16,15 @@ from opswitch.storage.layout import row_major
 from opswitch.storage.spec import Spec
 
 
-@onednn_kernel(backward_concat)
+def _has_gaps(out_grad: Spec, *data: Spec, **_: object) -> str | None:
+    whole = out_grad.is_contiguous(out_grad.order)
+    return None if whole else "it would first copy 'out_grad', which does not fill one block"
+
+
+@onednn_kernel(backward_concat, slower=_has_gaps)
 def _concat(out_grad: Spec, *data: Spec, dim: int, num_args: int | None) -> Prepared:
-    if out_grad.ndim > 6 or not out_grad.is_contiguous(out_grad.order):
-        raise Unsupported("takes an 'out_grad' of up to 6 dimensions that fills one block")
+    if out_grad.ndim > 6:
+        raise Unsupported("takes up to 6 dimensions")
     axis, order = dim % out_grad.ndim, out_grad.order
     whole = strided(out_grad.shape, order)
 

@@ -1,0 +1,179 @@
+"""One forward and backward pass of ResNet-18 on a batch of 16, against eager PyTorch."""
+
+import multiprocessing
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+import opswitch as osw
+from benchmarks.timing import Figure, Result, against_fastest, interleave, require_agreement
+from opswitch import Tensor, ops
+from opswitch.storage.memory import format_bytes
+
+BATCH, CLASSES, WIDTHS = 16, 1000, (64, 128, 256, 512)
+WORK = "ResNet-18, forward and backward, batch 16"
+MEMORY_STEPS = 6
+
+Arrays = Mapping[str, Any]
+# Runs one pass, and returns the gradient of each parameter.
+Step = Callable[[], list[Any]]
+
+
+def _blocks() -> Iterator[tuple[str, int, int, int]]:
+    """The name, input and output channels and stride of each residual block."""
+    for before, width in zip((WIDTHS[0], *WIDTHS), WIDTHS, strict=False):
+        yield f"{width}a", before, width, width // before
+        yield f"{width}b", width, width, 1
+
+
+def _problem() -> tuple[Arrays, Arrays, np.ndarray, np.ndarray]:
+    """Random parameters, moving statistics, images and labels."""
+    rng = np.random.default_rng(0)
+    filters = {"stem": (WIDTHS[0], 3, 7, 7)}
+    for name, inputs, outputs, stride in _blocks():
+        filters |= {f"{name}.1": (outputs, inputs, 3, 3), f"{name}.2": (outputs, outputs, 3, 3)}
+        filters |= {f"{name}.shortcut": (outputs, inputs, 1, 1)} if stride > 1 else {}
+    parameters, moving = {"bias": np.zeros(CLASSES, np.float32)}, {}
+    for name, shape in {**filters, "classifier": (CLASSES, WIDTHS[-1])}.items():
+        parameters[name] = rng.standard_normal(shape, np.float32)
+        parameters[name] *= np.sqrt(2 / np.prod(shape[1:]))
+    for name, (channels, *_) in filters.items():
+        parameters[f"{name}.gamma"] = np.ones(channels, np.float32)
+        parameters[f"{name}.beta"] = np.zeros(channels, np.float32)
+        moving[name] = np.zeros(channels, np.float32), np.ones(channels, np.float32)
+    images = rng.standard_normal((BATCH, 3, 224, 224), np.float32)
+    return parameters, moving, images, rng.integers(CLASSES, size=BATCH)
+
+
+def _loss(
+    parameters: Arrays, moving: Arrays, images: Tensor, one_hot: Tensor, smooth: bool
+) -> Tensor:
+    def layer(name: str, x: Tensor, stride: int = 1) -> Tensor:
+        weight, gamma, beta = (parameters[name + part] for part in ("", ".gamma", ".beta"))
+        x = ops.convolution(x, weight, stride=stride, pad=weight.shape[-1] // 2)
+        return ops.batch_norm(x, gamma, beta, *moving[name], eps=1e-5, training=True)
+
+    relu = partial(ops.activation, act_type="softrelu" if smooth else "relu")
+    x = ops.pooling(
+        relu(layer("stem", images, 2)),
+        kernel=3,
+        stride=2,
+        pad=1,
+        pool_type="avg" if smooth else "max",
+    )
+    for name, _, _, stride in _blocks():
+        y = layer(f"{name}.2", relu(layer(f"{name}.1", x, stride)))
+        x = relu(y + (layer(f"{name}.shortcut", x, stride) if stride > 1 else x))
+    x = ops.pooling(x, pool_type="avg", global_pool=True)
+    scores = ops.fully_connected(x, parameters["classifier"], parameters["bias"])
+    return ops.sum(ops.log_softmax(scores) * one_hot) / -BATCH
+
+
+def _torch_loss(
+    parameters: Arrays, moving: Arrays, images: Any, labels: Any, smooth: bool
+) -> torch.Tensor:
+    def layer(name: str, x: torch.Tensor, stride: int = 1) -> torch.Tensor:
+        weight, gamma, beta = (parameters[name + part] for part in ("", ".gamma", ".beta"))
+        x = functional.conv2d(x, weight, None, stride, weight.shape[-1] // 2)
+        return functional.batch_norm(x, *moving[name], gamma, beta, training=True)
+
+    relu = functional.softplus if smooth else torch.relu_
+    pool = functional.avg_pool2d if smooth else functional.max_pool2d
+    x = pool(relu(layer("stem", images, 2)), 3, 2, 1)
+    for name, _, _, stride in _blocks():
+        y = layer(f"{name}.2", relu(layer(f"{name}.1", x, stride)))
+        y += layer(f"{name}.shortcut", x, stride) if stride > 1 else x
+        x = relu(y)
+    x = functional.adaptive_avg_pool2d(x, 1).flatten(1)
+    scores = functional.linear(x, parameters["classifier"], parameters["bias"])
+    return functional.cross_entropy(scores, labels)
+
+
+def our_step(compiled: bool = False, smooth: bool = False) -> Step:
+    parameters, moving, images, labels = _problem()
+    one_hot = np.eye(CLASSES, dtype=np.float32)[labels]
+    step = osw.value_and_grad(_loss)
+    step = osw.compile(step) if compiled else step
+    return lambda: list(step(parameters, moving, images, one_hot, smooth)[1].values())
+
+
+def torch_step(channels_last: bool, smooth: bool = False) -> Step:
+    def tensor(array: np.ndarray) -> torch.Tensor:
+        layout = torch.channels_last if channels_last and array.ndim == 4 else None
+        return torch.from_numpy(array).to(memory_format=layout or torch.contiguous_format)
+
+    arrays, statistics, images, labels = _problem()
+    parameters = {name: tensor(array).requires_grad_() for name, array in arrays.items()}
+    moving = {name: tuple(map(tensor, pair)) for name, pair in statistics.items()}
+    loss = partial(_torch_loss, parameters, moving, tensor(images), tensor(labels), smooth)
+    return lambda: list(torch.autograd.grad(loss(), list(parameters.values())))
+
+
+CONTENDERS: dict[str, Callable[..., Step]] = {
+    "opswitch": our_step,
+    "opswitch, compiled": partial(our_step, compiled=True),
+    "PyTorch, channels-last": partial(torch_step, channels_last=True),
+    "PyTorch, contiguous": partial(torch_step, channels_last=False),
+}
+
+
+def _status_bytes(field: str) -> int:
+    fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(fields[field].split()[0]) << 10
+
+
+def _peaks(name: str) -> list[int]:
+    """The most memory used so far after each step, beyond the libraries and the parameters."""
+    step, peaks = CONTENDERS[name](), []
+    before = _status_bytes("VmRSS")
+    for _ in range(MEMORY_STEPS):
+        step()
+        peaks.append(_status_bytes("VmHWM") - before)
+    return peaks
+
+
+def _gradients(step: Step) -> np.ndarray:
+    return np.concatenate([np.ravel(gradient) for gradient in step()])
+
+
+def _agreement(steps: Mapping[str, Step], ours: list[str], peers: list[str]) -> Figure:
+    """Require 1e-3 without kinks, and with them no more than PyTorch's layouts ask of each other.
+
+    A rounding error flips a few of the 40 million ReLUs, and each flip moves the gradients.
+    """
+    smooth = _gradients(CONTENDERS[peers[0]](smooth=True))
+    require_agreement(f"{WORK}, with softrelu", _gradients(our_step(smooth=True)), smooth)
+    found = {name: _gradients(step) for name, step in steps.items()}
+    theirs = found[peers[0]]
+    apart = {name: abs(found[name] - theirs).max() / abs(theirs).max() for name in found}
+    for name in ours:
+        require_agreement(f"{WORK}, {name}", found[name], theirs, max(1e-3, 2 * apart[peers[1]]))
+    return Figure(
+        "Gradients against PyTorch's, as a share of the largest",
+        f"within 1e-3 with softrelu and average pooling; {apart[ours[0]]:.1e} with ReLU, "
+        f"where PyTorch's own two layouts differ by {apart[peers[1]]:.1e}",
+    )
+
+
+def run() -> Iterator[Result | Figure]:
+    steps = {name: make() for name, make in CONTENDERS.items()}
+    ours, peers = list(steps)[:2], list(steps)[2:]
+    yield _agreement(steps, ours, peers)
+    times = interleave(steps, rounds=3)
+    yield against_fastest(WORK, {name: times[name] for name in (ours[0], *peers)}, goal=1.0)
+    yield against_fastest("The same, compiled", {name: times[name] for name in (ours[1], *peers)})
+    del steps
+    for name in (ours[0], peers[0]):
+        # A process of its own, because a peak is never reset.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            peaks = pool.submit(_peaks, name).result()
+        yield Figure(
+            f"Peak memory of that step, {name}",
+            f"{format_bytes(peaks[1])} after 2 steps, {format_bytes(peaks[-1])} after {len(peaks)}",
+        )
