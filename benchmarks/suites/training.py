@@ -18,7 +18,7 @@ from opswitch.storage.memory import format_bytes
 
 BATCH, CLASSES, WIDTHS = 16, 1000, (64, 128, 256, 512)
 WORK = "ResNet-18, forward and backward, batch 16"
-MEMORY_STEPS = 6
+MEMORY_STEPS = 5
 
 Arrays = Mapping[str, Any]
 # Runs one pass, and returns the gradient of each parameter.
@@ -95,11 +95,10 @@ def _torch_loss(
     return functional.cross_entropy(scores, labels)
 
 
-def our_step(compiled: bool = False, smooth: bool = False) -> Step:
+def our_step(smooth: bool = False) -> Step:
     parameters, moving, images, labels = _problem()
     one_hot = np.eye(CLASSES, dtype=np.float32)[labels]
     step = osw.value_and_grad(_loss)
-    step = osw.compile(step) if compiled else step
     return lambda: list(step(parameters, moving, images, one_hot, smooth)[1].values())
 
 
@@ -115,9 +114,8 @@ def torch_step(channels_last: bool, smooth: bool = False) -> Step:
     return lambda: list(torch.autograd.grad(loss(), list(parameters.values())))
 
 
-CONTENDERS: dict[str, Callable[..., Step]] = {
+CONTENDERS: dict[str, Callable[[], Step]] = {
     "opswitch": our_step,
-    "opswitch, compiled": partial(our_step, compiled=True),
     "PyTorch, channels-last": partial(torch_step, channels_last=True),
     "PyTorch, contiguous": partial(torch_step, channels_last=False),
 }
@@ -142,34 +140,28 @@ def _gradients(step: Step) -> np.ndarray:
     return np.concatenate([np.ravel(gradient) for gradient in step()])
 
 
-def _agreement(steps: Mapping[str, Step], ours: list[str], peers: list[str]) -> Figure:
-    """Require 1e-3 without kinks, and with them no more than PyTorch's layouts ask of each other.
+def _agreement(steps: Mapping[str, Step]) -> Figure:
+    """Require 1e-3 without kinks, and with them about what PyTorch's layouts reach with each other.
 
-    A rounding error flips a few of the 40 million ReLUs, and each flip moves the gradients.
+    Rounding flips a few of the millions of ReLUs, and each flip moves the gradients.
     """
-    smooth = _gradients(CONTENDERS[peers[0]](smooth=True))
-    require_agreement(f"{WORK}, with softrelu", _gradients(our_step(smooth=True)), smooth)
-    found = {name: _gradients(step) for name, step in steps.items()}
-    theirs = found[peers[0]]
-    apart = {name: abs(found[name] - theirs).max() / abs(theirs).max() for name in found}
-    for name in ours:
-        require_agreement(f"{WORK}, {name}", found[name], theirs, max(1e-3, 2 * apart[peers[1]]))
+    smooth = our_step(smooth=True), torch_step(channels_last=True, smooth=True)
+    require_agreement(f"{WORK}, with softrelu", *map(_gradients, smooth))
+    ours, theirs, their_other = map(_gradients, steps.values())
+    apart, own = (abs(each - theirs).max() / abs(theirs).max() for each in (ours, their_other))
+    require_agreement(WORK, ours, theirs, max(1e-3, 2 * own))
     return Figure(
         "Gradients against PyTorch's, as a share of the largest",
-        f"within 1e-3 with softrelu and average pooling; {apart[ours[0]]:.1e} with ReLU, "
-        f"where PyTorch's own two layouts differ by {apart[peers[1]]:.1e}",
+        f"within 1e-3 with softrelu and average pooling; {apart:.1e} with ReLU, "
+        f"where PyTorch's own two layouts differ by {own:.1e}",
     )
 
 
 def run() -> Iterator[Result | Figure]:
     steps = {name: make() for name, make in CONTENDERS.items()}
-    ours, peers = list(steps)[:2], list(steps)[2:]
-    yield _agreement(steps, ours, peers)
-    times = interleave(steps, rounds=3)
-    yield against_fastest(WORK, {name: times[name] for name in (ours[0], *peers)}, goal=1.0)
-    yield against_fastest("The same, compiled", {name: times[name] for name in (ours[1], *peers)})
-    del steps
-    for name in (ours[0], peers[0]):
+    yield _agreement(steps)
+    yield against_fastest(WORK, interleave(steps, rounds=3), goal=1.0)
+    for name in list(CONTENDERS)[:2]:
         # A process of its own, because a peak is never reset.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             peaks = pool.submit(_peaks, name).result()

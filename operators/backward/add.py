@@ -2,10 +2,11 @@
 
 from typing import Literal
 
-from opswitch.dispatch.operator import operator
+from opswitch.dispatch.operator import definition_of, operator
 from opswitch.operators import checks
 from opswitch.operators.binary import elemwise_add
 from opswitch.registry.modes import FCOMPUTE_EX
+from opswitch.registry.records import BUILT_IN_PRIORITY
 from opswitch.registry.rules import onednn_rule
 from opswitch.registry.samples import Sample, Uniform
 from opswitch.storage.spec import Spec
@@ -22,6 +23,13 @@ backward_add.infer_shape(lambda out_grad: (out_grad, out_grad))
 backward_add.infer_storage(onednn_rule(sparse=lambda query: (FCOMPUTE_EX, query.stypes[0])))
 backward_add.add_samples(
     *(Sample(Uniform((5, 3), stype=s)) for s in ("default", "csr", "row_sparse"))
+)
+# There is no work for oneDNN to do, so the body also serves the mode that the shared rule gives.
+backward_add.fcompute_ex(
+    definition_of(backward_add).body,
+    backend="numpy",
+    stypes=["default"],
+    priority=BUILT_IN_PRIORITY,
 )
 elemwise_add.gradient(lambda dy, y, lhs, rhs: backward_add(dy))
 
