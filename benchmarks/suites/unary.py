@@ -96,7 +96,8 @@ def run() -> Iterator[Result]:
     )
     yield _worst("Any unary operator, 16 to 10M elements", by_size, 1.15, allowance=2e-6)
     # Each at the first size that runs natively, where checking the values weighs the most.
-    native = [next(filter(Case.is_native, map(partial(Case, n), SIZES)), None) for n in TABLE]
+    sizes = [1 << power for power in range(10, 22)]
+    native = [next(filter(Case.is_native, map(partial(Case, n), sizes)), None) for n in TABLE]
     by_value = ([case._replace(value=each) for case in native if case] for each in SPECIAL_VALUES)
     with np.errstate(all="ignore"):
         worst = _worst("Arrays full of a special value", by_value, 3)

@@ -24,11 +24,12 @@ K = 1 << 10
 # The generic column is from `python -m benchmarks.crossovers` on an AMD Zen 5, with a margin. The
 # other two are cautious estimates: only exp, log, erf and square were timed on Intel (a Skylake
 # Xeon), and the rest follow from where NumPy has vector code of its own.
+# Nothing starts below 8K: there, handing on special values would cost several times NumPy's time.
 _CODE_PATHS = (GENERIC, "AVX2", "AVX-512")
 _WINS_FROM: dict[Rival, tuple[tuple[float, float], ...]] = {
-    Rival.SCALAR: ((2 * K, 2 * K),       (2 * K, 2 * K),      (2 * K, 2 * K)),
+    Rival.SCALAR: ((8 * K, 8 * K),       (8 * K, 8 * K),      (8 * K, 8 * K)),
     Rival.GAMMA:  ((32 * K, NEVER),      (32 * K, NEVER),     (32 * K, NEVER)),
-    Rival.TRIG:   ((NEVER, 4 * K),       (NEVER, 4 * K),      (NEVER, 4 * K)),
+    Rival.TRIG:   ((NEVER, 8 * K),       (NEVER, 8 * K),      (NEVER, 8 * K)),
     Rival.SVML:   ((NEVER, NEVER),       (16 * K, 16 * K),    (NEVER, NEVER)),
     Rival.SIMD:   ((NEVER, NEVER),       (64 * K, 64 * K),    (64 * K, 256 * K)),
     Rival.MEMORY: ((2048 * K, 512 * K),  (512 * K, 512 * K),  (512 * K, 512 * K)),
