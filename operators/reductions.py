@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from opswitch.dispatch.operator import Operator, operator
+from opswitch.dispatch.operator import operator
 from opswitch.operators import checks
 from opswitch.operators.checks import DType
 from opswitch.operators.reduction_gradients import backward_reduce, backward_sum
@@ -112,25 +112,34 @@ def prod(
     return _reduce(np.multiply, data, axes, keepdims, dtype, initial)
 
 
-def _extreme(name: str, which: str, function: np.ufunc) -> Operator[..., Tensor]:
-    def body(
-        data: Tensor,
-        *,
-        axis: Axis = None,
-        keepdims: bool = False,
-        exclude: bool = False,
-        initial: Initial = None,
-    ) -> Tensor:
-        axes = reduced_axes(data.ndim, axis, exclude)
-        return _reduce(function, data, axes, keepdims, None, initial)
-
-    body.__name__ = name
-    body.__doc__ = f"The {which} of `initial` and the values along `axis`, or NaN if any is NaN."
-    return operator(body)
+@operator
+def max(
+    data: Tensor,
+    *,
+    axis: Axis = None,
+    keepdims: bool = False,
+    exclude: bool = False,
+    initial: Initial = None,
+) -> Tensor:
+    """The largest of `initial` and the values along `axis`, or NaN if any is NaN."""
+    return _reduce(
+        np.maximum, data, reduced_axes(data.ndim, axis, exclude), keepdims, None, initial
+    )
 
 
-max = _extreme("max", "largest", np.maximum)
-min = _extreme("min", "smallest", np.minimum)
+@operator
+def min(
+    data: Tensor,
+    *,
+    axis: Axis = None,
+    keepdims: bool = False,
+    exclude: bool = False,
+    initial: Initial = None,
+) -> Tensor:
+    """The smallest of `initial` and the values along `axis`, or NaN if any is NaN."""
+    return _reduce(
+        np.minimum, data, reduced_axes(data.ndim, axis, exclude), keepdims, None, initial
+    )
 
 
 @operator
