@@ -1,16 +1,18 @@
 """MXNet's array operators as operator calls, with MXNet's attributes and conventions."""
 
 import itertools
+import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
 from opswitch.operators import checks, layers, reductions, reshaping, unary
-from opswitch.operators.checks import Positive
+from opswitch.operators.checks import Finite, Positive
 from opswitch.operators.concat import concat
 from opswitch.operators.layers.indexing import PartCount, with_axis
 from opswitch.operators.slicing import slice_axis, transpose
+from opswitch.registry.hints import Must
 from opswitch.storage.errors import InvalidOption
 from opswitch.storage.memory import require_memory
 from opswitch.storage.spec import Spec
@@ -196,6 +198,26 @@ def zeros_like(data: Tensor) -> Tensor:
 
 def ones_like(data: Tensor) -> Tensor:
     return np.ones(data.shape, data.dtype)
+
+
+def full(*, shape: Sequence[Positive], value: float, dtype: DTypeName = "float32") -> Tensor:
+    require_memory(Spec(shape, np.float64))
+    return as_dtype(np.full(shape or 1, value), dtype)
+
+
+def arange(
+    *,
+    start: Finite,
+    stop: Finite | None = None,
+    step: Annotated[Finite, Must("not 0", bool)] = 1.0,
+    repeat: Positive = 1,
+    infer_range: Literal[False] = False,
+    dtype: DTypeName = "float32",
+) -> Tensor:
+    start, stop = (0.0, start) if stop is None else (start, stop)
+    count = math.ceil(np.clip((stop - start) / step, 0, 2**62))
+    require_memory(Spec((count, repeat), np.float64))
+    return as_dtype((start + step * np.arange(count)).repeat(repeat), dtype)
 
 
 def power_scalar(data: Tensor, *, scalar: float) -> Tensor:

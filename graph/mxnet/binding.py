@@ -13,7 +13,9 @@ from opswitch.graph.mxnet.network import Network
 from opswitch.graph.mxnet.params import DTYPES
 from opswitch.graph.mxnet.steps import Steps, Use
 from opswitch.graph.mxnet.symbol import Node
+from opswitch.operators import checks
 from opswitch.operators.checks import DType
+from opswitch.storage.layout import Array
 from opswitch.storage.errors import InvalidOption, InvalidType, InvalidValue, nearest
 from opswitch.storage.tensors import Tensor, as_tensor
 
@@ -41,7 +43,7 @@ def bind(
             )
     needed = {name: steps.uses[name] for name in steps.variables if name not in fed}
     parameters = {
-        name: _usable(name, stored[name], bool(uses))
+        name: _usable(name, stored[name], uses)
         for name, uses in needed.items()
         if name in stored
     }
@@ -49,6 +51,8 @@ def bind(
     if missing := [repr(name) for name in needed if name not in stored]:
         cause = "no .params file was given, so " * (not params)
         problems.append(f"{cause}these parameters are missing: {_listed(missing, ', ')}")
+        if unused := [name for name in stored if name not in steps.variables]:
+            problems.append(f"{len(unused)} given ones are not used, such as {unused[0]!r}")
     for name, array in parameters.items():
         problems += _misfits(steps.variables[name], array, needed[name])
     if problems:
@@ -81,23 +85,37 @@ def _is_input(steps: Steps, name: str, stored: Mapping[str, Tensor]) -> bool:
     return not {"__shape__", "__lr_mult__", "__wd_mult__"} <= steps.variables[name].attrs.keys()
 
 
-def _usable(name: str, given: object, is_weight: bool) -> Tensor:
-    """The parameter, as float32 if it is float16 or a weight of integers: no kernel takes those."""
+def _usable(name: str, given: object, uses: Sequence[Use]) -> Tensor:
+    """The parameter, as float32 if it is float16 or a layer's integers: no kernel takes those."""
     with citing(f"parameter {name!r}"):
         array = as_tensor(given)
-        if array.dtype == np.float16 or (is_weight and array.dtype.kind != "f"):
-            return as_dtype(array, "float32")
-        return array
+        checks.real(array=array)
+        if array.dtype == np.float16 or (uses and array.dtype.kind != "f"):
+            array = as_dtype(array, "float32")
+    multiplies = uses and all(use.slot in ("weight", "gamma") for use in uses)
+    return _without_vanishing(array) if multiplies and type(array) is np.ndarray else array
+
+
+def _without_vanishing(weights: Array) -> Array:
+    """Zero the weights that decay has left far below the rest.
+
+    They are normal numbers, but the product of two is not, so they fill later layers with
+    subnormals, on which some CPUs are a hundred times slower.
+    """
+    sizes = np.abs(weights)
+    floor = min(np.sqrt(np.finfo(weights.dtype).smallest_normal), sizes.max(initial=0) * 2.0**-40)
+    vanishing = sizes < floor
+    return np.where(vanishing, 0, weights) if vanishing.any() else weights
 
 
 def _misfits(variable: Node, array: Tensor, uses: Sequence[Use]) -> Iterator[str]:
     if declared := declared_shape(variable):
-        uses = [*uses, Use("variable that the symbol declares", [declared])]
-    for where, shapes in uses:
+        uses = [*uses, Use("__shape__", "its variable", [declared])]
+    for slot, layer, shapes in uses:
         if not any(fits(array.shape, pattern) for pattern in shapes):
             yield (
-                f"parameter {variable.name!r} must have shape {_shown(shapes[0])} as the {where}, "
-                f"got {array.shape}"
+                f"parameter {variable.name!r} must have shape {_shown(shapes[0])} as the {slot} of "
+                f"{layer}, got {array.shape}"
             )
             return
 

@@ -116,15 +116,16 @@ class _Reader:
 
     def _shape(self) -> Shape | None:
         (rank,) = self.numbers("<i")
-        return None if rank == -1 else self._lengths(rank, "q")
+        return None if rank == _UNDEFINED else self._lengths(rank, "q")
 
-    def _lengths(self, rank: int, code: str) -> Shape:
+    def _lengths(self, rank: int, code: str) -> Shape | None:
         if not 0 <= rank <= MAX_RANK:
             raise InvalidValue(
                 f"the file is damaged or in a newer encoding: the number of axes must be from 0 to "
                 f"{MAX_RANK}, got {rank}"
             )
-        return checked_shape(self.numbers(f"<{rank}{code}"))
+        lengths = self.numbers(f"<{rank}{code}")
+        return None if _UNDEFINED in lengths else checked_shape(lengths)
 
     def _array(self, flag: int, shape: Shape | None) -> Array:
         if not 0 <= flag < len(DTYPES):

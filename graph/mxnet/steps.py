@@ -16,7 +16,8 @@ from opswitch.storage.errors import InvalidOption, InvalidValue, UnknownOperator
 class Use(NamedTuple):
     """A variable in the place of a layer's parameter, and the shapes that it may have there."""
 
-    where: str
+    slot: str
+    layer: str
     shapes: list[Pattern]
 
 
@@ -107,7 +108,7 @@ class Steps:
                 self.variables.setdefault(implied, variable(implied))
                 sources.append(implied)
             if sources and isinstance(name := sources[at], str):
-                self.uses[name].append(Use(f"{slot} of {node.op} {node.name!r}", shapes))
+                self.uses[name].append(Use(slot, f"{node.op} {node.name!r}", shapes))
         schema = meaning.schema
         least = max(len(schema.inputs) - len(schema.optional), bool(schema.variadic))
         most = len(sources) if schema.variadic else len(schema.inputs)
