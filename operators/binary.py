@@ -41,7 +41,7 @@ _PRODUCTS: Served = {**_ALIKE, **_QUOTIENTS, **{(DENSE, kind): kind for kind in 
 _SUMS: Served = {**dict.fromkeys(_PRODUCTS, DENSE), **_ALIKE}
 
 
-def _binary(name: str, function: np.ufunc, served: Served, broadcasts: bool) -> Binary:
+def binary_operator(name: str, function: np.ufunc, served: Served, broadcasts: bool) -> Binary:
     def body(lhs: Tensor, rhs: Tensor) -> Tensor:
         return function(lhs, rhs)
 
@@ -82,17 +82,17 @@ def broadcast_shape(lhs: Tensor, rhs: Tensor) -> Shape:
     return tuple(right if left == 1 else left for left, right in pairs)
 
 
-elemwise_add = _binary("elemwise_add", np.add, _SUMS, broadcasts=False)
-elemwise_sub = _binary("elemwise_sub", np.subtract, _SUMS, broadcasts=False)
-elemwise_mul = _binary("elemwise_mul", np.multiply, _PRODUCTS, broadcasts=False)
-elemwise_div = _binary("elemwise_div", np.divide, _QUOTIENTS, broadcasts=False)
-broadcast_add = _binary("broadcast_add", np.add, _SUMS, broadcasts=True)
-broadcast_sub = _binary("broadcast_sub", np.subtract, _SUMS, broadcasts=True)
-broadcast_mul = _binary("broadcast_mul", np.multiply, _PRODUCTS, broadcasts=True)
-broadcast_div = _binary("broadcast_div", np.divide, _QUOTIENTS, broadcasts=True)
+elemwise_add = binary_operator("elemwise_add", np.add, _SUMS, broadcasts=False)
+elemwise_sub = binary_operator("elemwise_sub", np.subtract, _SUMS, broadcasts=False)
+elemwise_mul = binary_operator("elemwise_mul", np.multiply, _PRODUCTS, broadcasts=False)
+elemwise_div = binary_operator("elemwise_div", np.divide, _QUOTIENTS, broadcasts=False)
+broadcast_add = binary_operator("broadcast_add", np.add, _SUMS, broadcasts=True)
+broadcast_sub = binary_operator("broadcast_sub", np.subtract, _SUMS, broadcasts=True)
+broadcast_mul = binary_operator("broadcast_mul", np.multiply, _PRODUCTS, broadcasts=True)
+broadcast_div = binary_operator("broadcast_div", np.divide, _QUOTIENTS, broadcasts=True)
 
 
-def _summed_for(operand: Tensor, gradient: Tensor) -> Tensor:
+def summed_for(operand: Tensor, gradient: Tensor) -> Tensor:
     """The gradient summed over the axes along which `operand` was broadcast."""
     if added := gradient.ndim - operand.ndim:
         gradient = reductions.sum(gradient, axis=tuple(range(added)))
@@ -113,7 +113,7 @@ def _gradient(of_lhs: Callable[..., Tensor], of_rhs: Callable[..., Tensor]) -> C
         dy: Tensor, y: Tensor, lhs: Tensor, rhs: Tensor, *, wanted: tuple[bool, ...] = (True, True)
     ) -> tuple[Tensor, ...]:
         def of(operand: Tensor, partial: Callable[..., Tensor]) -> Tensor:
-            found = _summed_for(operand, partial(dy, y, lhs, rhs))
+            found = summed_for(operand, partial(dy, y, lhs, rhs))
             # Sparsity that comes from the other operand would only make earlier steps fall back.
             if stype(dy) is DENSE and stype(operand) is DENSE and stype(found) is not DENSE:
                 return cast_storage(found, stype=DENSE)

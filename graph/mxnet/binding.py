@@ -15,8 +15,8 @@ from opswitch.graph.mxnet.steps import Steps, Use
 from opswitch.graph.mxnet.symbol import Node
 from opswitch.operators import checks
 from opswitch.operators.checks import DType
-from opswitch.storage.layout import Array
 from opswitch.storage.errors import InvalidOption, InvalidType, InvalidValue, nearest
+from opswitch.storage.layout import Array
 from opswitch.storage.tensors import Tensor, as_tensor
 
 # An error lists this many problems, and counts the rest.
@@ -43,9 +43,7 @@ def bind(
             )
     needed = {name: steps.uses[name] for name in steps.variables if name not in fed}
     parameters = {
-        name: _usable(name, stored[name], uses)
-        for name, uses in needed.items()
-        if name in stored
+        name: _usable(name, stored[name], uses) for name, uses in needed.items() if name in stored
     }
     problems = []
     if missing := [repr(name) for name in needed if name not in stored]:

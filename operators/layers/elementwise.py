@@ -8,12 +8,12 @@ import numpy as np
 from opswitch.dispatch.operator import operator
 from opswitch.operators import checks, unary
 from opswitch.operators.binary import (
-    _binary,
-    _summed_for,
+    binary_operator,
     broadcast_mul,
     broadcast_shape,
     elemwise_mul,
     elemwise_sub,
+    summed_for,
 )
 from opswitch.operators.normalization import Fraction
 from opswitch.operators.scalar import minus_scalar
@@ -71,8 +71,8 @@ cast.add_samples(
     *(Sample(Uniform((5, 3), stype=s), dtype="float64") for s in ("default", "csr", "row_sparse"))
 )
 
-broadcast_maximum = _binary("broadcast_maximum", np.maximum, {}, broadcasts=True)
-broadcast_minimum = _binary("broadcast_minimum", np.minimum, {}, broadcasts=True)
+broadcast_maximum = binary_operator("broadcast_maximum", np.maximum, {}, broadcasts=True)
+broadcast_minimum = binary_operator("broadcast_minimum", np.minimum, {}, broadcasts=True)
 
 
 @operator(name="_backward_extremum")
@@ -95,7 +95,7 @@ backward_extremum.add_samples(
 
 def _extremum_gradient(dy: Tensor, y: Tensor, lhs: Tensor, rhs: Tensor) -> tuple[Tensor, Tensor]:
     to_lhs = backward_extremum(dy, lhs, y)
-    return _summed_for(lhs, to_lhs), _summed_for(rhs, elemwise_sub(dy, to_lhs))
+    return summed_for(lhs, to_lhs), summed_for(rhs, elemwise_sub(dy, to_lhs))
 
 
 broadcast_maximum.gradient(_extremum_gradient)
@@ -125,9 +125,9 @@ def _power_gradient(
     to_lhs = to_rhs = None
     if wanted[0]:
         slope = broadcast_mul(broadcast_power(lhs, minus_scalar(rhs, scalar=1.0)), rhs)
-        to_lhs = _summed_for(lhs, elemwise_mul(dy, slope))
+        to_lhs = summed_for(lhs, elemwise_mul(dy, slope))
     if wanted[1]:
-        to_rhs = _summed_for(rhs, elemwise_mul(dy, broadcast_mul(y, unary.log(lhs))))
+        to_rhs = summed_for(rhs, elemwise_mul(dy, broadcast_mul(y, unary.log(lhs))))
     return to_lhs, to_rhs
 
 
