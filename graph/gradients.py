@@ -8,7 +8,15 @@ import numpy as np
 from scipy.sparse import csr_array, issparse
 
 from opswitch.dispatch.queries import invoke
-from opswitch.graph.tape import Node, Tape, described, is_differentiable, usable, with_dtype
+from opswitch.graph.tape import (
+    Node,
+    Tape,
+    described,
+    innermost,
+    is_differentiable,
+    usable,
+    with_dtype,
+)
 from opswitch.graph.trees import flatten, unflatten
 from opswitch.graph.values import Value
 from opswitch.storage.casts import map_buffers
@@ -200,8 +208,11 @@ def _zeros(spec: Spec) -> Tensor:
 
 def _owners(value: Any) -> set[int]:
     """The identities of whatever owns the value's memory."""
+    value = innermost(value)
+    if isinstance(value, Value):
+        return {id(value.owner)}
     owners = {id(value)}
-    parts: Sequence[Any] = () if isinstance(value, Value) else buffers(value)
+    parts: Sequence[Any] = buffers(value)
     for part in parts:
         while getattr(part, "base", None) is not None:
             part = part.base

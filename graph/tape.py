@@ -111,11 +111,11 @@ class Tape(hooks.Trace):
         # What the call itself changes, such as moving statistics, is state and not an operand.
         state = entry.op.mutated_positions(entry.attrs)
         self._saved += [
-            (_innermost(value), entry, f"input {entry.op.schema.input_name(position)!r}")
+            (innermost(value), entry, f"input {entry.op.schema.input_name(position)!r}")
             for position, value in enumerate(entry.inputs)
             if value is not None and position not in state
         ]
-        self._saved += [(_innermost(value), entry, "the result") for value in entry.outputs]
+        self._saved += [(innermost(value), entry, "the result") for value in entry.outputs]
 
     def written(self, array: Tensor, operator: str) -> None:
         for value, entry, name in self._saved:
@@ -163,8 +163,9 @@ def with_dtype(value: Tensor, dtype: np.dtype[Any]) -> Tensor:
     return map_buffers(value, lambda part: part.astype(dtype) if part is values else part)
 
 
-def _innermost(value: Tensor) -> Tensor:
-    return _innermost(value.primal) if isinstance(value, Taped) else value
+def innermost(value: Tensor) -> Tensor:
+    """What a value stands for, through any number of tapes."""
+    return innermost(value.primal) if isinstance(value, Taped) else value
 
 
 def _overlap(saved: Tensor, written: Tensor) -> bool:
@@ -173,6 +174,8 @@ def _overlap(saved: Tensor, written: Tensor) -> bool:
     if type(saved) is type(written) is np.ndarray:
         # The second test tells apart views that interleave, such as two columns of a matrix.
         return np.may_share_memory(saved, written) and np.shares_memory(saved, written)
+    if isinstance(saved, Value) and isinstance(written, Value):
+        return saved.owner is written.owner
     if isinstance(saved, hooks.Traced) or isinstance(written, hooks.Traced):
         return False
     return any(_overlap(part, values) for part in buffers(saved) for values in buffers(written)[:1])

@@ -25,6 +25,11 @@ class GraphValue(Value):
         super().__init__(trace, slot.spec)
         self.slot = slot
 
+    @property
+    def owner(self) -> Slot:
+        assert isinstance(self.trace, Tracer)
+        return self.trace._owners.get(self.slot, self.slot)
+
 
 def new_slot(spec: Spec) -> Slot:
     return Slot(Spec(spec.shape, spec.dtype, spec.stype, spec.device))

@@ -61,6 +61,11 @@ class Value(Traced):
         self.trace, self.spec = trace, spec
 
     @property
+    def owner(self) -> object:
+        """What stands for this value's memory: the same object for all views of one array."""
+        return self
+
+    @property
     def shape(self) -> Shape:
         return self.spec.shape
 

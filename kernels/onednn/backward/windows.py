@@ -14,6 +14,7 @@ from opswitch.kernels.onednn.primitive import Descriptor, Primitive
 from opswitch.operators.backward import backward_lrn, backward_pooling
 from opswitch.operators.pooling import pooling_window, window_sizes
 from opswitch.registry.records import Prepared
+from opswitch.storage.errors import Unsupported
 from opswitch.storage.layout import Array, aligned_bytes, channels_last
 from opswitch.storage.spec import Spec
 
@@ -77,6 +78,8 @@ def _lrn(
     out_grad: Spec, data: Spec, *, nsize: int, alpha: float, beta: float, knorm: float
 ) -> Prepared:
     require_tame(alpha, knorm)
+    if nsize == 1:
+        raise Unsupported("oneDNN's AVX-512 code crashes on a window of one channel")
     layout, across = strided(data.shape, channels_last(4)), C.lrn_across_channels
     arguments = layout, layout, nsize, alpha, beta, knorm
     forward = Descriptor("lrn_forward", C.forward_training, across, *arguments)

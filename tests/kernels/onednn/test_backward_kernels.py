@@ -110,3 +110,10 @@ def test_gradients_of_images_stay_channels_last():
     for layer in LAYERS[0], LAYERS[11], LAYERS[16], LAYERS[25]:
         found, _ = gradients(*layer, {"prefer": "onednn"}, LAYOUTS["channels-last"])
         assert found[0].transpose(0, 2, 3, 1).flags.c_contiguous
+
+
+def test_lrn_over_one_channel_stays_away_from_onednn_s_crash():
+    layer = "LRN", [(1, 8, 2, 2)], {"nsize": 1, "alpha": 0.7}
+    found, decision = gradients(*layer, {"prefer": "onednn"})
+    assert decision.backend == "numpy"
+    assert_all_close(found, gradients(*layer, {"onednn": False})[0])
