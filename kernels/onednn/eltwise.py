@@ -114,6 +114,6 @@ def _square(data: Spec) -> Prepared:
     return _elementwise(data, Chain([eltwise_post_op(C.eltwise_square)]))
 
 
-@onednn_kernel(unary.tanh, fcompute=True, slower=smaller_than(1 << 19))
+@onednn_kernel(unary.tanh, fcompute=True, slower=smaller_than(3 << 18))
 def _tanh(data: Spec) -> Prepared:
     return _elementwise(data, activation_chain("tanh"))

@@ -34,11 +34,23 @@ def _of_stored_rows(data: RowSparse, axes: Axes, reduce: DenseReduction) -> Arra
     return result
 
 
+def _has_short_rows(matrix: Csr) -> bool:
+    """Whether `reduceat` would spend its time starting rows, and a running sum cannot drift."""
+    rows = matrix.shape[0]
+    many_and_short = rows > 2000 and len(matrix.data) < 64 * rows
+    return bool(many_and_short and np.diff(matrix.indptr).max() <= 256)
+
+
 def _per_line(function: np.ufunc, matrix: Csr, values: Array, axes: Axes) -> Array:
     """`function` over each row or column of `matrix`, with `values` in place of its own."""
     if axes == (0,) and function is np.add:
         changed = trusted_csr(values, matrix.indices, matrix.indptr, matrix.shape)
         return np.asarray(changed.T @ np.ones(matrix.shape[0], values.dtype))
+    if axes == (1,) and function is np.add and _has_short_rows(matrix):
+        # With every value in one column, a product sums each row and needs no vector as wide.
+        column = np.zeros(len(values), matrix.indices.dtype)
+        stacked = trusted_csr(values, column, matrix.indptr, (matrix.shape[0], 1))
+        return np.asarray(stacked @ np.ones(1, values.dtype))
     result = np.zeros(reduced_shape(matrix.shape, axes, False), values.dtype)
     if axes == (0,):
         function.at(result, matrix.indices, values)

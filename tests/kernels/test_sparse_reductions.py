@@ -71,6 +71,15 @@ def test_norms_are_right_where_the_squares_leave_the_range(stype, axis, scale):
     np.testing.assert_allclose(result, np.linalg.norm(dense.astype(float), axis=axis), rtol=1e-5)
 
 
+@pytest.mark.parametrize("longest", [200, 50_000])
+def test_row_sums_do_not_drift_among_many_short_rows(longest):
+    indptr = np.append(np.arange(3000), 2999 + longest)
+    columns = np.append(np.zeros(2999, int), np.arange(longest))
+    matrix = csr_array((np.full(len(columns), 0.1, np.float32), columns, indptr))
+    result = run_on("sparse", "sum", matrix, axis=1)
+    np.testing.assert_allclose(result, 0.1 * np.diff(indptr), rtol=1e-5)
+
+
 def test_repeated_indices_are_summed_before_they_are_squared():
     matrix = csr_array(([1.0, 4.0, 2.0], [1, 0, 1], [0, 3]), shape=(1, 2))
     assert run_on("sparse", "norm", matrix) == 5
