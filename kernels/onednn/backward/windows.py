@@ -78,8 +78,9 @@ def _lrn(
     out_grad: Spec, data: Spec, *, nsize: int, alpha: float, beta: float, knorm: float
 ) -> Prepared:
     require_tame(alpha, knorm)
-    if nsize == 1:
-        raise Unsupported("oneDNN's AVX-512 code crashes on a window of one channel")
+    # oneDNN's AVX-512 code crashes at 1, and is wrong from 7 unless 16 divides the channels.
+    if nsize not in (3, 5):
+        raise Unsupported(f"takes a window of 3 or 5 channels, not {nsize}")
     layout, across = strided(data.shape, channels_last(4)), C.lrn_across_channels
     arguments = layout, layout, nsize, alpha, beta, knorm
     forward = Descriptor("lrn_forward", C.forward_training, across, *arguments)

@@ -112,8 +112,9 @@ def test_gradients_of_images_stay_channels_last():
         assert found[0].transpose(0, 2, 3, 1).flags.c_contiguous
 
 
-def test_lrn_over_one_channel_stays_away_from_onednn_s_crash():
-    layer = "LRN", [(1, 8, 2, 2)], {"nsize": 1, "alpha": 0.7}
+@pytest.mark.parametrize("nsize", [1, 7])
+def test_lrn_windows_that_onednn_gets_wrong_run_on_numpy(nsize):
+    layer = "LRN", [(1, 17, 2, 2)], {"nsize": nsize, "alpha": 0.7}
     found, decision = gradients(*layer, {"prefer": "onednn"})
     assert decision.backend == "numpy"
     assert_all_close(found, gradients(*layer, {"onednn": False})[0])
