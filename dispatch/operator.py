@@ -5,7 +5,6 @@ import inspect
 import math
 import numbers
 from collections.abc import Callable, Iterable, Sequence
-from inspect import Parameter
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -19,12 +18,13 @@ from typing import (
 )
 
 from opswitch.dispatch.entry import make_entry
+from opswitch.dispatch.signature import public_signature
 from opswitch.registry import table
 from opswitch.registry.modes import FCOMPUTE, FCOMPUTE_EX, DispatchMode
 from opswitch.registry.records import Attrs, Definition, Function, Kernel, Objection
 from opswitch.registry.samples import Sample
 from opswitch.registry.schema import Schema
-from opswitch.storage.errors import OpswitchError, RegistrationError
+from opswitch.storage.errors import OpswitchError, RegistrationError, nearest
 from opswitch.storage.kinds import Device, StorageType
 
 P = ParamSpec("P")
@@ -107,14 +107,7 @@ class Operator(Generic[P, R_co]):
         body = definition.body
         self.__name__ = self.__qualname__ = body.__name__
         self.__module__, self.__doc__ = body.__module__, body.__doc__
-        signature = definition.schema.signature
-        supplied = [
-            Parameter("out", Parameter.KEYWORD_ONLY, default=None),
-            Parameter("req", Parameter.KEYWORD_ONLY, default="write"),
-        ]
-        self.__signature__ = signature.replace(
-            parameters=[*signature.parameters.values(), *supplied]
-        )
+        self.__signature__ = public_signature(definition)
 
     if TYPE_CHECKING:
         # Typing cannot add keywords to a ParamSpec, so calls with `out` or `req` are looser.
@@ -197,7 +190,8 @@ def _check_options(owner: str, options: Iterable[str], known: type) -> None:
         if name not in known.__annotations__:
             raise RegistrationError(
                 f"{owner}: there is no option {name!r}; "
-                f"the options are: {', '.join(known.__annotations__)}"
+                f"the options are: {', '.join(known.__annotations__)}."
+                f"{nearest(name, known.__annotations__)}"
             )
 
 
@@ -226,6 +220,20 @@ def _define(body: Function, options: OperatorOptions) -> Definition:
     )
 
 
+def unlisted(body: Function, options: OperatorOptions) -> Operator[..., Any]:
+    """An operator that is not in the table, so that nothing finds it by name."""
+    try:
+        definition = _define(body, options)
+    except OpswitchError as error:
+        error.blame(options.get("name", body.__name__))
+        raise
+    # A class of its own lets the generated entry be `__call__` itself, with no frame between.
+    kind = type("Operator", (Operator,), {"__call__": staticmethod(make_entry(definition))})
+    made: Operator[..., Any] = kind(definition)
+    definition.operator = made
+    return made
+
+
 @overload
 def operator(
     body: Callable[P, R_co], /, **options: Unpack[OperatorOptions]
@@ -247,16 +255,8 @@ def operator(body: Any = None, /, **options: Unpack[OperatorOptions]) -> Any:
             raise RegistrationError(
                 f"@operator decorates a function, got {function!r}; a name goes in name=..."
             )
-        try:
-            definition = _define(function, options)
-        except OpswitchError as error:
-            error.blame(options.get("name", function.__name__))
-            raise
-        # A class of its own lets the generated entry be `__call__` itself, with no frame between.
-        kind = type("Operator", (Operator,), {"__call__": staticmethod(make_entry(definition))})
-        made: Operator[..., Any] = kind(definition)
-        definition.operator = made
-        table.add(definition, options.get("replace", False))
+        made = unlisted(function, options)
+        table.add(made._definition, options.get("replace", False))
         return made
 
     return register if body is None else register(body)

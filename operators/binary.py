@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opswitch.dispatch.operator import Operator, operator
-from opswitch.operators import checks, reductions
+from opswitch.operators import checks, reductions, signatures
 from opswitch.operators.casting import cast_storage
 from opswitch.operators.unary import negative
 from opswitch.registry.modes import FCOMPUTE, FCOMPUTE_EX, StorageAnswer, StorageQuery
@@ -41,6 +41,7 @@ _PRODUCTS: Served = {**_ALIKE, **_QUOTIENTS, **{(DENSE, kind): kind for kind in 
 _SUMS: Served = {**dict.fromkeys(_PRODUCTS, DENSE), **_ALIKE}
 
 
+@signatures.binary
 def binary_operator(name: str, function: np.ufunc, served: Served, broadcasts: bool) -> Binary:
     def body(lhs: Tensor, rhs: Tensor) -> Tensor:
         return function(lhs, rhs)

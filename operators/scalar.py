@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opswitch.dispatch.operator import Operator, operator
-from opswitch.operators import checks
+from opswitch.operators import checks, signatures
 from opswitch.operators.binary import elemwise_div, elemwise_mul
 from opswitch.operators.unary import negative
 from opswitch.registry.modes import FALLBACK, FCOMPUTE, FCOMPUTE_EX, StorageAnswer, StorageQuery
@@ -51,6 +51,7 @@ def _backward_clip_shape(out_grad: Spec, data: Spec, **_: float) -> Spec:
 backward_clip.add_samples(Sample((3, 4), (3, 4), a_min=-0.5, a_max=1.0))
 
 
+@signatures.scalar
 def _scalar(
     name: str,
     formula: str,

@@ -11,7 +11,7 @@ from scipy import special
 from scipy.special import psi
 
 from opswitch.dispatch.operator import Operator, operator
-from opswitch.operators import checks
+from opswitch.operators import checks, signatures
 from opswitch.registry.rules import keeps_zero_rule
 from opswitch.registry.samples import Sample, Uniform
 from opswitch.storage.errors import InvalidOption
@@ -95,6 +95,7 @@ EVERYWHERE, POSITIVE, UNIT = (-math.inf, math.inf), (0.0, math.inf), (-1.0, 1.0)
 FROM_ONE, FROM_MINUS_ONE = (1.0, math.inf), (-1.0, math.inf)
 
 
+@signatures.unary
 def _unary(
     name: str,
     function: ArrayFunction,
