@@ -7,13 +7,17 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-# Reads the environment now. All else loads on first use, so that the pytest plugin, which every
-# test run on the machine imports, does not bring in NumPy and SciPy.
-from opswitch.dispatch import environment as _environment  # noqa: F401
+from opswitch._startup import read_environment as _read_environment
+from opswitch.storage.errors import nearest as _nearest
 
 __version__ = "0.1.0"
 
+# All else loads on first use, so that the pytest plugin, which every test run on the machine
+# imports, does not bring in NumPy and SciPy.
+_read_environment()
+
 if TYPE_CHECKING:
+    from opswitch import testing as testing
     from opswitch._public import *  # noqa: F403
 else:
 
@@ -25,7 +29,8 @@ else:
             globals().update({each: getattr(public, each) for each in public.__all__})
             globals()["__all__"] = public.__all__
         if name not in globals():
-            raise AttributeError(f"module 'opswitch' has no attribute {name!r}")
+            suggestion = _nearest(name, globals().get("__all__", ()))
+            raise AttributeError(f"module 'opswitch' has no attribute {name!r}.{suggestion}")
         return globals()[name]
 
     def __dir__() -> list[str]:
