@@ -1,0 +1,166 @@
+"""Check the native libraries, the settings and the plugins. Exits with 1 if there is a problem."""
+
+import os
+import platform
+import re
+from argparse import ArgumentParser, Namespace
+from importlib import import_module, metadata
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from opswitch import __version__
+from opswitch._tables import aligned
+from opswitch.cli import PROBLEM, Report
+from opswitch.storage.errors import InvalidOption, NativeError
+
+# The engine is imported inside the functions, once the variables that would stop it are set aside.
+
+Data: TypeAlias = dict[str, Any]
+
+_NATIVE_VARIABLES = (
+    "OPSWITCH_ONEDNN_LIBRARY",
+    "OPSWITCH_MKL_LIBRARY",
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "MKL_THREADING_LAYER",
+    "GOMP_SPINCOUNT",
+    "OMP_WAIT_POLICY",
+    "ONEDNN_MAX_CPU_ISA",
+)
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    """The verb has none."""
+
+
+def run(arguments: Namespace) -> Report:
+    problems: list[Data] = []
+    _load_engine(problems)
+    data = {
+        "opswitch": __version__,
+        "python": platform.python_version(),
+        "numpy": metadata.version("numpy"),
+        "scipy": metadata.version("scipy"),
+        "cpu": _cpu(),
+        "libraries": {name: _library(name, problems) for name in ("onednn", "mkl")},
+        "settings": _settings(),
+        "environment": {name: os.environ[name] for name in _NATIVE_VARIABLES if name in os.environ},
+        "plugins": _plugins(problems),
+        "problems": problems,
+    }
+    return Report(data, _text(data), PROBLEM if problems else 0)
+
+
+def _load_engine(problems: list[Data]) -> None:
+    """Load it without each bad variable in turn, so that all of them are reported."""
+    set_aside: dict[str, str] = {}
+    try:
+        while True:
+            try:
+                import_module("opswitch._public").reload_flags()
+                return
+            except InvalidOption as error:
+                variable = re.split(r"\W", str(error))[0]
+                if variable not in os.environ:
+                    raise
+                set_aside[variable] = os.environ.pop(variable)
+                problems.append({"problem": str(error), "cure": f"correct or unset {variable}"})
+    finally:
+        os.environ.update(set_aside)
+
+
+def _cpu() -> Data:
+    described = Path("/proc/cpuinfo")
+    text = described.read_text(errors="replace") if described.exists() else ""
+    model = re.search(r"^model name\s*: (.+)", text, re.MULTILINE)
+    affinity = getattr(os, "sched_getaffinity", None)
+    return {
+        "name": model[1] if model else platform.processor() or "unknown",
+        "architecture": platform.machine(),
+        "cores": len(affinity(0)) if affinity else os.cpu_count(),
+    }
+
+
+def _library(backend: str, problems: list[Data]) -> Data:
+    from opswitch.dispatch.settings import current_flags
+    from opswitch.registry import backends
+
+    enabled = getattr(current_flags(), backend)
+    try:
+        found = backends.probe(backend)
+    except NativeError as error:
+        # Unlike a missing library, this stops every call that would use it.
+        problem = str(error).removesuffix("; correct or unset the variable")
+        cure = f"correct or unset OPSWITCH_{backend.upper()}_LIBRARY"
+        problems.append({"problem": problem, "cure": cure})
+        return {"available": False, "enabled": enabled, "reason": problem}
+    if isinstance(found, backends.Library):
+        facts = {"path": found.path, "version": found.version, "code_path": found.code_path}
+        return {"available": True, "enabled": enabled, **facts, "threads": found.threads()}
+    # A library that is switched off is not missed, and elsewhere there are no builds to install.
+    if enabled and (platform.system(), platform.machine()) == ("Linux", "x86_64"):
+        problems.append({"problem": found.problem, "cure": found.cure})
+    return {"available": False, "enabled": enabled, "reason": found.problem}
+
+
+def _settings() -> Data:
+    from opswitch.dispatch.settings import current_flags, current_settings
+
+    settings = {name: found._asdict() for name, found in current_settings().items()}
+    settings["max_fallback_bytes"]["value"] = current_flags().fallback_limit
+    return settings
+
+
+def _plugins(problems: list[Data]) -> list[Data]:
+    import attrs
+
+    from opswitch.registry import plugins
+
+    plugins.load()
+    problems += [
+        {
+            "problem": f"plugin {plugin.name!r} ({plugin.target}) fails to load: {plugin.error}",
+            "cure": f"repair or upgrade it, or remove it: pip uninstall {plugin.distribution}",
+        }
+        for plugin in plugins.found.values()
+        if plugin.error
+    ]
+    return [attrs.asdict(plugin) for plugin in plugins.found.values()]
+
+
+def _text(data: Data) -> str:
+    from opswitch.registry.backends import TITLES
+
+    cpu = data["cpu"]
+    machine = [
+        ("opswitch", data["opswitch"]),
+        ("Python", f"{data['python']}, NumPy {data['numpy']}, SciPy {data['scipy']}"),
+        ("CPU", f"{cpu['name']} ({cpu['architecture']}), {cpu['cores']} cores"),
+    ]
+    for backend, found in data["libraries"].items():
+        off = "" if found["enabled"] else " (switched off)"
+        if found["available"]:
+            facts = f"{found['version']}, {found['code_path']} code, {found['threads']} threads"
+            machine += [(TITLES[backend], facts + off), ("", found["path"])]
+        else:
+            machine.append((TITLES[backend], f"not available{off}: {found['reason']}"))
+    settings = [(f"  {name}", *found.values()) for name, found in data["settings"].items()]
+    settings += [(f"  {name}", value, "environment") for name, value in data["environment"].items()]
+    plugins = [
+        (
+            f"  {each['name']}",
+            each["target"],
+            f"{each['distribution']} {each['version']}",
+            "broken" if each["error"] else "loaded",
+        )
+        for each in data["plugins"]
+    ]
+    problems = [f"  {each['problem']}\n    cure: {each['cure']}" for each in data["problems"]]
+    return "\n\n".join(
+        [
+            aligned(machine),
+            f"Settings\n{aligned(settings)}",
+            f"Plugins\n{aligned(plugins) or '  none'}",
+            "\n".join(["Problems", *problems]) if problems else "No problems found.",
+        ]
+    )

@@ -1,0 +1,65 @@
+"""Show what would run for a call, or every step of a checkpoint. Nothing is computed.
+
+  opswitch explain dot 1000x500:csr 1000x8 transpose_a=true
+  opswitch explain Convolution 1x3x224x224 64x3x7x7 stride=2,2 pad=3,3
+  opswitch explain net-symbol.json net-0000.params data=1x3x224x224
+
+An input is a shape (2x3, or scalar), then any of :DTYPE (float32 by default), :csr, :row_sparse,
+:gpu and :constant. `none` stands for an absent one.
+"""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from pathlib import Path
+
+from opswitch.cli import Report
+from opswitch.cli._checkpoints import add_checkpoint_options, open_checkpoint
+from opswitch.cli._words import parse_spec, parse_value, spec_data, split_named
+from opswitch.dispatch.queries import resolve
+from opswitch.registry import table
+from opswitch.storage.errors import InvalidOption
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("target", metavar="OPERATOR|SYMBOL", help="a name, or a -symbol.json file")
+    parser.add_argument(
+        "words",
+        nargs="*",
+        default=[],
+        metavar="ARGUMENT",
+        help="inputs and NAME=VALUE attributes; for a checkpoint, its .params file and its inputs",
+    )
+    add_checkpoint_options(parser)
+
+
+def run(arguments: Namespace) -> Report:
+    target = arguments.target
+    is_file = target.lower().endswith(".json") or Path(target).is_file()
+    if target in table.names() or not is_file:
+        if arguments.node:
+            raise InvalidOption(f"--node is for a checkpoint's .json file, got {target!r}")
+        return _call(target, arguments.words)
+    model, inputs = open_checkpoint(target, arguments.words, arguments.node)
+    plan = model.plan(*map(parse_spec, inputs))
+    return Report(plan.to_dict(), str(plan))
+
+
+def _call(name: str, words: Sequence[str]) -> Report:
+    inputs = table.find(name).schema.inputs
+    plain, named = split_named(words)
+    keywords = {
+        key: parse_spec(word) if key in inputs else parse_value(word) for key, word in named.items()
+    }
+    decision = resolve(name, *map(parse_spec, plain), **keywords)
+    data = {
+        "op": decision.op,
+        "inputs": [spec_data(spec) for spec in decision.inputs],
+        "mode": decision.mode,
+        "out_stypes": decision.out_stypes,
+        "backend": decision.backend,
+        "kernel": decision.kernel,
+        "implementation": decision.implementation,
+        "densified_bytes": decision.densified_bytes,
+        "rejected": dict(decision.rejected),
+    }
+    return Report(data, str(decision))
