@@ -1,49 +1,75 @@
 """Packages that register operators through the `opswitch.plugins` entry-point group."""
 
+import contextvars
+import inspect
 import logging
+import os
 import threading
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
 
 import attrs
 
 GROUP = "opswitch.plugins"
 
+logger = logging.getLogger(GROUP)
+
 
 @attrs.frozen
 class Plugin:
+    """An entry point, and the `error` with which it failed to load, if it did."""
+
     name: str
     target: str
+    distribution: str | None
+    version: str | None
     error: str | None
 
 
-found: list[Plugin] = []
+found: dict[str, Plugin] = {}
 
 _lock = threading.RLock()
-_started = _finished = False
+_loading = _finished = False
+
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 
 def load() -> None:
     """Import every plugin, once. An entry point names a module, or a function to call."""
-    global _started, _finished
+    global _loading, _finished
     if _finished:
         return
     with _lock:
         # A plugin that calls an operator while it loads comes back here on the same thread.
-        if _started:
+        if _loading or _finished:
             return
-        _started = True
+        _loading = True
         try:
-            for entry in entry_points(group=GROUP):
-                error = None
-                try:
-                    loaded = entry.load()
-                    if callable(loaded):
-                        loaded()
-                except Exception as failure:
-                    error = f"{type(failure).__name__}: {failure}"
-                    logging.getLogger(GROUP).warning(
-                        "opswitch plugin %r (%s) failed to load: %s", entry.name, entry.value, error
-                    )
-                found.append(Plugin(entry.name, entry.value, error))
-        finally:
+            for entry in sorted(entry_points(group=GROUP), key=lambda each: each.name):
+                # After an interrupt, the next call goes on from the plugin that it cut short.
+                if entry.value not in found:
+                    # The first call may be traced, recorded or configured; the plugin is not.
+                    found[entry.value] = contextvars.Context().run(_loaded, entry)
             _finished = True
+        finally:
+            _loading = False
+
+
+def _loaded(entry: EntryPoint) -> Plugin:
+    error = None
+    try:
+        target = entry.load()
+        if inspect.isfunction(target) or inspect.ismethod(target):
+            target()
+    except (Exception, SystemExit) as failure:
+        error = f"{type(failure).__name__}: {failure}"
+        logger.warning(
+            "opswitch plugin %r (%s) failed to load: %s. Repair or uninstall it.",
+            entry.name,
+            entry.value,
+            error,
+        )
+    package = entry.dist
+    name, version = (package.name, package.version) if package else (None, None)
+    return Plugin(entry.name, entry.value, name, version, error)
