@@ -94,8 +94,8 @@ class Tape(hooks.Trace):
                 "a traced value was used after the function given to vjp had returned; "
                 "return it from that function instead of storing it"
             )
-        for name in filter(lambda name: self.owns(call.attrs[name]), call.attrs):
-            raise TracingError(f"attribute {name!r} must not be a value that is differentiated")
+        if taped := [name for name, value in call.attrs.items() if self.owns(value)]:
+            raise TracingError(f"attribute {taped[0]!r} must not be a value that is differentiated")
         attributes = schema.static_attributes(call.attrs)
         if call.out is not None or (call.op.mutated_positions(attributes) and not call.op.gradient):
             raise TracingError(

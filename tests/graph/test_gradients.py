@@ -207,3 +207,8 @@ def test_value_and_grad_can_be_pickled():
 def test_value_and_grad_refuses_what_it_cannot_differentiate(argnums, argument, message):
     with pytest.raises(osw.OpswitchError, match=message):
         osw.value_and_grad(ops.exp, argnums)(argument)
+
+
+def test_a_differentiated_value_is_refused_as_an_attribute():
+    with pytest.raises(osw.OpswitchError, match="attribute 'scalar' must not be a value"):
+        osw.vjp(lambda s: ops.mul_scalar(normal(3), scalar=s), np.array(2.0))

@@ -1,5 +1,8 @@
 """Gradients of whole steps: with state, with sparse data, and inside `compile`."""
 
+import gc
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -40,6 +43,21 @@ def test_a_layer_used_twice_trains_as_in_float64(wrap, settings):
         for name, gradient in gradients.items():
             assert_close(1e4 * gradient, 1e4 * exact_gradients[name], 1e-3)
         assert_close(np.array(arguments[1]), np.array(exact_arguments[1]))
+
+
+def test_memory_does_not_grow_from_step_to_step_even_without_the_collector():
+    parameters, moving, _ = residual_arguments()
+    step, x = osw.value_and_grad(residual_loss), normal(16, 4, 32, 32)
+    step(parameters, moving, x)
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for _ in range(5):
+            step(parameters, moving, x)
+        assert tracemalloc.get_traced_memory()[0] < x.nbytes
+    finally:
+        tracemalloc.stop()
+        gc.enable()
 
 
 def test_a_compiled_function_can_be_differentiated():
