@@ -178,6 +178,7 @@ def _check_kernel(case: Case, kernel: Kernel, culprit: str) -> None:
         if is_chosen(inputs, how):
             trial.check_call(inputs, how)
     if results:
+        trial.check_new_values(partial(_call, _with_only(case.op, kernel), case))
         trial.check_destinations(results)
         trial.check_overwriting(plan_for(alone, case.fresh(), case.attrs))
 

@@ -7,6 +7,8 @@ import attrs
 import numpy as np
 
 from opswitch.dispatch.plan import Plan
+from opswitch.dispatch.request import as_outputs
+from opswitch.storage.casts import to_dense
 from opswitch.storage.kinds import DENSE
 from opswitch.storage.layout import Array
 from opswitch.storage.tensors import Tensor, as_tensor, buffers, stype
@@ -50,6 +52,26 @@ class Trial:
         if any(map(_share_memory, first, second)):
             self._fail("returned the same memory twice, so a call overwrites the last result", "")
         return first
+
+    def check_new_values(self, anew: Callable[..., Any]) -> None:
+        """Change the inputs in place between two calls. `anew` prepares the kernel afresh."""
+        case, inputs, how = self.case, self.case.fresh(), "inputs changed since the last call"
+        self._run(inputs, "")
+        for values in (buffers(each)[0] for each in inputs if each is not None):
+            if values.dtype.kind in "fc":
+                values *= 0.75
+        changed = case.with_inputs([copied(each) for each in inputs])
+        if not changed.is_accepted():
+            return
+        # The new values may break what ties the inputs together, so the body is no oracle here.
+        with case.accusing(self.culprit, how):
+            second, fresh = (
+                self._outputs(self.compute(inputs)),
+                self._outputs(anew(changed.fresh())),
+            )
+        for index, (output, expected) in enumerate(zip(second, fresh, strict=True)):
+            if problem := difference(changed, output, to_dense(expected)):
+                self._fail(f"remembers earlier values: {self._name(index)} {problem}", how)
 
     def check_destinations(self, results: Sequence[Tensor]) -> None:
         """Check `out` and `req`. `results` show the layouts that the kernel writes."""
@@ -124,7 +146,10 @@ class Trial:
                     self._fail(f"disagrees with the reference body: {name} {problem}", how)
             elif not _unchanged(after, case.inputs[position]):
                 self._fail(f"changed {name}; work on a copy, or name it in mutates=", how)
-        return result if case.op.returns_tuple else [result][: len(case.expected.outputs)]
+        return self._outputs(result)
+
+    def _outputs(self, result: Any) -> Sequence[Tensor]:
+        return as_outputs(self.case.op, result, len(self.case.expected.outputs), self.culprit)
 
     def _check_storage(self, index: int, output: Tensor, how: str) -> None:
         promised, name = self.case.request.storage[1][index], self._name(index)

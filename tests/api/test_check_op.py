@@ -109,6 +109,15 @@ def test_a_kernel_that_reads_its_output_is_caught(double):
     assert "careless" in failure(double, X)
 
 
+def test_a_kernel_that_keeps_what_it_derived_from_an_input_is_caught(double):
+    @double.fcompute(prepared=True)
+    def stale(x):
+        kept = {}
+        return lambda array, out: np.copyto(out, kept.setdefault("packed", array * 2))
+
+    assert "'stale' of backend 'custom' remembers earlier values" in failure(double, X)
+
+
 def test_a_false_claim_to_work_in_place_is_caught(double):
     def run(array, out):
         out[...] = array

@@ -146,6 +146,11 @@ def test_several_outputs_of_several_dtypes():
     passes_until_broken(ranked, *[X] * 5)
 
 
+@pytest.mark.parametrize("body", [lambda x: x[x > 0], lambda x: np.linalg.inv(x)])
+def test_a_body_whose_shapes_do_not_show_on_zeros(body):
+    passes_until_broken(osw.operator(body, name="needs_values"), normal(4, 4))
+
+
 def test_a_declared_view():
     @osw.operator(returns_view=True)
     def flip(x: Tensor) -> Tensor:
