@@ -59,17 +59,22 @@ def store(key: Hashable, plan: Plan, generation: int) -> None:
     with locks.tables:
         if generation != table.generation or key in plans:
             return
+        # No call comes between a change and its count, so that Ctrl-C cannot part them.
+        weight = _weight(plan)
         plans[key] = plan
-        _held_bytes += _weight(plan)
+        _held_bytes += weight
         while plans and (len(plans) > plan.request.flags.cache_size or _held_bytes > MAX_BYTES):
-            _held_bytes -= _weight(plans.pop(next(iter(plans))))
+            oldest = next(iter(plans))
+            weight = _weight(plans[oldest])
+            del plans[oldest]
+            _held_bytes -= weight
 
 
 def clear() -> None:
     global _held_bytes
     with locks.tables:
-        plans.clear()
         _held_bytes = 0
+        plans.clear()
 
 
 table.on_change.append(clear)

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from opswitch.dispatch.decision import Decision
+from opswitch.dispatch.scoping import Assigned
 from opswitch.registry.records import Definition
 from opswitch.storage import locks
 from opswitch.storage.spec import Spec
@@ -59,13 +60,8 @@ class Watch(NamedTuple):
 watch: ContextVar[Watch | None] = ContextVar("opswitch.watch", default=None)
 
 
-@contextmanager
-def _watching(new: Watch) -> Iterator[None]:
-    token = watch.set(new if any(new) else None)
-    try:
-        yield
-    finally:
-        watch.reset(token)
+def _watching(new: Watch) -> AbstractContextManager[None]:
+    return Assigned(watch, new if any(new) else None)
 
 
 def observing(observer: Observer) -> AbstractContextManager[None]:

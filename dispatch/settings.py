@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import lru_cache
 from typing import Annotated, Any, Literal, TypedDict, Unpack, get_type_hints
@@ -11,6 +11,7 @@ import attrs
 
 from opswitch.dispatch import environment
 from opswitch.dispatch.environment import Setting
+from opswitch.dispatch.scoping import Assigned
 from opswitch.registry import table
 from opswitch.registry.hints import Must, checker_for
 from opswitch.storage import locks
@@ -121,14 +122,9 @@ def _checked(changes: Mapping[str, Any], caller: str) -> dict[str, Setting]:
     return settings
 
 
-@contextmanager
-def overriding(settings: Mapping[str, Setting]) -> Iterator[None]:
+def overriding(settings: Mapping[str, Setting]) -> AbstractContextManager[None]:
     outer = scope.get()
-    token = scope.set(Scope({**outer.overrides, **settings}) if settings else outer)
-    try:
-        yield
-    finally:
-        scope.reset(token)
+    return Assigned(scope, Scope({**outer.overrides, **settings}) if settings else outer)
 
 
 @contextmanager

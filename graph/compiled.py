@@ -2,8 +2,8 @@
 
 import functools
 import inspect
-import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextvars import copy_context
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +24,7 @@ from opswitch.graph.scalars import FloatArgument, concrete
 from opswitch.graph.schedule import schedule
 from opswitch.graph.tracing import GraphValue, Tracer, new_slot
 from opswitch.registry import plugins, table
+from opswitch.storage import locks
 from opswitch.storage.errors import InvalidType, OpswitchError
 from opswitch.storage.row_sparse import RowSparse
 from opswitch.storage.spec import Spec
@@ -75,7 +76,7 @@ class Compiled:
         self._baked_in: set[int] = set()
         self._traces: dict[Hashable, _Trace] = {}
         self._built: dict[Hashable, _Built] = {}
-        self._lock = threading.RLock()
+        self._lock = locks.PerProcess()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = self._bound(args, kwargs)
@@ -141,8 +142,11 @@ class Compiled:
         )
 
     def _find(self, leaves: Sequence[Any], structure: Any) -> _Built:
+        # Read once, so that a program is never filed under a registration that it did not see.
+        generation = table.generation
+
         def key() -> Hashable:
-            return structure, current_flags(), table.generation, self._key(leaves, tensor_key)
+            return structure, current_flags(), generation, self._key(leaves, tensor_key)
 
         try:
             built = self._built.get(key())
@@ -152,8 +156,11 @@ class Compiled:
             ) from None
         if built is None:
             plugins.load()
-            with self._lock:
-                built = self._built.get(key()) or self._build(leaves, structure)
+            generation = table.generation
+            with self._lock():
+                # In a context of its own, so that no Ctrl-C leaves a tracer or a setting in force.
+                build = functools.partial(copy_context().run, self._build, leaves, structure)
+                built = self._built.get(key()) or build()
                 self._built[key()] = built
                 while len(self._built) > MAX_SIGNATURES or (
                     len(self._built) > 1

@@ -1,5 +1,6 @@
 """Finding and opening native libraries, and sharing one OpenMP runtime between them."""
 
+import ctypes
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -11,16 +12,12 @@ from typing import Any, Generic, TypeVar
 from cffi import FFI
 
 from opswitch.registry.backends import Missing
-from opswitch.storage import locks
+from opswitch.storage import locks, openmp
 from opswitch.storage.errors import NativeError
 
 T = TypeVar("T")
 
-OPENMP_DECLARATIONS = """
-int omp_get_max_threads(void);
-int omp_pause_resource_all(int kind);
-"""
-_OMP_PAUSE_SOFT = 1
+OPENMP_DECLARATIONS = "int omp_get_max_threads(void);"
 
 # By default idle OpenMP threads spin for milliseconds, and starve those of NumPy's BLAS. With no
 # spinning at all, waking them costs every primitive about 20 microseconds.
@@ -55,8 +52,7 @@ def load(
     if path is None:
         return Missing(f"{title} is not installed", f"pip install {distributions[0]}")
     try:
-        with _short_spinning():
-            found = open_at(path)
+        found = open_at(path)
     except (OSError, AttributeError) as error:
         reason = str(error).partition(".  Additionally")[0]
         found = Missing(f"{title} does not load: {reason}", _cure(reason, distributions[0]))
@@ -88,13 +84,13 @@ def _installed(distributions: Sequence[str], pattern: str) -> Iterator[str]:
 def _short_spinning() -> Iterator[None]:
     """The runtime reads this variable as it loads. The user's own setting wins."""
     ours = not {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"} & os.environ.keys()
-    if ours:
-        os.environ["GOMP_SPINCOUNT"] = _SPIN_COUNT
     try:
+        if ours:
+            os.environ["GOMP_SPINCOUNT"] = _SPIN_COUNT
         yield
     finally:
         if ours:
-            del os.environ["GOMP_SPINCOUNT"]
+            os.environ.pop("GOMP_SPINCOUNT", None)
 
 
 def open_library(ffi: FFI, path: str, flags: int = 0) -> Any:
@@ -102,7 +98,16 @@ def open_library(ffi: FFI, path: str, flags: int = 0) -> Any:
     return ffi.dlopen(path, os.RTLD_NOW | os.RTLD_NODELETE | flags)
 
 
-def survive_forks(openmp: Any) -> None:
-    """A forked child hangs in its first parallel region unless the parent's pool is ended first."""
-    pause = openmp.omp_pause_resource_all
-    os.register_at_fork(before=lambda: pause(_OMP_PAUSE_SOFT))
+def open_openmp(flags: int = 0) -> bool:
+    """Load the GNU runtime, and say whether the system has it."""
+    try:
+        with _short_spinning():
+            ctypes.CDLL(openmp.RUNTIME, flags)
+    except OSError:
+        return False
+    return True
+
+
+# It is small and starts no thread. Loaded now, it can be limited by threadpoolctl before the first
+# call, and takes our spin count even if PyTorch is imported before that call.
+open_openmp()

@@ -3,11 +3,11 @@
 import contextvars
 import inspect
 import logging
-import os
-import threading
 from importlib.metadata import EntryPoint, entry_points
 
 import attrs
+
+from opswitch.storage import locks
 
 GROUP = "opswitch.plugins"
 
@@ -27,12 +27,8 @@ class Plugin:
 
 found: dict[str, Plugin] = {}
 
-_lock = threading.RLock()
+_lock = locks.held_across_forks()
 _loading = _finished = False
-
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
 
 
 def load() -> None:

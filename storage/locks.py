@@ -1,19 +1,41 @@
 """Sharing between threads in ways that survive a fork."""
 
+from __future__ import annotations
+
 import os
 import threading
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-# Held around changes to the shared tables, and never while a kernel runs.
-tables = threading.RLock()
-
-# A child forked while another thread held the lock could never take it.
-os.register_at_fork(
-    before=tables.acquire, after_in_parent=tables.release, after_in_child=tables.release
-)
-
 T = TypeVar("T")
+
+
+def held_across_forks() -> threading.RLock:
+    """A lock that a fork waits for, so that no child inherits work half done.
+
+    A fork takes these from the newest to the oldest, and whoever nests them must do the same.
+    """
+    lock = threading.RLock()
+    os.register_at_fork(
+        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+    )
+    return lock
+
+
+# Held while a native library is inside locks of its own, and never while a kernel runs.
+native = held_across_forks()
+# Held around changes to the shared tables, and never while a kernel runs.
+tables = held_across_forks()
+
+
+class PerProcess:
+    """`with lock():`, for work that a fork need not wait for. The child gets a lock of its own."""
+
+    def __init__(self) -> None:
+        self._by_process: dict[int, threading.RLock] = {}
+
+    def __call__(self) -> threading.RLock:
+        return self._by_process.setdefault(os.getpid(), threading.RLock())
 
 
 class lazy(Generic[T]):

@@ -2,7 +2,6 @@
 
 import os
 import re
-from contextlib import suppress
 from typing import Any
 
 import attrs
@@ -51,14 +50,12 @@ def _open(path: str) -> Mkl | Missing:
 def _share_gnu_openmp(lib: Any) -> None:
     """Run on the threads that oneDNN and PyTorch use. MKL ignores this once it has started."""
     # Without the GNU runtime, MKL falls back on Intel's, which comes with it.
-    with suppress(OSError):
-        loading.survive_forks(loading.open_library(ffi, "libgomp.so.1", os.RTLD_GLOBAL))
-        if not os.environ.get("MKL_THREADING_LAYER"):
-            lib.MKL_Set_Threading_Layer(C.MKL_THREADING_GNU)
+    if loading.open_openmp(os.RTLD_GLOBAL) and not os.environ.get("MKL_THREADING_LAYER"):
+        lib.MKL_Set_Threading_Layer(C.MKL_THREADING_GNU)
 
 
 def _load() -> Mkl | Missing:
-    ffi.cdef(declarations.TYPES + declarations.FUNCTIONS + loading.OPENMP_DECLARATIONS, True)
+    ffi.cdef(declarations.TYPES + declarations.FUNCTIONS, True)
     return loading.load("MKL", "OPSWITCH_MKL_LIBRARY", ("mkl",), "libmkl_rt.so.*", _open)
 
 

@@ -11,6 +11,7 @@ from opswitch.kernels import loading
 from opswitch.kernels.onednn import declarations
 from opswitch.kernels.onednn.declarations import C, Runtime
 from opswitch.registry.backends import Library, Missing, register_probe
+from opswitch.storage import locks
 from opswitch.storage.errors import LimitError, NativeError, Unsupported
 
 ffi: Any = FFI()
@@ -43,7 +44,6 @@ def _open(path: str) -> OneDnn | Missing:
     threads: Callable[[], int] = lambda: 1  # noqa: E731
     if version.cpu_runtime == Runtime.OMP:
         threads = lib.omp_get_max_threads
-        loading.survive_forks(lib)
     if not _CACHE_VARIABLES & os.environ.keys():
         check(lib.dnnl_set_primitive_cache_capacity(_PRIMITIVE_CACHE), "setting its cache size")
     engine = ffi.new("dnnl_engine_t *")
@@ -81,7 +81,9 @@ def create(kind: str, function: str, *arguments: Any) -> Any:
     """Call `dnnl_<function>`, and return the new `dnnl_<kind>_t`, which destroys itself."""
     lib = onednn().lib
     handle = ffi.new(f"dnnl_{kind}_t *")
-    status = getattr(lib, f"dnnl_{function}")(handle, *arguments)
+    # A child forked in the middle of this would wait for ever on oneDNN's cache of primitives.
+    with locks.native:
+        status = getattr(lib, f"dnnl_{function}")(handle, *arguments)
     if status in (C.unimplemented, C.invalid_arguments):
         raise Unsupported(f"oneDNN has no implementation for these shapes ({function})")
     check(status, f"in dnnl_{function}")
