@@ -23,6 +23,7 @@ from opswitch.graph.report import GraphPlan, report
 from opswitch.graph.scalars import FloatArgument, concrete
 from opswitch.graph.schedule import schedule
 from opswitch.graph.tracing import GraphValue, Tracer, new_slot
+from opswitch.graph.tuning.tuner import Tune, Tuner
 from opswitch.registry import plugins, table
 from opswitch.storage import locks
 from opswitch.storage.errors import InvalidType, OpswitchError
@@ -63,9 +64,10 @@ _ARRAY = object()
 class Compiled:
     """A function that runs as a graph. Call it like the original; `plan` shows what would run."""
 
-    def __init__(self, fn: Callable[..., Any], tune: Any = False) -> None:
+    def __init__(self, fn: Callable[..., Any], tune: Tune = False) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._tune = fn, tune
+        self._tuner = None if tune is False else Tuner(tune)
         self._signature = _signature_of(fn)
         #: The names of the positional parameters, which may also be passed by keyword.
         self.input_names: tuple[str, ...] = tuple(
@@ -180,7 +182,10 @@ class Compiled:
         folded: list[Folded] = []
         graph = self._optimized(self._folder.fold(trace.graph, folded), folded)
         specs = {position: spec_of(leaves[position]) for position in graph.inputs}
-        return _Built(trace, Program(schedule(graph, specs)), folded)
+        steps = (
+            self._tuner.schedule(graph, specs, leaves) if self._tuner else schedule(graph, specs)
+        )
+        return _Built(trace, Program(steps), folded)
 
     def _optimized(self, graph: Graph, folded: list[Folded]) -> Graph:
         return self._folder.fold(fuse(graph, self._captures), folded)
@@ -241,10 +246,13 @@ def _positional_names(signature: inspect.Signature | None) -> list[str]:
     return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
 
 
-def compile(fn: Callable[..., Any], *, tune: Any = False) -> Compiled:
+def compile(fn: Callable[..., Any], *, tune: Tune = False) -> Compiled:
     """Run `fn`, a function of operator calls, as a graph with its convolutions fused.
 
     It is traced once per input signature. Arrays that it closes over are copied once, so pass
     arrays that change as arguments.
+
+    With `tune=True`, the first call of each signature times every step's candidates and keeps the
+    fastest that is accurate. With a path, the choices are also read from that file and saved there.
     """
     return Compiled(fn, tune)

@@ -1,6 +1,6 @@
 """Running a scheduled graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -26,6 +26,9 @@ from opswitch.storage.tensors import Tensor, may_overlap
 
 # Frames kept for later calls. More threads than this make their own and drop them.
 _IDLE_FRAMES = 8
+
+Step = Callable[[], object]
+Visitor = Callable[[int, list[Tensor], Mapping[str, Any], Step], None]
 
 
 class Program:
@@ -64,6 +67,12 @@ class Program:
             map_buffers(result, np.copy) if slot in self._copied else result
             for slot, result in zip(self.schedule.graph.outputs, results, strict=True)
         ]
+
+    def walk(self, arguments: Sequence[Any], visit: Visitor) -> None:
+        """Call `visit(position, inputs, runtime, run)` for each step. It must call `run` once."""
+        if not self._idle:
+            self._idle.append(_Frame(self))
+        self._idle[0].walk(self, arguments, visit)
 
 
 def _require_in_place(given: Any, validated: Tensor, position: int) -> None:
@@ -125,6 +134,14 @@ class _Frame:
         while len(values) > len(self.fixed):
             values.popitem()
         return results
+
+    def walk(self, program: Program, arguments: Sequence[Any], visit: Visitor) -> None:
+        schedule, values = program.schedule, self.values
+        values.update((slot, arguments[at]) for at, slot in schedule.graph.inputs.items())
+        for position, (step, bound) in enumerate(zip(schedule.steps, self.bound, strict=True)):
+            inputs = [values[slot] for slot in step.node.inputs]
+            run = bound or partial(self._run_step, program, position, arguments, trusted=True)
+            visit(position, inputs, _runtime_attributes(step.node, arguments), run)
 
     def _run_quickly(self, program: Program, arguments: Sequence[Any]) -> int:
         """Run steps until one meets values that it must hand on, and return how many ran."""

@@ -55,3 +55,8 @@ def derived(array: Array, key: Hashable, make: Callable[[Array], T]) -> T:
         # Replaced whole, so that threads need no lock.
         store.forms = dict([*store.forms.items(), (key, form)][-MAX_FORMS:])
     return form
+
+
+def forget_derived(array: object) -> None:
+    if type(store := getattr(array, "base", None)) is ConstantStore:
+        store.forms = {}

@@ -1,10 +1,19 @@
 """Convolution and Deconvolution. Images are channels-last, so a result feeds the next as it is."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
+from attrs import evolve
+
+from opswitch.kernels.onednn import winograd
 from opswitch.kernels.onednn.declarations import Arg, C
-from opswitch.kernels.onednn.kernel import launch, onednn_kernel, require_size
+from opswitch.kernels.onednn.kernel import (
+    launch,
+    onednn_kernel,
+    other_implementations,
+    require_size,
+)
 from opswitch.kernels.onednn.memory import MemoryDesc, any_layout, strided
 from opswitch.kernels.onednn.operands import Operand, packed, read, written
 from opswitch.kernels.onednn.primitive import Descriptor, PostOp
@@ -71,7 +80,8 @@ def prepare_convolution(
     channels = weight.shape[1] * groups if transposed else weight.shape[0]
     result = (data.shape[0], channels, *(window.image if transposed else window.positions))
     require_size(result)
-    descriptor = Descriptor(
+    describe = partial(
+        Descriptor,
         "deconvolution_forward" if transposed else "convolution_forward",
         C.forward_inference,
         C.deconvolution_direct if transposed else C.convolution_direct,
@@ -82,18 +92,27 @@ def prepare_convolution(
         *geometry(window),
         post_ops=post_ops,
     )
-    operands = {
-        Arg.SRC: read(0, data, order),
-        Arg.WEIGHTS: packed(
-            1, weight, weights.plain, weights.order, descriptor.memory(Arg.WEIGHTS)
-        ),
-        Arg.DST: written(order),
-        **(extra or {}),
-    }
-    if bias:
-        operands[Arg.BIAS] = read(2, bias)
-    # Some implementations multiply the padding's zeros by the weights, and 0 * inf is NaN.
-    return launch(descriptor, operands, order, (1,) if any(window.pad) or transposed else ())
+
+    def prepare(descriptor: Descriptor) -> Prepared:
+        layout = descriptor.memory(Arg.WEIGHTS)
+        operands = {
+            Arg.SRC: read(0, data, order),
+            Arg.WEIGHTS: packed(1, weight, weights.plain, weights.order, layout),
+            Arg.DST: written(order),
+            **(extra or {}),
+        }
+        if bias:
+            operands[Arg.BIAS] = read(2, bias)
+        # Some implementations multiply the padding's zeros by the weights, and 0 * inf is NaN.
+        return launch(descriptor, operands, order, (1,) if any(window.pad) or transposed else ())
+
+    def candidates() -> dict[str, Callable[[], Prepared]]:
+        found = other_implementations(describe, prepare)
+        if not transposed and winograd.applies(weight, window, groups, post_ops):
+            found["winograd"] = partial(winograd.prepare, data, weight, bias, post_ops)
+        return found
+
+    return evolve(prepare(describe()), candidates=candidates)
 
 
 @onednn_kernel(convolution)

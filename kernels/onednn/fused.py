@@ -11,7 +11,7 @@ from opswitch.kernels.onednn.activations import activation_chain
 from opswitch.kernels.onednn.convolution import prepare_convolution
 from opswitch.kernels.onednn.declarations import Arg, C
 from opswitch.kernels.onednn.inner_product import prepare_inner_product
-from opswitch.kernels.onednn.kernel import onednn_kernel
+from opswitch.kernels.onednn.kernel import adapted, onednn_kernel
 from opswitch.kernels.onednn.memory import strided
 from opswitch.kernels.onednn.operands import Operand, read
 from opswitch.kernels.onednn.primitive import PostOp, post_op_role
@@ -67,7 +67,7 @@ def _guarded(prepared: Prepared, steps: Epilogue, input_count: int) -> Prepared:
     # From moderate inputs no NaN or infinity can reach an activation that would mishandle it.
     if steps.exact_specials:
         return prepared
-    return attrs.evolve(prepared, needs_moderate=tuple(range(input_count)))
+    return adapted(prepared, partial(attrs.evolve, needs_moderate=tuple(range(input_count))))
 
 
 @onednn_kernel(fused_convolution)
@@ -84,7 +84,7 @@ def _convolution(
     prepared = prepare_convolution(
         data, weight, bias, window, given["num_group"], False, steps.post_ops, steps.operands
     )
-    return _guarded(_adding_in_place(prepared) if addend else prepared, steps, 5)
+    return _guarded(adapted(prepared, _adding_in_place) if addend else prepared, steps, 5)
 
 
 @onednn_kernel(fused_fully_connected)

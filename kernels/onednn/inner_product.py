@@ -2,10 +2,18 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
+from attrs import evolve
+
 from opswitch.kernels.onednn.declarations import Arg, C
-from opswitch.kernels.onednn.kernel import launch, onednn_kernel, require_size
+from opswitch.kernels.onednn.kernel import (
+    launch,
+    onednn_kernel,
+    other_implementations,
+    require_size,
+)
 from opswitch.kernels.onednn.memory import any_layout, strided
 from opswitch.kernels.onednn.operands import Operand, packed, read, written
 from opswitch.kernels.onednn.primitive import Descriptor, PostOp
@@ -27,7 +35,8 @@ def prepare_inner_product(
     rows, hidden = math.prod(leading), weight.shape[0]
     require_size((rows, hidden))
     plain, order = strided(weight.shape, weight.order), row_major(len(leading) + 1)
-    descriptor = Descriptor(
+    describe = partial(
+        Descriptor,
         "inner_product_forward",
         C.forward_inference,
         strided((rows, features)),
@@ -37,15 +46,19 @@ def prepare_inner_product(
         strided((rows, hidden)),
         post_ops=post_ops,
     )
-    operands = {
-        Arg.SRC: read(0, data),
-        Arg.WEIGHTS: packed(1, weight, plain, weight.order, descriptor.memory(Arg.WEIGHTS)),
-        Arg.DST: written(order),
-        **(extra or {}),
-    }
-    if bias:
-        operands[Arg.BIAS] = read(2, bias)
-    return launch(descriptor, operands, order)
+
+    def prepare(descriptor: Descriptor) -> Prepared:
+        operands = {
+            Arg.SRC: read(0, data),
+            Arg.WEIGHTS: packed(1, weight, plain, weight.order, descriptor.memory(Arg.WEIGHTS)),
+            Arg.DST: written(order),
+            **(extra or {}),
+        }
+        if bias:
+            operands[Arg.BIAS] = read(2, bias)
+        return launch(descriptor, operands, order)
+
+    return evolve(prepare(describe()), candidates=partial(other_implementations, describe, prepare))
 
 
 @onednn_kernel(fully_connected)

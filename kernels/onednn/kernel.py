@@ -110,6 +110,36 @@ def _per_thread_count(prepare: Callable[[], Prepared]) -> Prepared:
     return attrs.evolve(first, run=run, bind=bind, candidates=candidates, nbytes=nbytes)
 
 
+def adapted(prepared: Prepared, adapt: Callable[[Prepared], Prepared]) -> Prepared:
+    """`adapt(prepared)`, whose candidates for tuning are adapted in the same way."""
+
+    def candidates() -> dict[str, Callable[[], Prepared]]:
+        offered = prepared.candidates() if prepared.candidates else {}
+        return {name: partial(lambda make: adapt(make()), make) for name, make in offered.items()}
+
+    return attrs.evolve(adapt(prepared), candidates=candidates)
+
+
+def other_implementations(
+    describe: Callable[[], Descriptor], prepare: Callable[[Descriptor], Prepared]
+) -> dict[str, Callable[[], Prepared]]:
+    """Candidates for tuning: what oneDNN lists after its first choice, but for the slow `ref`."""
+
+    # By name, since oneDNN's cache makes the position of an implementation in the list vary.
+    def named(name: str) -> Prepared:
+        descriptor = describe()
+        while descriptor.implementation != name:
+            if not descriptor.advance():
+                raise Unsupported(f"oneDNN does not offer {name} for this call")
+        return prepare(descriptor)
+
+    listing = describe()
+    first, names = listing.implementation, []
+    while listing.advance():
+        names.append(listing.implementation)
+    return {name: partial(named, name) for name in names if "ref" not in name and name != first}
+
+
 def launch(
     descriptor: Descriptor,
     operands: Mapping[Any, Operand],

@@ -12,12 +12,11 @@ from opswitch.storage import layout
 from opswitch.storage.layout import Order, Shape
 
 _DATA_TYPES = {"f": C.f32, "i": C.s32, "b": C.s8, "B": C.u8}
-_MAX_DIMS = 12
 
 
 def dims(values: Sequence[int]) -> Any:
     """A `dnnl_dims_t`, which always has room for 12."""
-    return ffi.new(f"dnnl_dim_t[{_MAX_DIMS}]", list(values))
+    return ffi.new("int64_t[12]", list(values))
 
 
 class MemoryDesc:

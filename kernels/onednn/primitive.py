@@ -8,7 +8,7 @@ from opswitch.kernels.onednn.declarations import Arg, C
 from opswitch.kernels.onednn.library import check, create, ffi, onednn
 from opswitch.kernels.onednn.memory import MemoryDesc, dims
 from opswitch.storage.errors import NativeError
-from opswitch.storage.layout import Array, aligned_bytes
+from opswitch.storage.layout import Array, aligned_bytes, large_block
 
 # A thread keeps its scratchpad between calls up to this size.
 _KEPT_SCRATCH_BYTES = 64 << 20
@@ -93,20 +93,23 @@ class Descriptor:
         return MemoryDesc(create("memory_desc", "memory_desc_clone", found))
 
 
-class _Scratch(threading.local):
-    size = 0
-    pointer: Any = None
+class Scratch(threading.local):
+    """Working memory for the length of one call, of which each thread has its own."""
 
-    def at_least(self, size: int) -> Any:
-        if size <= self.size:
-            return self.pointer
-        pointer = ffi.from_buffer(aligned_bytes(size))
+    def __init__(self) -> None:
+        self._kept = aligned_bytes(0)
+
+    def array(self, size: int) -> Array:
+        """At least `size` bytes."""
+        if size <= len(self._kept):
+            return self._kept
+        memory = large_block(size)
         if size <= _KEPT_SCRATCH_BYTES:
-            self.size, self.pointer = size, pointer
-        return pointer
+            self._kept = memory
+        return memory
 
 
-_scratch = _Scratch()
+_scratchpad = Scratch()
 
 
 class _Frame:
@@ -170,7 +173,7 @@ class Primitive:
     def _execute(self, frame: _Frame) -> None:
         lib, memories = self._lib, frame.memories
         if self._scratch_bytes:
-            scratch = _scratch.at_least(self._scratch_bytes)
+            scratch = ffi.from_buffer(_scratchpad.array(self._scratch_bytes))
             lib.dnnl_memory_set_data_handle(memories[-1], scratch)
         # A CPU stream has finished when this returns, on each runtime that the loader accepts.
         status = lib.dnnl_primitive_execute(

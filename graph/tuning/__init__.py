@@ -1,0 +1,1 @@
+"""Timing each step's candidates on this machine, and keeping the choices."""

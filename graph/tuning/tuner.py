@@ -1,0 +1,69 @@
+"""The choices of one compiled function: timed once, then reused and perhaps saved."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from opswitch.dispatch import hooks
+from opswitch.dispatch.plan import Plan
+from opswitch.graph.ir import Graph, Node
+from opswitch.graph.schedule import Schedule, schedule, zeros_like_spec
+from opswitch.graph.tuning import store
+from opswitch.graph.tuning.candidates import DEFAULT, candidates, made, signature
+from opswitch.graph.tuning.race import fastest
+from opswitch.storage.casts import cast, map_buffers
+from opswitch.storage.errors import InvalidOption
+from opswitch.storage.kinds import DENSE, Device
+from opswitch.storage.row_sparse import RowSparse
+from opswitch.storage.spec import Spec
+
+Tune: TypeAlias = bool | str | os.PathLike[str]
+
+
+class Tuner:
+    """Holds one function's choices, by step signature."""
+
+    def __init__(self, tune: Tune) -> None:
+        if not isinstance(tune, bool | str | os.PathLike):
+            raise InvalidOption(f"tune must be True, False or the path of a file, got {tune!r}")
+        self._path = None if isinstance(tune, bool) else store.checked_path(tune)
+        self._machine: dict[str, Any] | None = None
+        self._choices: dict[str, str] = {}
+        self._saves = False
+
+    def schedule(self, graph: Graph, specs: Mapping[int, Spec], leaves: Sequence[Any]) -> Schedule:
+        if self._machine != (here := store.machine()):
+            stored = store.load(self._path) if self._path else None
+            self._machine, self._choices, self._saves = here, stored or {}, stored is not None
+        plain = schedule(graph, specs)
+        unknown = {signature(step.plan) for step in plain.steps} - self._choices.keys()
+        if unknown and all(spec.device is Device.CPU for spec in specs.values()):
+            with hooks.unwatched(), np.errstate(all="ignore"):
+                self._choices |= fastest(plain, specs, _stand_ins(plain, leaves), unknown)
+            if self._path and self._saves:
+                store.save(self._path, self._choices)
+        return schedule(graph, specs, self._chosen)
+
+    def _chosen(self, node: Node, plan: Plan) -> Plan:
+        choice = self._choices.get(signature(plan), DEFAULT)
+        return (choice != DEFAULT and made(candidates(plan).get(choice))) or plan
+
+
+def _stand_ins(plain: Schedule, leaves: Sequence[Any]) -> list[Any]:
+    """Copies of the arguments. Blank arrays, on which any kernel agrees, turn to noise."""
+    copies, rng = list(leaves), np.random.default_rng(0)
+    for position, slot in plain.graph.inputs.items():
+        given, spec = leaves[position], plain.specs[slot]
+        if spec.stype is not DENSE:
+            if isinstance(given, Spec):
+                nothing = np.zeros((0, *spec.shape[1:]), spec.dtype)
+                given = cast(RowSparse(nothing, [], spec.shape), spec.stype)
+            copies[position] = map_buffers(given, np.copy)
+        elif not spec.constant or isinstance(given, Spec):
+            copies[position] = copy = zeros_like_spec(spec)
+            copy[...] = 0 if isinstance(given, Spec) else given
+            if spec.dtype.kind == "f" and spec.size and copy.min() == copy.max():
+                copy[...] = rng.random(spec.shape)
+    return copies
