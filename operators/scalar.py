@@ -84,6 +84,14 @@ def _scalar(
     return op
 
 
+def _mul_gradient(dy: Tensor, y: Tensor, data: Tensor, scalar: float) -> Tensor:
+    return mul_scalar(dy, scalar=scalar)
+
+
+def _div_gradient(dy: Tensor, y: Tensor, data: Tensor, scalar: float) -> Tensor:
+    return div_scalar(dy, scalar=scalar)
+
+
 def _rdiv_gradient(dy: Tensor, y: Tensor, data: Tensor, scalar: float) -> Tensor:
     return negative(elemwise_div(elemwise_mul(dy, y), data))
 
@@ -97,12 +105,8 @@ rminus_scalar = _scalar(
     lambda dy, *_: negative(dy),
     shifts=True,
 )
-mul_scalar: Operator[..., Tensor] = _scalar(
-    "mul_scalar", "data * scalar", np.multiply, lambda dy, y, x, s: mul_scalar(dy, scalar=s)
-)
-div_scalar: Operator[..., Tensor] = _scalar(
-    "div_scalar", "data / scalar", np.divide, lambda dy, y, x, s: div_scalar(dy, scalar=s)
-)
+mul_scalar = _scalar("mul_scalar", "data * scalar", np.multiply, _mul_gradient)
+div_scalar = _scalar("div_scalar", "data / scalar", np.divide, _div_gradient)
 rdiv_scalar = _scalar("rdiv_scalar", "scalar / data", lambda x, s: np.divide(s, x), _rdiv_gradient)
 maximum_scalar = _scalar(
     "maximum_scalar",

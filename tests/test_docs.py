@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from docs import make_operators
+
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^ *```python\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -53,3 +55,9 @@ def test_a_failing_test_in_a_later_block_fails_the_page_at_its_line(tmp_path):
     )
     done = run_examples(page, tmp_path)
     assert done.returncode == 1 and "page.py:7" in done.stdout
+
+
+@pytest.mark.onednn
+def test_the_table_of_operators_is_current():
+    written = make_operators.PAGE.read_text(encoding="utf-8")
+    assert written == make_operators.render(), "run `python -m docs.make_operators`"
