@@ -82,6 +82,9 @@ def _report(words: Sequence[str]) -> Report:
     chosen = parser.parse_args(words)
     if chosen.verb not in VERBS:
         parser.error(f"there is no verb {chosen.verb!r}.{nearest(chosen.verb, VERBS)}")
+    if chosen.verb != "doctor":
+        # Every built-in operator and kernel, whichever modules the verb itself imports.
+        import_module("opswitch._public")
     verb = import_module(f"{__name__}.{chosen.verb}")
     parser = _Parser(f"opswitch {chosen.verb}", verb.__doc__)
     verb.add_arguments(parser)

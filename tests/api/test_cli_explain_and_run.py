@@ -6,7 +6,7 @@ import pytest
 
 import opswitch as osw
 from opswitch import Spec
-from tests.support import assert_close
+from tests.support import assert_close, run_python
 
 GRAPHS = Path(__file__).parents[1] / "conformance" / "data" / "graphs"
 
@@ -75,6 +75,16 @@ def test_explain_prints_a_checkpoints_plan(command, image):
     assert (
         command("explain", *checkpoint("conv_bn"), f"data={shape}", "--json")[1] == plan.to_dict()
     )
+
+
+def test_a_fresh_process_has_the_kernels_that_a_program_has(command, image):
+    shape = "x".join(map(str, np.load(image).shape))
+    for words in (
+        ["explain", *map(str, checkpoint("conv")), shape],
+        ["explain", "sqrt", "3x3:csr"],
+    ):
+        fresh = run_python(f"from opswitch.cli import main; main({words})")
+        assert fresh.stdout == command(*words)[1]
 
 
 def test_run_saves_or_prints_the_result(command, image, tmp_path):
