@@ -1,3 +1,273 @@
-"""Operators on 8-bit integers, which quantization makes."""
+"""Operators on 8-bit integers, which quantization makes.
 
+A `scale` or `factor` is float32, with one value per channel. An 8-bit result is rounded to the
+nearest integer, ties to even, and saturates at the ends of its dtype.
+"""
+
+import math
+from typing import Any, Literal
+
+import numpy as np
+
+from opswitch.dispatch.operator import definition_of, operator
+from opswitch.operators import checks
+from opswitch.operators.checks import Positive
+from opswitch.operators.convolution import convolution, convolution_shape
+from opswitch.operators.fully_connected import fully_connected, fully_connected_shape
+from opswitch.operators.fused import Act, activated, check_activation
+from opswitch.operators.pooling import Convention, pooling, pooling_shape
+from opswitch.operators.windows import Margins, Steps
+from opswitch.registry import backends
+from opswitch.registry.rules import onednn_rule
+from opswitch.registry.samples import Sample
+from opswitch.storage.errors import InvalidType, InvalidValue
+from opswitch.storage.layout import Array
+from opswitch.storage.spec import Spec
+from opswitch.storage.tensors import Tensor
+
+# Only quantized graphs call these, so `ops` does not list them.
 __all__: list[str] = []
+
+Bytes = Literal["uint8", "int8"]
+Result = Literal["uint8", "int8", "float32"]
+
+#: Without VNNI two products are added in 16 bits, which weights up to this size cannot overflow.
+NARROW_WEIGHT = 63
+#: The most products that a 32-bit sum is sure to hold.
+MAX_PRODUCTS = 2**31 // (255 * 128)
+
+_BYTES = ("uint8", "int8")
+
+
+class NotFinite(InvalidValue):
+    """NaN or an infinity would have to be stored in 8 bits."""
+
+
+def largest_weight() -> int:
+    """The largest weight that this machine's int8 kernels multiply exactly."""
+    library = backends.probe("onednn")
+    lacks_vnni = isinstance(library, backends.Library) and "VNNI" not in library.code_path
+    return NARROW_WEIGHT if lacks_vnni else 127
+
+
+@operator(name="_int8_quantize")
+def int8_quantize(data: Tensor, factor: Tensor, *, dtype: Bytes) -> Tensor:
+    """`data * factor` in 8 bits. One factor alone serves every channel."""
+    return _stored(data, _along_channels(factor, data.ndim), dtype)
+
+
+@operator(name="_int8_Convolution")
+def int8_convolution(
+    data: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    factor: Tensor | None = None,
+    slopes: Tensor | None = None,
+    addend: Tensor | None = None,
+    *,
+    stride: Steps = (),
+    dilate: Steps = (),
+    pad: Margins = (),
+    num_group: Positive = 1,
+    act: Act | None = None,
+    alpha: float = 0.0,
+    beta: float = 0.0,
+    dtype: Result = "float32",
+) -> Tensor:
+    """`act(Convolution(data, weight) * scale + bias + addend) * factor`, stored as `dtype`.
+
+    The products are summed exactly, and the rest is float32. `act` is as in `_fused_Convolution`.
+    """
+    sums = definition_of(convolution).body(
+        *_exact(data, weight), stride=stride, dilate=dilate, pad=pad, num_group=num_group
+    )
+    result = sums * _along_channels(scale, data.ndim) + _along_channels(bias, data.ndim)
+    result = (result if addend is None else result + addend).astype(np.float32)
+    factor = None if factor is None else _along_channels(factor, data.ndim)
+    return _stored(activated(result, slopes, act, alpha, beta), factor, dtype)
+
+
+@operator(name="_int8_FullyConnected")
+def int8_fully_connected(
+    data: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    factor: Tensor | None = None,
+    slopes: Tensor | None = None,
+    *,
+    flatten: bool = True,
+    act: Act | None = None,
+    alpha: float = 0.0,
+    beta: float = 0.0,
+    dtype: Result = "float32",
+) -> Tensor:
+    """`act(FullyConnected(data, weight) * scale + bias) * factor`, as in `_int8_Convolution`."""
+    sums = definition_of(fully_connected).body(*_exact(data, weight), flatten=flatten)
+    result = (sums * scale + bias).astype(np.float32)
+    return _stored(activated(result, slopes, act, alpha, beta), factor, dtype)
+
+
+@operator(name="_int8_Pooling")
+def int8_pooling(
+    data: Tensor,
+    factor: Tensor | None = None,
+    *,
+    kernel: Margins = (),
+    pool_type: Literal["max", "avg"] = "max",
+    global_pool: bool = False,
+    pooling_convention: Convention = "valid",
+    stride: Steps = (),
+    pad: Margins = (),
+    count_include_pad: bool | None = True,
+) -> Tensor:
+    """`Pooling(data) * factor`, in the dtype of `data`."""
+    result = definition_of(pooling).body(
+        data, kernel=kernel, pool_type=pool_type, global_pool=global_pool, stride=stride, pad=pad,
+        pooling_convention=pooling_convention, count_include_pad=count_include_pad,
+    )  # fmt: skip
+    factor = None if factor is None else _along_channels(factor, data.ndim)
+    return _stored(result.astype(np.float32), factor, data.dtype.name)
+
+
+@operator(name="_int8_statistics")
+def int8_statistics(data: Tensor) -> Tensor:
+    """The minimum, maximum and mean of each channel, as the three rows of a float64 array."""
+    rows = data.reshape(-1, 1) if data.ndim < 2 else data
+    others = (0, *range(2, rows.ndim))
+    return np.stack([rows.min(others), rows.max(others), rows.mean(others, np.float64)])
+
+
+def _along_channels(values: Array, ndim: int) -> Array:
+    return values.reshape(len(values), *[1] * (ndim - 2))
+
+
+def _exact(data: Array, weight: Array) -> tuple[Array, Array]:
+    """As floats, which BLAS multiplies, wide enough to hold every sum of products."""
+    dtype = np.float32 if math.prod(weight.shape[1:]) * 255 * 128 < 2**24 else np.float64
+    return data.astype(dtype), weight.astype(dtype)
+
+
+def _stored(values: Array, factor: Array | None, dtype: str) -> Array:
+    with np.errstate(over="ignore"):
+        scaled = values if factor is None else values * factor
+    if dtype == "float32":
+        return scaled
+    if not np.isfinite(values).all() or np.isnan(scaled).any():
+        raise NotFinite(f"{dtype} cannot hold NaN or an infinity; the values must be finite")
+    limits = np.iinfo(dtype)
+    stored: Array = np.rint(np.clip(scaled, limits.min, limits.max)).astype(dtype)
+    return stored
+
+
+def _check_dtype(allowed: tuple[str, ...], **inputs: Spec | None) -> None:
+    for name, spec in inputs.items():
+        if spec is not None and spec.dtype.name not in allowed:
+            raise InvalidType(f"{name!r} must have dtype {' or '.join(allowed)}, got {spec.dtype}")
+
+
+def _check_per_channel(channels: int, **inputs: Spec | None) -> None:
+    _check_dtype(("float32",), **inputs)
+    for name, spec in inputs.items():
+        checks.shape(name, spec, (channels,), "one value per channel")
+
+
+def _as_floats(data: Spec, weight: Spec) -> tuple[Spec, Spec, None]:
+    _check_dtype(_BYTES, data=data)
+    _check_dtype(("int8",), weight=weight)
+    return Spec(data.shape, np.float32), Spec(weight.shape, np.float32), None
+
+
+@int8_quantize.infer_shape
+def _quantize_shape(data: Spec, factor: Spec, *, dtype: str) -> Spec:
+    _check_dtype(("float32",), data=data)
+    checks.rank("data", data, 1)
+    shared = factor.shape == (1,) or data.ndim == 1
+    _check_per_channel(1 if shared else data.shape[1], factor=factor)
+    return Spec(data.shape, dtype)
+
+
+@int8_convolution.infer_shape
+def _convolution_shape(
+    data: Spec,
+    weight: Spec,
+    scale: Spec,
+    bias: Spec,
+    factor: Spec | None,
+    slopes: Spec | None,
+    addend: Spec | None,
+    **attrs: Any,
+) -> Spec:
+    result = convolution_shape(
+        *_as_floats(data, weight), kernel=None, num_filter=None, no_bias=None, **attrs
+    )
+    _check_per_channel(weight.shape[0], scale=scale, bias=bias, factor=factor)
+    _check_dtype((*_BYTES, "float32"), addend=addend)
+    checks.shape("addend", addend, result.shape, "like the convolution's result")
+    check_activation(result, slopes, **attrs)
+    return Spec(result.shape, attrs["dtype"])
+
+
+@int8_fully_connected.infer_shape
+def _fully_connected_shape(
+    data: Spec,
+    weight: Spec,
+    scale: Spec,
+    bias: Spec,
+    factor: Spec | None,
+    slopes: Spec | None,
+    **attrs: Any,
+) -> Spec:
+    result = fully_connected_shape(
+        *_as_floats(data, weight), num_hidden=None, no_bias=None, flatten=attrs["flatten"]
+    )
+    _check_per_channel(weight.shape[0], scale=scale, bias=bias, factor=factor)
+    check_activation(result, slopes, **attrs)
+    return Spec(result.shape, attrs["dtype"])
+
+
+@int8_pooling.infer_shape
+def _pooling_shape(data: Spec, factor: Spec | None, **attrs: Any) -> Spec:
+    _check_dtype(_BYTES, data=data)
+    result = pooling_shape(data, p_value=None, **attrs)
+    _check_per_channel(data.shape[1], factor=factor)
+    return Spec(result.shape, data.dtype)
+
+
+@int8_statistics.infer_shape
+def _statistics_shape(data: Spec) -> Spec:
+    checks.numbers(data=data)
+    if not data.size:
+        raise InvalidValue(f"'data' must have at least one element, got shape {data.shape}")
+    return Spec((3, data.shape[1] if data.ndim > 1 else 1), np.float64)
+
+
+for _op in (int8_quantize, int8_convolution, int8_fully_connected, int8_pooling):
+    _op.infer_storage(onednn_rule())
+
+
+def _ramp(dtype: str, *shape: int, span: int = 256) -> Array:
+    """Scattered whole numbers. With factors that are powers of two, no step of a sample rounds."""
+    values = np.arange(math.prod(shape)).reshape(shape) * 37 % span
+    return (values if dtype == "uint8" else values - span // 2).astype(dtype)
+
+
+_FACTORS = np.float32([0.5, 1, 2, 0.25])
+_IMAGES = _ramp("uint8", 2, 4, 5, 5)
+_LAYER = _ramp("int8", 4, 4, 3, 3, span=127), _FACTORS / 256, _FACTORS * 8
+int8_quantize.add_samples(
+    Sample(_ramp("float32", 2, 4, 3, 3), _FACTORS, dtype="int8"),
+    Sample(_ramp("float32", 3, 5), _FACTORS[:1], dtype="uint8"),
+)
+int8_convolution.add_samples(
+    Sample(_IMAGES, *_LAYER, _FACTORS, None, _IMAGES, pad=1, act="relu", dtype="uint8"),
+    Sample(_ramp("int8", 1, 4, 6, 5), *_LAYER, stride=2),
+)
+int8_fully_connected.add_samples(
+    Sample(_ramp("uint8", 3, 2, 4), _ramp("int8", 4, 8, span=127), *_LAYER[1:], dtype="int8")
+)
+int8_pooling.add_samples(
+    Sample(_IMAGES, kernel=3, stride=2, pad=1), Sample(_IMAGES, _FACTORS, kernel=2, pool_type="avg")
+)
+int8_statistics.add_samples(Sample((2, 3, 4)), Sample((5,)))

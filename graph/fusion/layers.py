@@ -19,6 +19,7 @@ from opswitch.storage.tensors import Tensor
 
 # A larger factor could overflow in the weights what the unfused BatchNorm holds.
 _MAX_FOLDED_SCALE = 1e15
+_SUMS = ("elemwise_add", "broadcast_add")
 
 
 def _not_plain_floats(call: Match) -> str | None:
@@ -29,7 +30,7 @@ def _not_plain_floats(call: Match) -> str | None:
         return f"only float32 and float64 are fused, not {call.output.dtype}"
     if call.previous and call.previous.output != call.output:
         return f"it turns {call.previous.output} into {call.output}"
-    if call.position and call.op not in ("elemwise_add", "broadcast_add"):
+    if call.position and call.op not in _SUMS:
         return "the chain feeds one of its parameters"
     return None
 
@@ -90,6 +91,9 @@ def _cannot_activate(act: Match) -> str | None:
     fused = _activation_attributes(act)
     if fused["act"] == "softsign":
         return "oneDNN has no softsign"
+    assert act.previous is not None
+    if act.quantized and fused["act"] == "clip" and act.previous.op in _SUMS:
+        return "in int8 a sum works in its addend's units, which a clip's bounds are not in"
     if np.isnan(fused.get("alpha", 0.0)):
         return "its bound is NaN"
     slopes = fused.get("slopes")

@@ -47,20 +47,20 @@ def epilogue(
     return Epilogue(post_ops + chain.post_ops, {}, chain.exact_specials)
 
 
-def _adding_in_place(prepared: Prepared) -> Prepared:
+def adding_in_place(prepared: Prepared, addend: int = ADDEND) -> Prepared:
     """The sum post-op adds to what `out` holds, so the addend goes there unless it is `out`."""
     inner_run, inner_bind = prepared.run, prepared.bind
 
     def run(*arrays: Array) -> None:
-        if arrays[-1] is not arrays[ADDEND]:
-            np.copyto(arrays[-1], arrays[ADDEND])
+        if arrays[-1] is not arrays[addend]:
+            np.copyto(arrays[-1], arrays[addend])
         inner_run(*arrays)
 
     def bind(*arrays: Array) -> Callable[[], object]:
-        in_place = arrays[-1] is arrays[ADDEND]
+        in_place = arrays[-1] is arrays[addend]
         return inner_bind(*arrays) if inner_bind and in_place else partial(run, *arrays)
 
-    return attrs.evolve(prepared, run=run, bind=bind, overwrites=ADDEND)
+    return attrs.evolve(prepared, run=run, bind=bind, overwrites=addend)
 
 
 def _guarded(prepared: Prepared, steps: Epilogue, input_count: int) -> Prepared:

@@ -1,0 +1,112 @@
+"""Running a model on the user's batches, and recording the values that could become int8."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import attrs
+import numpy as np
+
+from opswitch.graph import trees
+from opswitch.graph.compiled import Compiled, _flatten, _Trace, is_array
+from opswitch.graph.folding import Folded
+from opswitch.graph.ir import Graph, Slot
+from opswitch.graph.quantization.grids import Seen
+from opswitch.graph.quantization.lineage import lineage
+from opswitch.graph.quantization.planning import is_plain
+from opswitch.graph.tracing import GraphValue, Tracer
+from opswitch.operators.int8 import int8_statistics
+from opswitch.storage.errors import InvalidType, InvalidValue, OpswitchError
+from opswitch.storage.tensors import as_tensor, buffers
+
+_MAY_READ_INT8 = frozenset(
+    ("Convolution", "FullyConnected", "Pooling", "Concat", "Flatten", "Reshape")
+) | {"elemwise_add", "broadcast_add"}
+
+
+class Variant(Compiled):
+    """Another compilation of a model, with the same copies of its arrays, that knows its values."""
+
+    def __init__(self, model: Compiled, tune: Any) -> None:
+        super().__init__(model._fn, tune)
+        self._captures = model._captures
+        self._keys: WeakKeyDictionary[Slot, str] = WeakKeyDictionary()
+
+    def _trace(self, leaves: Sequence[Any], structure: Any) -> _Trace:
+        trace = super()._trace(leaves, structure)
+        self._keys.update(lineage(trace.graph))
+        return trace
+
+
+class Calibrator(Variant):
+    """Runs the model unfused, so that what it learns holds however the graph is fused later."""
+
+    def __init__(self, model: Compiled) -> None:
+        super().__init__(model, tune=False)
+        self.seen: dict[str, Seen] = {}
+        self.names: set[str] = set()
+
+    def observe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        given, structure = _flatten(*self._bound(args, kwargs))
+        leaves = self._validated(given, dry_run=False)
+        program = self._find(leaves, structure).program
+        graph = program.schedule.graph
+        results = dict(zip(graph.outputs, program.run(given, leaves), strict=True))
+        for node in graph.nodes:
+            if node.op.operator is int8_statistics and (slot := node.inputs[0]):
+                low, high, mean = results[node.outputs[0]]
+                key, seen = self._keys[slot], Seen(low, high, mean, slot.spec.size // len(low))
+                self.seen[key] = self.seen[key].merged(seen) if key in self.seen else seen
+
+    def _optimized(self, graph: Graph, folded: list[Folded]) -> Graph:
+        self.names.update(node.name for node in graph.nodes)
+        tracer, watched = Tracer(self._captures), set(graph.constants)
+        with tracer.recording():
+            for node in graph.nodes:
+                for slot in node.reads() if node.op.name in _MAY_READ_INT8 else ():
+                    if slot not in watched and is_plain(slot):
+                        watched.add(slot)
+                        int8_statistics(GraphValue(tracer, slot))
+                tracer.nodes.append(node)
+        reports = [node.outputs[0] for node in tracer.nodes if node.op.operator is int8_statistics]
+        return attrs.evolve(graph, nodes=tuple(tracer.nodes), outputs=tuple(reports))
+
+
+def calibrate(model: Compiled, batches: Iterable[Any]) -> Calibrator:
+    calibrator, number = Calibrator(model), None
+    for number, batch in enumerate(_iterate(batches)):
+        try:
+            with np.errstate(all="ignore"):
+                calibrator.observe(*_arguments(batch))
+        except OpswitchError as error:
+            error.args = (f"quantize: calibration batch {number}: {error}",)
+            raise
+    if number is None:
+        raise InvalidValue("quantize: 'batches' is empty; calibration needs at least one batch")
+    return calibrator
+
+
+def _iterate(batches: Iterable[Any]) -> Iterator[Any]:
+    if is_array(batches) or isinstance(batches, Mapping | str) or not np.iterable(batches):
+        raise InvalidType(
+            "quantize: 'batches' must be an iterable of batches, such as [x] for the one batch x, "
+            f"got {type(batches).__name__}"
+        )
+    return iter(batches)
+
+
+def _arguments(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    by_name = dict(batch) if isinstance(batch, Mapping) else {}
+    by_position = () if by_name else tuple(batch) if isinstance(batch, tuple | list) else (batch,)
+    leaves = trees.flatten((by_position, by_name))[0]
+    arrays = [as_tensor(leaf) for leaf in leaves if is_array(leaf)]
+    if not arrays:
+        raise InvalidType(
+            f"it must be an array, or a tuple or dict of inputs, got no array in {batch!r:.60}"
+        )
+    for array in arrays:
+        if 0 in array.shape:
+            raise InvalidValue(f"it must not be empty, got an array of shape {array.shape}")
+        if not all(np.isfinite(part).all() for part in buffers(array)):
+            raise InvalidValue("its values must be finite, got NaN or an infinity")
+    return by_position, by_name

@@ -1,0 +1,166 @@
+"""The int8 convolution and FullyConnected, each one primitive with post-ops."""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import attrs
+import numpy as np
+
+from opswitch.kernels.onednn.activations import activation_chain
+from opswitch.kernels.onednn.convolution import Filters, filters, geometry
+from opswitch.kernels.onednn.declarations import Arg, C
+from opswitch.kernels.onednn.fused import adding_in_place
+from opswitch.kernels.onednn.int8_steps import PostOps, any_dtype
+from opswitch.kernels.onednn.kernel import launch, onednn_kernel, require_size
+from opswitch.kernels.onednn.memory import MemoryDesc, any_layout, strided
+from opswitch.kernels.onednn.operands import Operand, packed, read, written
+from opswitch.kernels.onednn.primitive import Descriptor, PostOp
+from opswitch.operators.convolution import convolution_window
+from opswitch.operators.fully_connected import split_features
+from opswitch.operators.int8 import (
+    MAX_PRODUCTS,
+    NARROW_WEIGHT,
+    int8_convolution,
+    int8_fully_connected,
+    largest_weight,
+)
+from opswitch.operators.windows import Window
+from opswitch.registry.records import Prepared
+from opswitch.storage.casts import constant
+from opswitch.storage.constants import derived, is_constant
+from opswitch.storage.errors import Unsupported
+from opswitch.storage.layout import Array, Order, Shape, channels_last, row_major
+from opswitch.storage.spec import Spec
+
+_DATA, _WEIGHT, _SCALE, _BIAS, _FACTOR, _SLOPES, _ADDEND = range(7)
+
+Specs = tuple[Any, ...]
+
+
+@onednn_kernel(int8_convolution, unless=any_dtype)
+def _convolution(*specs: Any, **given: Any) -> Prepared:
+    data, weight = specs[:2]
+    window = convolution_window(data.shape, weight.shape, **given)
+    order = channels_last(data.ndim)
+    return _layer(specs, data.shape, filters(weight, given["num_group"]), window, order, order, given)
+
+
+@onednn_kernel(int8_fully_connected, unless=any_dtype)
+def _fully_connected(*specs: Any, **given: Any) -> Prepared:
+    """A matrix lies in memory as a channels-last image of one line, with a pixel for each row."""
+    data, weight = specs[:2]
+    leading, features = split_features(data.shape, given["flatten"])
+    if specs[_SLOPES] and len(leading) != 1:
+        raise Unsupported("PReLU's channels are not the hidden units")
+    image = 1, features, math.prod(leading)
+    pointwise = Spec((*weight.shape, 1), weight.dtype)
+    window = convolution_window(image, pointwise.shape, stride=1, dilate=1, pad=0)
+    weights = filters(pointwise, 1)._replace(order=row_major(2))
+    orders = row_major(data.ndim), row_major(len(leading) + 1)
+    return _layer((*specs, None), image, weights, window, *orders, given)
+
+
+def _layer(
+    specs: Specs,
+    image: Shape,
+    weights: Filters,
+    window: Window,
+    data_order: Order,
+    result_order: Order,
+    given: Mapping[str, Any],
+) -> Prepared:
+    data, weight, scale, bias, *_, addend = specs
+    if math.prod(weight.shape[1:]) > MAX_PRODUCTS:
+        raise Unsupported(f"a sum of more than {MAX_PRODUCTS} products could overflow 32 bits")
+    result, order = (image[0], weight.shape[0], *window.positions), channels_last(len(image))
+    require_size(result)
+    in_place = addend is not None and addend.dtype == given["dtype"]
+    steps = _post_ops(specs, result, in_place, given)
+    descriptor = Descriptor(
+        "convolution_forward",
+        C.forward_inference,
+        C.convolution_direct,
+        strided(image, order, data.dtype),
+        any_layout(weights.dims, weight.dtype),
+        strided(bias.shape),
+        strided(result, order, given["dtype"]),
+        *geometry(window),
+        post_ops=steps.chain,
+        # One scale for each filter, which with groups is counted along two axes.
+        scale_masks={Arg.WEIGHTS: 0b11 if len(weights.dims) > len(image) else 0b1},
+    )
+    layout = descriptor.memory(Arg.WEIGHTS)
+    packing = packed(_WEIGHT, weight, weights.plain, weights.order, layout)
+    scaling = read(_SCALE, scale)._replace(desc=strided(scale.shape))
+    narrow = largest_weight() == NARROW_WEIGHT or descriptor.implementation.endswith("avx2")
+    if narrow and _packing_halves(weight, weights, layout):
+        packing = _scaled_first(packing, 2, weight)
+        scaling = _scaled_first(scaling, 0.5, scale)
+    operands = {
+        Arg.SRC: read(_DATA, data, data_order),
+        Arg.WEIGHTS: packing,
+        Arg.ATTR_SCALES | Arg.WEIGHTS: scaling,
+        Arg.BIAS: read(_BIAS, bias),
+        Arg.DST: written(result_order),
+        **steps.operands,
+    }
+    floats = [at for at, spec in enumerate(specs) if spec and spec.dtype.kind == "f"]
+    prepared = launch(descriptor, operands, result_order, floats)
+    prepared = adding_in_place(prepared, _ADDEND) if in_place else prepared
+    return _for_narrow_weights(prepared) if narrow else prepared
+
+
+def _post_ops(specs: Specs, result: Shape, in_place: bool, given: Mapping[str, Any]) -> PostOps:
+    *_, factor, slopes, addend = specs
+    steps = PostOps(result)
+    if in_place:
+        steps.chain.append(PostOp("sum", (1.0, 0, C.data_type_undef)))
+    elif addend:
+        steps.add(_ADDEND, addend)
+    if slopes:
+        steps.prelu(_SLOPES, slopes)
+    # Saturating to uint8 is a ReLU already.
+    elif given["act"] and not (given["act"] == "relu" and given["dtype"] == "uint8" and not factor):
+        steps.chain += activation_chain(given["act"], given["alpha"], given["beta"]).post_ops
+    if factor:
+        steps.multiply(_FACTOR, factor)
+    return steps
+
+
+def _packing_halves(weight: Spec, weights: Filters, layout: MemoryDesc) -> bool:
+    """For signed inputs, some implementations halve the weights and so lose their last bit."""
+    twos = np.full(weight.shape, 2, np.int8)
+    pack = packed(0, Spec(twos.shape, twos.dtype), weights.plain, weights.order, layout).convert
+    return bool(pack(twos).flat[0] == 1)
+
+
+def _scaled_first(operand: Operand, factor: float, spec: Spec) -> Operand:
+    def scaled(array: Array) -> Array:
+        result: Array = constant(array * factor)
+        return result
+
+    return operand._replace(
+        convert=lambda array: operand.convert(derived(array, ("times", factor), scaled)),
+        lasting=spec.constant,
+    )
+
+
+def _is_narrow(weight: Array) -> bool:
+    return derived(weight, "narrow", lambda w: max(-int(w.min()), int(w.max())) <= NARROW_WEIGHT)
+
+
+def _for_narrow_weights(prepared: Prepared) -> Prepared:
+    inner_run, inner_bind = prepared.run, prepared.bind
+
+    def run(*arrays: Array) -> None:
+        if not _is_narrow(arrays[_WEIGHT]):
+            raise Unsupported(f"without VNNI, weights past {NARROW_WEIGHT} can saturate a sum")
+        inner_run(*arrays)
+
+    def bind(*arrays: Array) -> Callable[[], object]:
+        settled = is_constant(arrays[_WEIGHT]) and _is_narrow(arrays[_WEIGHT])
+        return inner_bind(*arrays) if inner_bind and settled else partial(run, *arrays)
+
+    return attrs.evolve(prepared, run=run, bind=bind)

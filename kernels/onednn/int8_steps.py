@@ -1,0 +1,91 @@
+"""The int8 steps around the layers: quantizing and pooling."""
+
+from typing import Any
+
+from opswitch.kernels.onednn.convolution import geometry
+from opswitch.kernels.onednn.declarations import Arg, C
+from opswitch.kernels.onednn.kernel import launch, onednn_kernel
+from opswitch.kernels.onednn.memory import MemoryDesc, strided
+from opswitch.kernels.onednn.operands import Operand, read, written
+from opswitch.kernels.onednn.primitive import Descriptor, PostOp, post_op_role
+from opswitch.operators.int8 import int8_pooling, int8_quantize
+from opswitch.operators.pooling import pooling_window
+from opswitch.registry.records import Prepared
+from opswitch.storage.errors import Unsupported
+from opswitch.storage.layout import Shape, channels_last, row_major
+from opswitch.storage.spec import Spec
+
+_PER_CHANNEL = 1 << 1
+
+
+def any_dtype(*_: Spec | None, **__: Any) -> None:
+    """The shape rules have checked the dtypes already."""
+
+
+class PostOps:
+    """Post-ops on a channels-last `result`, with the arrays that they read."""
+
+    def __init__(self, result: Shape) -> None:
+        self.chain: list[PostOp] = []
+        self.operands: dict[int, Operand] = {}
+        self._per_channel = strided((1, result[1], *[1] * (len(result) - 2)))
+
+    def add(self, source: int, spec: Spec) -> None:
+        order = channels_last(spec.ndim)
+        desc = strided(spec.shape, order, spec.dtype)
+        self._append(PostOp("binary", (C.binary_add, desc)), read(source, spec, order), desc)
+
+    def multiply(self, source: int, spec: Spec) -> None:
+        desc = self._per_channel
+        self._append(PostOp("binary", (C.binary_mul, desc)), read(source, spec), desc)
+
+    def prelu(self, source: int, spec: Spec) -> None:
+        step = PostOp("prelu", (_PER_CHANNEL,))
+        self._append(step, read(source, spec), self._per_channel, Arg.WEIGHTS)
+
+    def _append(
+        self, step: PostOp, operand: Operand, desc: MemoryDesc, role: Arg = Arg.SRC_1
+    ) -> None:
+        self.operands[post_op_role(len(self.chain), role)] = operand._replace(desc=desc)
+        self.chain.append(step)
+
+
+@onednn_kernel(int8_quantize, unless=any_dtype)
+def _quantize(data: Spec, factor: Spec, *, dtype: str) -> Prepared:
+    if data.ndim > 5:
+        raise Unsupported("takes up to 5 dimensions")
+    # Only what a convolution reads has a factor for each channel.
+    order = channels_last(data.ndim) if factor.size > 1 else row_major(data.ndim)
+    source, target = strided(data.shape, data.order), strided(data.shape, order, dtype)
+    mask = _PER_CHANNEL if factor.size > 1 else 0
+    operands = {
+        Arg.SRC: read(0, data, data.order)._replace(desc=source),
+        Arg.ATTR_SCALES | Arg.SRC: read(1, factor)._replace(desc=strided(factor.shape)),
+        Arg.DST: written(order)._replace(desc=target),
+    }
+    descriptor = Descriptor("reorder", source, target, scale_masks={Arg.SRC: mask})
+    return launch(descriptor, operands, order, needs_moderate=(0, 1))
+
+
+@onednn_kernel(int8_pooling, unless=any_dtype)
+def _pooling(
+    data: Spec, factor: Spec | None, *, pool_type: str, count_include_pad: bool | None, **attrs: Any
+) -> Prepared:
+    window, order = pooling_window(data.shape, **attrs), channels_last(data.ndim)
+    result = (*data.shape[:2], *window.positions)
+    stride, dilate, before, after = geometry(window)
+    algorithm = C.pooling_max if pool_type == "max" else C.pooling_avg_exclude_padding
+    if pool_type == "avg" and count_include_pad is not False and any(before):
+        if any(reach > margin for reach, margin in zip(after, before, strict=True)):
+            raise Unsupported("it would count the part of a window that hangs over the padding")
+        algorithm = C.pooling_avg_include_padding
+    steps = PostOps(result)
+    if factor:
+        steps.multiply(1, factor)
+    descriptor = Descriptor(
+        "pooling_forward", C.forward_inference, algorithm, strided(data.shape, order, data.dtype),
+        strided(result, order, data.dtype), stride, window.kernel, dilate, before, after,
+        post_ops=steps.chain,
+    )  # fmt: skip
+    operands = {Arg.SRC: read(0, data, order), Arg.DST: written(order), **steps.operands}
+    return launch(descriptor, operands, order, needs_moderate=(1,))
