@@ -6,10 +6,13 @@ import numpy as np
 
 from opswitch.storage.layout import Array
 
-# A channel's range lies between its own peak (power 1) and the peak of all channels (power 0).
-# Its own is finest, but the fewer values it was seen to take, the likelier new data exceeds it.
-_POWER = 0.75
-_HALF_TRUSTED_COUNT = 1000
+# A channel's own peak gives it the finest grid, but the fewer values it was seen to take, the
+# likelier new data exceeds it. At this count its range is midway to the peak of all channels.
+_HALF_TRUSTED_SAMPLES = 20_000
+# Where a few channels fire far above the rest, as those that detect whole objects do, calibration
+# has seen only some of what can fire. The range then widens by this power of their lead.
+_HEADROOM_POWER = 0.3
+_MOST_HEADROOM = 2
 # A channel that stayed quiet during calibration still gets this share of the widest range.
 _LEAST_SHARE = 1 / 32
 # Outside these, steps and their reciprocals leave float32's range.
@@ -63,6 +66,8 @@ class Seen(NamedTuple):
         """A grid that clips nothing that was seen, unsigned if nothing negative was."""
         dtype = dtype or ("int8" if self.low.min() < 0 else "uint8")
         widest = self.peaks.max()
-        power = _POWER * self.samples / (self.samples + _HALF_TRUSTED_COUNT)
-        ranges = widest * np.maximum(self.peaks / widest, _LEAST_SHARE) ** power
+        shares = np.maximum(self.peaks / widest, _LEAST_SHARE)
+        trust = self.samples / (self.samples + _HALF_TRUSTED_SAMPLES)
+        headroom = min(np.median(shares) ** (_HEADROOM_POWER * (trust - 1)), _MOST_HEADROOM)
+        ranges = widest * headroom * shares**trust
         return Grid(ranges / np.iinfo(dtype).max, dtype)
