@@ -17,7 +17,9 @@ def crops(names: Iterable[str], each: int) -> list[np.ndarray]:
     rng, batches = np.random.default_rng(0), []
     for name in names:
         in_sklearn = name in ("china.jpg", "flower.jpg")
-        with Image.open(files("sklearn.datasets.images" if in_sklearn else "skimage.data") / name) as photograph:
+        with Image.open(
+            files("sklearn.datasets.images" if in_sklearn else "skimage.data") / name
+        ) as photograph:
             for _ in range(each):
                 side = round(min(photograph.size) * rng.uniform(0.5, 1))
                 left, top = (int(rng.integers(length - side + 1)) for length in photograph.size)

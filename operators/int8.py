@@ -253,7 +253,7 @@ def _ramp(dtype: str, *shape: int, span: int = 256) -> Array:
     return (values if dtype == "uint8" else values - span // 2).astype(dtype)
 
 
-_FACTORS = np.float32([0.5, 1, 2, 0.25])
+_FACTORS = np.array([0.5, 1, 2, 0.25], np.float32)
 _IMAGES = _ramp("uint8", 2, 4, 5, 5)
 _LAYER = _ramp("int8", 4, 4, 3, 3, span=127), _FACTORS / 256, _FACTORS * 8
 int8_quantize.add_samples(

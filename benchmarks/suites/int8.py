@@ -70,7 +70,9 @@ def run() -> Iterator[Result | Figure]:
     for name, model in models.items():
         require_agreement(f"{name} against float32", model(image), full(image), _TOLERANCE)
     models["our float32"] = full
-    times = interleave({name: partial(model, image) for name, model in models.items()}, burst=0.05, rest=0.01)
+    times = interleave(
+        {name: partial(model, image) for name, model in models.items()}, burst=0.05, rest=0.01
+    )
     for name, goal in (("our float32", 0.75), ("ONNX Runtime int8", 1.0)):
         pair = {each: times[each] for each in ("opswitch", name)}
         yield against_fastest("ResNet-50, int8, batch 1", pair, goal)

@@ -61,7 +61,9 @@ class _Lowering:
 
     def _keep(self, node: Node, why: str) -> None:
         dtype = node.outputs[0].spec.dtype if node.outputs else "as it is"
-        self.tracer.nodes.append(attrs.evolve(node, note=_joined(f"stays {dtype}: {why}", node.note)))
+        self.tracer.nodes.append(
+            attrs.evolve(node, note=_joined(f"stays {dtype}: {why}", node.note))
+        )
 
     def _amend(self, source: Node, **changes: Any) -> None:
         """Make the call just traced part of what `source` has become."""

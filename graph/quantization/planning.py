@@ -27,7 +27,9 @@ def is_plain(slot: Slot) -> bool:
 
 
 def named_inputs(node: Node) -> dict[str, Slot]:
-    return {name: slot for name, slot in zip(node.op.schema.inputs, node.inputs, strict=True) if slot}
+    return {
+        name: slot for name, slot in zip(node.op.schema.inputs, node.inputs, strict=True) if slot
+    }
 
 
 def has_channels_last(layer: Node) -> bool:

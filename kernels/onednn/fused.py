@@ -84,7 +84,7 @@ def _convolution(
     prepared = prepare_convolution(
         data, weight, bias, window, given["num_group"], False, steps.post_ops, steps.operands
     )
-    return _guarded(adapted(prepared, _adding_in_place) if addend else prepared, steps, 5)
+    return _guarded(adapted(prepared, adding_in_place) if addend else prepared, steps, 5)
 
 
 @onednn_kernel(fused_fully_connected)

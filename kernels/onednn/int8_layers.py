@@ -13,7 +13,12 @@ from opswitch.kernels.onednn.convolution import Filters, filters, geometry
 from opswitch.kernels.onednn.declarations import Arg, C
 from opswitch.kernels.onednn.fused import adding_in_place
 from opswitch.kernels.onednn.int8_steps import PostOps, any_dtype
-from opswitch.kernels.onednn.kernel import launch, onednn_kernel, require_size
+from opswitch.kernels.onednn.kernel import (
+    launch,
+    onednn_kernel,
+    other_implementations,
+    require_size,
+)
 from opswitch.kernels.onednn.memory import MemoryDesc, any_layout, strided
 from opswitch.kernels.onednn.operands import Operand, packed, read, written
 from opswitch.kernels.onednn.primitive import Descriptor, PostOp
@@ -44,7 +49,9 @@ def _convolution(*specs: Any, **given: Any) -> Prepared:
     data, weight = specs[:2]
     window = convolution_window(data.shape, weight.shape, **given)
     order = channels_last(data.ndim)
-    return _layer(specs, data.shape, filters(weight, given["num_group"]), window, order, order, given)
+    return _layer(
+        specs, data.shape, filters(weight, given["num_group"]), window, order, order, given
+    )
 
 
 @onednn_kernel(int8_fully_connected, unless=any_dtype)
@@ -78,7 +85,8 @@ def _layer(
     require_size(result)
     in_place = addend is not None and addend.dtype == given["dtype"]
     steps = _post_ops(specs, result, in_place, given)
-    descriptor = Descriptor(
+    describe = partial(
+        Descriptor,
         "convolution_forward",
         C.forward_inference,
         C.convolution_direct,
@@ -91,25 +99,30 @@ def _layer(
         # One scale for each filter, which with groups is counted along two axes.
         scale_masks={Arg.WEIGHTS: 0b11 if len(weights.dims) > len(image) else 0b1},
     )
-    layout = descriptor.memory(Arg.WEIGHTS)
-    packing = packed(_WEIGHT, weight, weights.plain, weights.order, layout)
-    scaling = read(_SCALE, scale)._replace(desc=strided(scale.shape))
-    narrow = largest_weight() == NARROW_WEIGHT or descriptor.implementation.endswith("avx2")
-    if narrow and _packing_halves(weight, weights, layout):
-        packing = _scaled_first(packing, 2, weight)
-        scaling = _scaled_first(scaling, 0.5, scale)
-    operands = {
-        Arg.SRC: read(_DATA, data, data_order),
-        Arg.WEIGHTS: packing,
-        Arg.ATTR_SCALES | Arg.WEIGHTS: scaling,
-        Arg.BIAS: read(_BIAS, bias),
-        Arg.DST: written(result_order),
-        **steps.operands,
-    }
-    floats = [at for at, spec in enumerate(specs) if spec and spec.dtype.kind == "f"]
-    prepared = launch(descriptor, operands, result_order, floats)
-    prepared = adding_in_place(prepared, _ADDEND) if in_place else prepared
-    return _for_narrow_weights(prepared) if narrow else prepared
+
+    def prepare(descriptor: Descriptor) -> Prepared:
+        layout = descriptor.memory(Arg.WEIGHTS)
+        packing = packed(_WEIGHT, weight, weights.plain, weights.order, layout)
+        scaling = read(_SCALE, scale)._replace(desc=strided(scale.shape))
+        narrow = largest_weight() == NARROW_WEIGHT or descriptor.implementation.endswith("avx2")
+        if narrow and _packing_halves(weight, weights, layout):
+            packing = _scaled_first(packing, 2, weight)
+            scaling = _scaled_first(scaling, 0.5, scale)
+        operands = {
+            Arg.SRC: read(_DATA, data, data_order),
+            Arg.WEIGHTS: packing,
+            Arg.ATTR_SCALES | Arg.WEIGHTS: scaling,
+            Arg.BIAS: read(_BIAS, bias),
+            Arg.DST: written(result_order),
+            **steps.operands,
+        }
+        floats = [at for at, spec in enumerate(specs) if spec and spec.dtype.kind == "f"]
+        prepared = launch(descriptor, operands, result_order, floats)
+        prepared = adding_in_place(prepared, _ADDEND) if in_place else prepared
+        return _for_narrow_weights(prepared) if narrow else prepared
+
+    candidates = partial(other_implementations, describe, prepare)
+    return attrs.evolve(prepare(describe()), candidates=candidates)
 
 
 def _post_ops(specs: Specs, result: Shape, in_place: bool, given: Mapping[str, Any]) -> PostOps:

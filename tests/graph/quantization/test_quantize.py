@@ -154,7 +154,10 @@ def test_bad_calibration_data_is_a_clear_error(batches, message):
 def test_an_excluded_layer_stays_float32_and_says_so(exclude):
     model = osw.quantize(network, BATCHES, exclude=exclude)
     first = model.plan(UNSEEN).steps[0]
-    assert (first.decision.op, first.note) == ("_fused_Convolution", "stays float32: it is excluded")
+    assert (first.decision.op, first.note) == (
+        "_fused_Convolution",
+        "stays float32: it is excluded",
+    )
     assert operators_of(model, UNSEEN).count("_int8_Convolution") == 1
     assert_near(model(UNSEEN), network(UNSEEN))
 
@@ -197,7 +200,9 @@ def test_values_out_of_range_saturate(on):
 def test_a_clip_is_not_fused_after_a_sum():
     def clipped(x):
         y = ops.convolution(x, STEM)
-        return ops.convolution(ops.clip(ops.convolution(y, INNER, pad=1) + y, a_min=0, a_max=2), INNER)
+        return ops.convolution(
+            ops.clip(ops.convolution(y, INNER, pad=1) + y, a_min=0, a_max=2), INNER
+        )
 
     model = osw.quantize(clipped, BATCHES)
     assert ("Convolution", "elemwise_add") in [step.ops for step in model.plan(UNSEEN).steps]
@@ -295,5 +300,13 @@ def test_checkpoints_stay_near_float32(name):
         inputs = {key: arrays[key] for key in model.input_names}
     with osw.config(fallback="ignore"):
         results = osw.quantize(model, [inputs])(**inputs), model(**inputs)
-    for actual, expected in zip(*(r if isinstance(r, tuple) else [r] for r in results), strict=True):
+    for actual, expected in zip(
+        *(r if isinstance(r, tuple) else [r] for r in results), strict=True
+    ):
         assert_near(actual, expected, 0.06)
+
+
+def test_a_tuned_model_gives_a_tuned_int8_model(small):
+    tuned = osw.quantize(osw.compile(network, tune=True), BATCHES)
+    assert operators_of(tuned, UNSEEN) == operators_of(small, UNSEEN)
+    assert_near(tuned(UNSEEN), small(UNSEEN), 0.005)

@@ -70,7 +70,9 @@ def test_an_addend_of_any_dtype_is_added_and_left_unchanged(geometry, added, dty
     shape = reference("_int8_Convolution", *inputs, **attrs).shape
     addend = 50 * normal(*shape) if added == "float32" else integers(added, shape)
     before = addend.copy()
-    assert_agrees("_int8_Convolution", *inputs, addend, act="leaky", alpha=0.3, dtype=dtype, **attrs)
+    assert_agrees(
+        "_int8_Convolution", *inputs, addend, act="leaky", alpha=0.3, dtype=dtype, **attrs
+    )
     np.testing.assert_array_equal(addend, before)
 
 
