@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from opswitch.graph.ir import Node, Slot
-from opswitch.graph.schedule import Schedule
+from opswitch.graph.schedule import Schedule, Scheduled
 from opswitch.storage.constants import derived
 from opswitch.storage.layout import Array
 from opswitch.storage.magnitude import MODERATE, magnitude
@@ -20,6 +20,8 @@ from opswitch.storage.tensors import Tensor
 
 # What a scan must find. The gap up to MODERATE is the room in which bounds may then grow.
 SCANNED = 1e7
+# Short of float32's largest by more than Winograd's transforms can magnify a sum.
+_SAFE_SUM = 1e34
 
 # From a node, finite bounds on its inputs (0 if absent) and its constant inputs, to a bound.
 Rule = Callable[[Node, Sequence[float], Sequence[Tensor]], float]
@@ -30,12 +32,17 @@ def _gain(weight: Array) -> float:
     return float(np.abs(weight).sum(tuple(range(1, weight.ndim))).max(initial=0))
 
 
-def _linear(node: Node, bounds: Sequence[float], constants: Sequence[Tensor]) -> float:
-    if type(constants[1]) is not np.ndarray:
+def _sums(node: Node, bounds: Sequence[float], constants: Sequence[Tensor]) -> float:
+    """A bound on every partial sum of a linear layer, before its activation."""
+    if type(constants[1]) is not np.ndarray or not math.isfinite(sum(bounds)):
         return math.inf
-    named = dict(zip(node.op.schema.inputs, bounds, strict=True))
-    total = derived(constants[1], "gain", _gain) * bounds[0] + bounds[2] + named.get("addend", 0)
-    return _activated(total, node.attrs.get("act"), node.attrs, named.get("slopes", 0))
+    addend = dict(zip(node.op.schema.inputs, bounds, strict=True)).get("addend", 0)
+    return derived(constants[1], "gain", _gain) * bounds[0] + bounds[2] + addend
+
+
+def _linear(node: Node, bounds: Sequence[float], constants: Sequence[Tensor]) -> float:
+    slopes = bounds[-1] if node.attrs.get("act") == "prelu" else 0
+    return _activated(_sums(node, bounds, constants), node.attrs.get("act"), node.attrs, slopes)
 
 
 def _activated(bound: float, kind: str | None, attrs: Mapping[str, Any], slopes: float) -> float:
@@ -70,6 +77,13 @@ _RULES: dict[str, Rule] = {
 }
 
 
+def _cannot_overflow(step: Scheduled, bounds: Sequence[float], arrays: Sequence[Tensor]) -> bool:
+    """oneDNN's linear layers want moderate inputs only so that their sums stay finite."""
+    node = step.node
+    is_ours = _RULES.get(node.op.name) is _linear and step.plan.decision.backend == "onednn"
+    return is_ours and node.attrs.get("act") != "gelu" and _sums(node, bounds, arrays) < _SAFE_SUM
+
+
 def plan_scans(schedule: Schedule) -> list[list[Slot]]:
     """For each step, the slots whose magnitude must be found below `SCANNED` before it runs."""
     constants = schedule.graph.constants
@@ -87,6 +101,9 @@ def plan_scans(schedule: Schedule) -> list[list[Slot]]:
     for step in schedule.steps:
         node, prepared = step.node, step.plan.prepared
         guarded = [node.inputs[at] for at in prepared.needs_moderate] if prepared else []
+        arrays = [slot and constants.get(slot) for slot in node.inputs]
+        if _cannot_overflow(step, [bound(slot) for slot in node.inputs], arrays):
+            guarded = []
         scans.append([slot for slot in dict.fromkeys(guarded) if slot and bound(slot) >= MODERATE])
         known |= dict.fromkeys(scans[-1], SCANNED)
         bounds = [bound(slot) for slot in node.inputs]
@@ -96,7 +113,6 @@ def plan_scans(schedule: Schedule) -> list[list[Slot]]:
         if node.has_effects:
             known.clear()
         elif has_rule and is_float32 and math.isfinite(sum(bounds)):
-            arrays = [slot and constants.get(slot) for slot in node.inputs]
             result = _RULES[node.op.name](node, bounds, arrays)
             known[node.outputs[0]] = result if result < 1e38 else math.inf
     return scans

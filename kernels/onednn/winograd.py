@@ -7,7 +7,7 @@ weights and keeps the error near that of the direct sum. Only tuning ever picks 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -80,14 +80,16 @@ def prepare(data: Spec, weight: Spec, bias: Spec | None, post_ops: Sequence[Post
     # Whole tiles need no matrix over the row: each goes back by itself.
     back_width, backs = (width, rows) if width % _TILE else (_TILE, rows * tiles)
     from_points = np.ascontiguousarray(_along_row(back_width, _evaluation(_TILE), 0).T)
-    grouped = (_SPAN, filters, channels, _TAPS, 1)
+    # oneDNN is slow on an image a few tiles wide, so it sees all rows end to end, as one long row
+    # in which the tiles above and below are a dilation away.
+    grouped = (_SPAN, filters, channels, 1, _TAPS)
     descriptors = (
         _row_matmul(to_points, rows, channels, False, ()),
         Descriptor(
             "convolution_forward", C.forward_inference, C.convolution_direct,
-            strided((images, _SPAN * channels, height, tiles), _ORDER), any_layout(grouped), None,
-            strided((images, _SPAN * filters, height, tiles), _ORDER),
-            (1, 1), (0, 0), (1, 0), (1, 0),
+            strided((images, _SPAN * channels, 1, height * tiles), _ORDER), any_layout(grouped),
+            None, strided((images, _SPAN * filters, 1, height * tiles), _ORDER),
+            (1, 1), (0, tiles - 1), (0, tiles), (0, tiles),
         ),
         _row_matmul(from_points, backs, filters, bias is not None, post_ops),
     )  # fmt: skip
@@ -122,8 +124,23 @@ def prepare(data: Spec, weight: Spec, bias: Spec | None, post_ops: Sequence[Post
         for primitive, arguments in stages(arrays, _points.array(total)):
             primitive(*arguments)
 
+    def bind(*arrays: Array) -> Callable[[], None]:
+        bound_to: object = None
+        calls: list[Callable[[], None]] = []
+
+        def bound() -> None:
+            nonlocal bound_to, calls
+            if (memory := _points.array(total)) is not bound_to:
+                calls = [primitive.bind(*each) for primitive, each in stages(arrays, memory)]
+                bound_to = memory
+            for call in calls:
+                call()
+
+        return bound
+
     return Prepared(
         run,
+        bind=bind if all(operand.lasting for operand in (source, *offsets)) else None,
         implementation=f"winograd+{descriptors[1].implementation}",
         orders=[_ORDER],
         # A NaN would spread over its whole row.
