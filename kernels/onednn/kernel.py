@@ -123,7 +123,7 @@ def adapted(prepared: Prepared, adapt: Callable[[Prepared], Prepared]) -> Prepar
 def other_implementations(
     describe: Callable[[], Descriptor], prepare: Callable[[Descriptor], Prepared]
 ) -> dict[str, Callable[[], Prepared]]:
-    """Candidates for tuning: what oneDNN lists after its first choice, but for the slow `ref`."""
+    """Candidates for tuning: what oneDNN lists after its first choice."""
 
     # By name, since oneDNN's cache makes the position of an implementation in the list vary.
     def named(name: str) -> Prepared:
@@ -137,7 +137,13 @@ def other_implementations(
     first, names = listing.implementation, []
     while listing.advance():
         names.append(listing.implementation)
-    return {name: partial(named, name) for name in names if "ref" not in name and name != first}
+    # Code for narrower vectors has never won, and is slow to time.
+    hopeless = ("ref", "sse41", "avx2") if "avx512" in first else ("ref", "sse41")
+    return {
+        name: partial(named, name)
+        for name in names
+        if name != first and not any(part in name for part in hopeless)
+    }
 
 
 def launch(
