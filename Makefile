@@ -31,7 +31,7 @@ lint: $(VENV)/with-test,lint.$(FILES)
 bench: $(MXNET_VENV)/with-mxnet
 	$(MAKE) VENV=$(BENCH_VENV) $(BENCH_VENV)/with-demo,peers,bench.$(FILES)
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE \
-		$(BENCH_VENV)/bin/python -m benchmarks --mxnet $(MXNET_VENV)/bin/python $(ARGS)
+		MXNET_PYTHON=$(MXNET_VENV)/bin/python $(BENCH_VENV)/bin/python -m benchmarks $(ARGS)
 
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)

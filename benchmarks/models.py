@@ -1,12 +1,11 @@
 """The benchmarked networks in PyTorch, from which the other peers get them through ONNX."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 import torch
 from torch.nn import functional
 
-import opswitch as osw
 from examples.resnet import BLOCKS_PER_STAGE
 from opswitch import Tensor, ops
 
@@ -80,17 +79,14 @@ class MobileNetV2(torch.nn.Module):
             x = block(x) + x if residual else block(x)
         return self.classifier(functional.adaptive_avg_pool2d(x, 1).flatten(1))
 
-    def in_opswitch(self) -> Callable[[Tensor], Tensor]:
-        def network(x: Tensor) -> Tensor:
-            for block, residual in zip(self.blocks, self.residual, strict=True):
-                y = x
-                for module in block:
-                    y = _apply(module, y)
-                x = y + x if residual else y
-            x = ops.pooling(x, pool_type="avg", global_pool=True)
-            return ops.fully_connected(x, self.classifier.weight, self.classifier.bias)
-
-        return osw.compile(network)
+    def in_opswitch(self, x: Tensor) -> Tensor:
+        for block, residual in zip(self.blocks, self.residual, strict=True):
+            y = x
+            for module in block:
+                y = _apply(module, y)
+            x = y + x if residual else y
+        x = ops.pooling(x, pool_type="avg", global_pool=True)
+        return ops.fully_connected(x, self.classifier.weight, self.classifier.bias)
 
 
 def _layer(

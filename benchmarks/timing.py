@@ -4,11 +4,11 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 import opswitch as osw
+from opswitch.storage.machine import cpu_name
 
 Work = Callable[[], object]
 
@@ -42,20 +42,11 @@ class Figure:
     value: str
 
 
-def cpu_name() -> str:
-    fields = dict(
-        map(str.strip, line.split(":", 1))
-        for line in Path("/proc/cpuinfo").read_text().splitlines()
-        if ":" in line
-    )
-    return f"{fields.get('model name', 'unknown CPU')} (family {fields.get('cpu family', '?')})"
-
-
 def is_intel() -> bool:
     return "Intel" in cpu_name()
 
 
-def _seconds_each(work: Work, count: int) -> float:
+def seconds_each(work: Work, count: int) -> float:
     start = time.perf_counter()
     for _ in range(count):
         work()
@@ -73,14 +64,14 @@ def interleave(
     counts = {}
     for name, work in contenders.items():
         work()
-        counts[name] = max(1, round(burst / _seconds_each(work, 2)))
+        counts[name] = max(1, round(burst / seconds_each(work, 2)))
     names = list(contenders)
     times: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(rounds):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             time.sleep(rest)
             contenders[name]()
-            times[name].append(_seconds_each(contenders[name], counts[name]))
+            times[name].append(seconds_each(contenders[name], counts[name]))
     return times
 
 

@@ -18,6 +18,7 @@ from opswitch.storage.layout import Array, Order
 from opswitch.storage.locks import lazy
 from opswitch.storage.magnitude import is_moderate
 from opswitch.storage.memory import require_memory
+from opswitch.storage.recycling import recycled_bytes
 from opswitch.storage.tensors import Tensor, as_tensor, stype
 
 NOTHING: Mapping[str, Any] = MappingProxyType({})
@@ -131,7 +132,7 @@ class Plan:
         if sparse or self.request.device is not Device.CPU:
             return None
         return [
-            layout.allocator(spec.shape, spec.dtype, order)
+            layout.allocator(spec.shape, spec.dtype, order, recycled_bytes)
             for spec, order in zip(self.request.outputs, self.orders, strict=True)
         ]
 

@@ -66,12 +66,14 @@ def large_block(count: int) -> Array:
     return aligned_bytes(count, _HUGE_PAGE if count >= _HUGE_PAGE else CACHE_LINE)
 
 
-def allocator(shape: Shape, dtype: np.dtype[Any], order: Order) -> Callable[[], Array]:
+def allocator(
+    shape: Shape, dtype: np.dtype[Any], order: Order, source: Callable[[int], Array] = aligned_bytes
+) -> Callable[[], Array]:
     """A function that makes uninitialised arrays of one shape, dtype and order."""
     nbytes = math.prod(shape) * dtype.itemsize
     strides = strides_of(shape, order, dtype.itemsize)
     if nbytes >= _ALIGN_FROM_BYTES:
-        return lambda: np.ndarray(shape, dtype, aligned_bytes(nbytes), 0, strides)
+        return lambda: np.ndarray(shape, dtype, source(nbytes), 0, strides)
     if nbytes == 0 or order == row_major(len(shape)):
         return partial(np.empty, shape, dtype)
     return lambda: np.ndarray(shape, dtype, None, 0, strides)

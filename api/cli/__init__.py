@@ -20,6 +20,7 @@ VERBS = {
     "ops": "list the operators, or describe one",
     "explain": "show what would run for a call, or for a checkpoint",
     "run": "run an MXNet checkpoint on .npy files",
+    "tune": "time the candidates for each step of a checkpoint",
 }
 
 # Exit codes: something is wrong with the installation or the work; with the command itself.

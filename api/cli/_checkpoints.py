@@ -20,11 +20,11 @@ def add_checkpoint_options(parser: ArgumentParser) -> None:
 
 
 def open_checkpoint(
-    symbol: str, words: Sequence[str], nodes: Sequence[str] | None
+    symbol: str, words: Sequence[str], nodes: Sequence[str] | None, tune: str | bool = False
 ) -> tuple[Compiled, list[str]]:
     """The model, from `symbol` and the .params files among the words, and its inputs in order."""
     params = [word for word in words if word.lower().endswith(".params")]
-    model = load_mxnet(symbol, params or None, outputs=nodes)
+    model = load_mxnet(symbol, params or None, outputs=nodes, tune=tune)
     inputs = [word for word in words if word not in params]
     # A path may hold an equals sign too.
     plain = [word for word in inputs if "=" not in word or Path(word).is_file()]

@@ -5,13 +5,13 @@ import platform
 import re
 from argparse import ArgumentParser, Namespace
 from importlib import import_module, metadata
-from pathlib import Path
 from typing import Any, TypeAlias
 
 from opswitch import __version__
 from opswitch._tables import aligned
 from opswitch.cli import PROBLEM, Report
 from opswitch.storage.errors import InvalidOption, NativeError
+from opswitch.storage.machine import cpu_name
 
 # The engine is imported inside the functions, once the variables that would stop it are set aside.
 
@@ -70,12 +70,9 @@ def _load_engine(problems: list[Data]) -> None:
 
 
 def _cpu() -> Data:
-    described = Path("/proc/cpuinfo")
-    text = described.read_text(errors="replace") if described.exists() else ""
-    model = re.search(r"^model name\s*: (.+)", text, re.MULTILINE)
     affinity = getattr(os, "sched_getaffinity", None)
     return {
-        "name": model[1] if model else platform.processor() or "unknown",
+        "name": cpu_name(),
         "architecture": platform.machine(),
         "cores": len(affinity(0)) if affinity else os.cpu_count(),
     }

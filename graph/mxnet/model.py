@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from opswitch.graph.compiled import Compiled, compile
 from opswitch.graph.mxnet.binding import bind
@@ -12,6 +11,7 @@ from opswitch.graph.mxnet.params import load_params
 from opswitch.graph.mxnet.steps import Steps, named_outputs
 from opswitch.graph.mxnet.symbol import read_symbol
 from opswitch.graph.mxnet.vocabulary import for_inference
+from opswitch.graph.tuning.tuner import Tune
 from opswitch.storage.errors import InvalidOption
 from opswitch.storage.tensors import Tensor
 
@@ -26,7 +26,7 @@ def load_mxnet(
     *,
     inputs: Names = None,
     outputs: Names = None,
-    tune: Any = False,
+    tune: Tune = False,
 ) -> Compiled:
     """Load an MXNet checkpoint for inference, as a compiled function.
 

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import platform
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 
 from opswitch.registry import backends
 from opswitch.storage.errors import InvalidValue
+from opswitch.storage.machine import cpu_name
 
 VERSION = 1
 
@@ -25,17 +25,6 @@ def machine() -> dict[str, Any]:
         if isinstance(found := backends.probe(backend), backends.Library):
             described[backend] = f"{found.version}, {found.code_path}, {found.threads()} threads"
     return described
-
-
-def cpu_name() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    fields = {name.strip(): value.strip() for name, _, value in (x.partition(":") for x in lines)}
-    if "model name" not in fields:
-        return platform.machine()
-    return (
-        f"{fields['model name']} (family {fields.get('cpu family')}, model {fields.get('model')})"
-    )
 
 
 def _entries(path: Path) -> list[dict[str, Any]]:

@@ -13,6 +13,7 @@ from opswitch.kernels.onednn.primitive import Descriptor, Primitive
 from opswitch.storage import layout
 from opswitch.storage.constants import derived
 from opswitch.storage.layout import Array, Order, aligned_bytes
+from opswitch.storage.recycling import recycled_bytes
 from opswitch.storage.spec import Spec
 
 OUT = -1
@@ -65,11 +66,16 @@ def read(source: int, spec: Spec, order: Order | None = None) -> Operand:
     return Operand(source, copy, lasting=False)
 
 
+def _memory_for(spec: Spec) -> Callable[[int], Array]:
+    # What is derived from a constant lasts, and must be freed for good along with it.
+    return aligned_bytes if spec.constant else recycled_bytes
+
+
 def _copier(spec: Spec, order: Order) -> Callable[[Array], Array]:
     if spec.size < _REORDER_FROM or spec.ndim > 6 or not spec.is_contiguous(spec.order):
         return lambda array: layout.copy_in_order(array, order).transpose(order)
     view = read(0, spec, spec.order).convert
-    allocate = layout.allocator(spec.shape, spec.dtype, order)
+    allocate = layout.allocator(spec.shape, spec.dtype, order, _memory_for(spec))
     primitive = reorder(*(strided(spec.shape, each, spec.dtype) for each in (spec.order, order)))
 
     def copy(array: Array) -> Array:
@@ -91,7 +97,7 @@ def packed(source: int, spec: Spec, plain: MemoryDesc, order: Order, wanted: Mem
     primitive = reorder(plain, wanted)
 
     def pack(array: Array) -> Array:
-        result = aligned_bytes(wanted.nbytes)
+        result = _memory_for(spec)(wanted.nbytes)
         primitive(_without_subnormals(in_order(array), everywhere=spec.constant), result)
         return result
 

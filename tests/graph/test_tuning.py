@@ -1,0 +1,173 @@
+import json
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import opswitch as osw
+from opswitch import Tensor, ops
+from opswitch.cli import main
+from opswitch.dispatch.call import plan_for
+from opswitch.dispatch.operator import definition_of
+from opswitch.graph.tuning import race
+from opswitch.graph.tuning.candidates import candidates
+from opswitch.graph.tuning.store import machine
+from tests.conformance.rows import DATA
+from tests.support import assert_close, normal, reference
+
+X = normal(4, 4)
+
+
+@pytest.fixture
+def ran(monkeypatch):
+    """An operator `twice` whose ways to run cost set amounts on a made-up clock. Lists each run."""
+    clock, runs = [0.0], []
+    monkeypatch.setattr(race, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+
+    def way(name, seconds, factor=2.0):
+        def run(x, out=None):
+            clock[0] += seconds
+            runs.append(name)
+            return np.multiply(x, factor, out=out)
+
+        return run
+
+    @osw.operator
+    def twice(x: Tensor) -> Tensor:
+        return way("body", 5)(x)
+
+    def declines():
+        raise osw.Unsupported("not today")
+
+    offered = {
+        "quick": lambda: osw.Prepared(way("quick", 2), implementation="quick"),
+        "sloppy": lambda: osw.Prepared(way("sloppy", 1, 2.001), implementation="sloppy"),
+        "absent": declines,
+    }
+    usual = osw.Prepared(way("usual", 4), implementation="usual", candidates=lambda: offered)
+    twice.fcompute(lambda x: usual, prepared=True, name="mine")
+    twice.fcompute(way("shy", 3), name="shy", slower=lambda x: "thought to be slow")
+    return runs
+
+
+def chosen(tune, x=X):
+    fast = osw.compile(lambda x: ops.twice(x), tune=tune)
+    np.testing.assert_array_equal(fast(x), 2 * x)
+    return fast.plan(x).steps[0].decision.implementation
+
+
+def test_nothing_is_timed_or_written_unless_asked(ran, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert (chosen(False), set(ran), ran.count("usual")) == ("usual", {"body", "usual"}, 1)
+    chosen(True)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("x", [X, np.zeros_like(X)])
+def test_the_fastest_accurate_candidate_of_an_extension_wins(ran, capsys, x):
+    assert chosen(True, x) == "quick"
+    assert {"sloppy", "shy", "body"} <= set(ran)
+    assert "Timing candidates" in capsys.readouterr().err
+
+
+def test_tuning_leaves_the_callers_arrays_alone(ran):
+    weight = np.ones((4, 4), "f4")
+    osw.compile(lambda w, x: ops.sgd_update(w, ops.twice(x), lr=1.0), tune=True)(weight, X)
+    assert_close(weight, 1 - 2 * X)
+
+
+def test_saved_choices_are_used_without_timing(ran, tmp_path):
+    path = tmp_path / "tuned.json"
+    chosen(path)
+    path.write_text(path.read_text().replace("\n", "\r\n"), encoding="utf-8-sig")
+    ran.clear()
+    assert chosen(str(path)) == "quick"
+    assert set(ran) == {"body", "quick"}
+
+
+def test_the_first_stored_version_still_opens(ran, tmp_path):
+    step = "twice(Spec((4, 4), 'float32'),) {} mine"
+    stored = {"version": 1, "machines": [{"machine": machine(), "choices": {step: "shy"}}]}
+    (tmp_path / "tuned.json").write_text(json.dumps(stored))
+    chosen(tmp_path / "tuned.json")
+    assert ran[-1] == "shy"
+
+
+def test_stale_choices_are_ignored_with_a_message_and_kept(ran, tmp_path, caplog):
+    path = tmp_path / "tuned.json"
+    chosen(path)
+    stored = json.loads(path.read_text().replace("mine: quick", "mine: sloppy"))
+    stored["machines"][0]["machine"]["cpu"] = "an abacus"
+    path.write_text(json.dumps(stored))
+    assert chosen(path) == "quick"
+    assert "stale" in caplog.text and "an abacus" in caplog.text
+    assert json.loads(path.read_text())["machines"][:-1] == stored["machines"]
+
+
+@pytest.mark.parametrize(
+    "contents",
+    [
+        b'{"version": 1, "mach',
+        b"\xff\x00\xfe",
+        b"[]",
+        b'{"version": 2}',
+        b"[" * 10**5,
+        b'{"version": 1, "machines": [{"machine": {}, "choices": {"a": 1}}]}',
+    ],
+    ids=range(6),
+)
+def test_a_damaged_file_is_ignored_with_a_message_and_left_as_it_is(
+    ran, tmp_path, caplog, contents
+):
+    path = tmp_path / "tuned.json"
+    path.write_bytes(contents)
+    assert chosen(path) == "quick"
+    assert f"Ignoring {path}" in caplog.text
+    assert path.read_bytes() == contents
+
+
+@pytest.mark.parametrize("tune", [None, 3, "no/such/folder/tuned.json", "."])
+def test_a_wrong_value_is_refused_before_any_timing(tune):
+    with pytest.raises(osw.OpswitchError, match="tune must"):
+        osw.compile(ops.exp, tune=tune)
+
+
+def test_the_command_tunes_a_checkpoint_for_load_mxnet(tmp_path, capsys):
+    stem, path = DATA / "graphs" / "net_residual", tmp_path / "tuned.json"
+    files = f"{stem}-symbol.json", f"{stem}-0000.params"
+    with np.load(f"{stem}.npz") as arrays:
+        x, expected = arrays["data"], arrays["output0"]
+    assert main(["tune", *files, "x".join(map(str, x.shape)), "-o", str(path), "--json"]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    model = osw.load_mxnet(*files, tune=path)
+    assert_close(model(x)[0], expected)
+    assert model.plan(x).to_dict()["steps"] == printed["steps"]
+    assert "candidates" not in capsys.readouterr().err
+
+
+@pytest.mark.onednn
+@pytest.mark.parametrize("shape", [(1, 16, 8, 8), (3, 5, 6, 7), (2, 32, 1, 4), (4, 64, 56, 56)])
+@pytest.mark.parametrize("fused", [False, True])
+def test_every_candidate_of_a_convolution_agrees_with_the_reference(shape, fused):
+    op, attributes = "Convolution", {"pad": 1}
+    inputs = [normal(*shape), osw.constant(normal(24, shape[1], 3, 3)), None]
+    if fused:
+        op, attributes = "_fused_Convolution", {"pad": 1, "act": "relu"}
+        inputs[2:] = normal(24), normal(shape[0], 24, *shape[2:]), None
+    expected = reference(op, *(x if x is None else x.astype("f8") for x in inputs), **attributes)
+    offered = candidates(plan_for(definition_of(op), inputs, attributes))
+    assert any(name.endswith("winograd") for name in offered)
+    for name, make in offered.items():
+        (result,), decision = make().execute(inputs)
+        assert decision.backend == "onednn"
+        assert decision.implementation.startswith(name.partition(": ")[2])
+        assert_close(result, expected, 4e-6)
+
+
+@pytest.mark.onednn
+def test_winograd_hands_on_a_nan_that_it_would_spread():
+    x, w = normal(1, 16, 8, 8), osw.constant(normal(16, 16, 3, 3))
+    x[0, 0, 0, 0] = np.nan
+    offered = candidates(plan_for(definition_of("Convolution"), [x, w, None], {"pad": 1}))
+    (result,), decision = offered["onednn_convolution: winograd"]().execute([x, w, None])
+    assert (decision.backend, np.isnan(result).sum()) == ("numpy", 4 * 16)
