@@ -101,6 +101,8 @@ def _layer(
     )
 
     def prepare(descriptor: Descriptor) -> Prepared:
+        if len(weights.dims) > len(image):
+            _refuse_known_faults(descriptor.implementation, data, weights.dims, steps)
         layout = descriptor.memory(Arg.WEIGHTS)
         packing = packed(_WEIGHT, weight, weights.plain, weights.order, layout)
         scaling = read(_SCALE, scale)._replace(desc=strided(scale.shape))
@@ -140,6 +142,15 @@ def _post_ops(specs: Specs, result: Shape, in_place: bool, given: Mapping[str, A
     if factor:
         steps.multiply(_FACTOR, factor)
     return steps
+
+
+def _refuse_known_faults(implementation: str, data: Spec, dims: Shape, steps: PostOps) -> None:
+    """Grouped convolutions that oneDNN accepts and gets wrong: in 3.2, and in 3.13."""
+    groups, outputs, inputs = dims[:3]
+    if implementation.startswith("jit_uni") and outputs == inputs == 1 and groups % 8 and steps.operands:
+        raise Unsupported("its depthwise post-ops go wrong unless the channels come in eights")
+    if implementation.startswith("brg") and data.dtype == np.int8 and inputs < 4:
+        raise Unsupported("it miscounts signed inputs in groups of so few channels")
 
 
 def _packing_halves(weight: Spec, weights: Filters, layout: MemoryDesc) -> bool:

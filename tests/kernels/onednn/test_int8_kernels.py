@@ -22,7 +22,7 @@ GEOMETRIES = {
     "one filter": ((1, 1, 6, 6), (1, 1, 3, 3), {}),
     "depthwise": ((2, 32, 8, 8), (32, 1, 3, 3), {"num_group": 32, "pad": 1}),
     "groups": ((1, 32, 6, 6), (64, 16, 3, 3), {"num_group": 2, "pad": 1}),
-    "odd groups": ((1, 6, 6, 6), (9, 2, 3, 3), {"num_group": 3, "pad": 1}),
+    "odd groups": ((1, 15, 6, 6), (9, 5, 3, 3), {"num_group": 3, "pad": 1}),
     "1-d": ((2, 8, 17), (12, 8, 3), {"pad": 1}),
     "3-d": ((1, 8, 4, 5, 5), (8, 8, 2, 3, 3), {"pad": 1}),
 }
@@ -141,6 +141,13 @@ def test_the_largest_products_are_summed_exactly(value, level):
     np.testing.assert_array_equal(result, np.full((1, 16, 3, 3), 288 * int(value) * level))
     fits = abs(level) == NARROW_WEIGHT or largest_weight() > NARROW_WEIGHT
     assert calls[0].backend == ("onednn" if fits else "numpy")
+
+
+@pytest.mark.parametrize(("groups", "filters"), [(19, 19), (4, 132), (4, 192)])
+def test_groups_that_some_implementations_get_wrong_come_out_right(groups, filters):
+    inputs = integers("int8", (2, groups, 7, 6)), *parameters((filters, 1, 3, 2)), vector(filters, 1)
+    actual = osw.invoke("_int8_Convolution", *inputs, num_group=groups)
+    assert_close(actual, reference("_int8_Convolution", *inputs, num_group=groups), 1e-5)
 
 
 def test_a_sum_that_could_overflow_32_bits_goes_to_the_reference():
