@@ -147,7 +147,12 @@ def _post_ops(specs: Specs, result: Shape, in_place: bool, given: Mapping[str, A
 def _refuse_known_faults(implementation: str, data: Spec, dims: Shape, steps: PostOps) -> None:
     """Grouped convolutions that oneDNN accepts and gets wrong: in 3.2, and in 3.13."""
     groups, outputs, inputs = dims[:3]
-    if implementation.startswith("jit_uni") and outputs == inputs == 1 and groups % 8 and steps.operands:
+    if (
+        implementation.startswith("jit_uni")
+        and outputs == inputs == 1
+        and groups % 8
+        and steps.operands
+    ):
         raise Unsupported("its depthwise post-ops go wrong unless the channels come in eights")
     if implementation.startswith("brg") and data.dtype == np.int8 and inputs < 4:
         raise Unsupported("it miscounts signed inputs in groups of so few channels")

@@ -12,7 +12,9 @@ DATA, WEIGHT = np.ones((1, 2, 3), np.uint8), np.ones((1, 2, 3), np.int8)
 def test_results_round_to_even_and_saturate(settings):
     x = np.float32([[-300, -1.5, -0.5, 0.5, 1.5, 2.5, 300]])
     with osw.config(fallback="ignore", **settings):
-        signed, unsigned = (osw.invoke("_int8_quantize", x, ONE, dtype=d) for d in ("int8", "uint8"))
+        signed, unsigned = (
+            osw.invoke("_int8_quantize", x, ONE, dtype=d) for d in ("int8", "uint8")
+        )
     assert signed.tolist() == [[-128, -2, 0, 0, 2, 2, 127]]
     assert unsigned.tolist() == [[0, 0, 0, 0, 2, 2, 255]]
 

@@ -145,7 +145,11 @@ def test_the_largest_products_are_summed_exactly(value, level):
 
 @pytest.mark.parametrize(("groups", "filters"), [(19, 19), (4, 132), (4, 192)])
 def test_groups_that_some_implementations_get_wrong_come_out_right(groups, filters):
-    inputs = integers("int8", (2, groups, 7, 6)), *parameters((filters, 1, 3, 2)), vector(filters, 1)
+    inputs = (
+        integers("int8", (2, groups, 7, 6)),
+        *parameters((filters, 1, 3, 2)),
+        vector(filters, 1),
+    )
     actual = osw.invoke("_int8_Convolution", *inputs, num_group=groups)
     assert_close(actual, reference("_int8_Convolution", *inputs, num_group=groups), 1e-5)
 
