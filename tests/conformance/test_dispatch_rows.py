@@ -4,14 +4,12 @@ import numpy as np
 import pytest
 
 import opswitch as osw
-from opswitch import ops
 from tests.conformance.rows import attributes_of, read_rows
 from tests.support import assert_close, normal, reference, stored_as
 
 ROWS = defaultdict(list)
 for _row in read_rows("dispatch.jsonl"):
-    if hasattr(ops, _row["op"]):
-        ROWS[_row["op"]].append(_row)
+    ROWS[_row["op"]].append(_row)
 
 
 @pytest.mark.onednn

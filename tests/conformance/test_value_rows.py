@@ -3,14 +3,12 @@ from collections import defaultdict
 import pytest
 
 import opswitch as osw
-from opswitch import ops
 from tests.conformance.rows import array, attributes_of, inputs_of, read_rows
 from tests.support import BACKENDS, assert_close
 
 ROWS = defaultdict(list)
 for _row in read_rows("values.jsonl"):
-    if hasattr(ops, _row["op"]):
-        ROWS[_row["op"]].append(_row)
+    ROWS[_row["op"]].append(_row)
 
 
 @pytest.mark.parametrize("settings", BACKENDS)
