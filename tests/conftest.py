@@ -1,5 +1,8 @@
+import functools
 import platform
+from collections import Counter
 
+import hypothesis
 import pytest
 
 import opswitch as osw
@@ -7,6 +10,7 @@ from opswitch.dispatch.settings import scratch_settings
 from opswitch.registry import backends, table
 
 NATIVE = ("onednn", "mkl")
+CASES_RUN = Counter()
 
 
 def pytest_addoption(parser):
@@ -16,6 +20,48 @@ def pytest_addoption(parser):
         default=platform.machine() != "x86_64",
         help="neither oneDNN nor MKL is installed: leave out the tests that need them",
     )
+    parser.addoption(
+        "--long",
+        action="store_true",
+        help="run the Hypothesis tests on many new cases; --hypothesis-seed repeats a run",
+    )
+    parser.addoption(
+        "--long-factor",
+        type=float,
+        default=50,
+        help="how many times as many cases --long runs (default: %(default)s)",
+    )
+
+
+def pytest_configure(config):
+    quick = hypothesis.settings(
+        max_examples=100,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        print_blob=True,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    count = max(round(quick.max_examples * config.getoption("--long-factor")), 1)
+    hypothesis.settings.register_profile("quick", quick)
+    hypothesis.settings.register_profile("long", quick, max_examples=count, derandomize=False)
+    hypothesis.settings.load_profile("long" if config.getoption("--long") else "quick")
+
+
+def _counted(test):
+    @functools.wraps(test)
+    def counting(*args, **kwargs):
+        CASES_RUN[test.__name__] += 1
+        return test(*args, **kwargs)
+
+    return counting
+
+
+def pytest_terminal_summary(terminalreporter):
+    if CASES_RUN:
+        terminalreporter.section(f"{CASES_RUN.total():,} random cases")
+        for name, count in CASES_RUN.most_common():
+            terminalreporter.line(f"{count:>9,} {name}")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -23,6 +69,12 @@ def pytest_collection_modifyitems(config, items):
         needy = {item for item in items if any(map(item.get_closest_marker, NATIVE))}
         config.hook.pytest_deselected(items=list(needy))
         items[:] = [item for item in items if item not in needy]
+    if config.getoption("--long"):
+        random = [item for item in items if hypothesis.is_hypothesis_test(item.function)]
+        for item in random:
+            item.add_marker(pytest.mark.timeout(0))
+        for handle in {item.function: item.function.hypothesis for item in random}.values():
+            handle.inner_test = _counted(handle.inner_test)
 
 
 def pytest_runtest_setup(item):

@@ -1,0 +1,86 @@
+"""When two computations of one thing count as the same answer.
+
+NaN and infinities must match exactly, and finite values to a tolerance. A sum in another order
+can differ by more where terms cancel or the function is steep, so a result also agrees if the
+reference itself moves as far when its inputs move by a few roundings.
+"""
+
+import numpy as np
+
+import opswitch as osw
+from opswitch.storage.tensors import buffers
+
+# Relative to each value and to the largest, by the size of the narrowest float involved.
+TOLERANCES = {2: 4e-3, 4: 2e-5, 8: 1e-12}
+_NUDGES, _ROUNDINGS = 12, 32
+
+
+def _narrowest(arrays):
+    floats = [each.dtype for each in arrays if each is not None and each.dtype.kind == "f"]
+    return np.finfo(min(floats, key=lambda dtype: dtype.itemsize, default=float))
+
+
+def _far(actual, expected, limits, slack=0.0):
+    if expected.dtype.kind != "f":
+        return actual != expected
+    tolerance = TOLERANCES[limits.dtype.itemsize]
+    actual, expected = actual.astype(float), expected.astype(float)
+    largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    # Below the smallest normal number, floats have no relative accuracy.
+    allowed = tolerance * largest + 1024 * float(limits.smallest_subnormal) + slack
+    near = (np.abs(actual - expected) <= allowed + tolerance * np.abs(expected)) & np.isfinite(expected)
+    return ~(near | (actual == expected) | (np.isnan(actual) & np.isnan(expected)))
+
+
+def _nudged(rng, array, limits):
+    if array is None or array.dtype.kind != "f":
+        return array
+    factors = 1 + rng.uniform(-1, 1, array.shape) * _ROUNDINGS * float(limits.eps)
+    moved = np.array(array * factors, array.dtype)
+    return np.where(np.isfinite(moved), moved, array)
+
+
+def assert_agree(actual, expected, compute, values, excused=None):
+    """`expected` is `compute(values)`, a list of dense arrays.
+
+    `excused(found, wanted)` marks the elements that are documented to differ.
+    """
+    __tracebackhide__ = True
+    assert len(actual) == len(expected)
+    limits, rng = _narrowest([*values, *expected]), np.random.default_rng(0)
+    for position, (found, wanted) in enumerate(zip(actual, expected, strict=True)):
+        found = osw.to_dense(found)
+        assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype), f"output {position}"
+        with np.errstate(all="ignore"):
+            wrong = _far(found, wanted, limits)
+            if wrong.any() and excused:
+                wrong &= ~excused(found, wanted)
+            for _ in range(_NUDGES):
+                if not wrong.any():
+                    break
+                moved = compute([_nudged(rng, each, limits) for each in values])[position]
+                slack = np.nan_to_num(np.abs(moved.astype(float) - wanted), posinf=0)
+                wrong &= _far(found, wanted, limits, slack) & _far(found, moved, limits)
+        if wrong.any():
+            at = tuple(np.argwhere(wrong)[0].tolist())
+            raise AssertionError(
+                f"output {position} differs in {wrong.sum()} of {wrong.size} elements: "
+                f"at {list(at)} it is {found[at]!s}, not {wanted[at]!s}"
+            )
+
+
+def contents(tensor):
+    """Every byte of an array in any format, to show that it was left alone."""
+    parts = (tensor.data, *tensor.coords) if hasattr(tensor, "coords") else buffers(tensor)
+    return [part.tobytes() for part in parts]
+
+
+def assert_canonical(tensor):
+    """The indices of a sparse array are in range, sorted and distinct."""
+    if osw.stype(tensor) == "row_sparse":
+        assert tensor.values.shape == (len(tensor.indices), *tensor.shape[1:])
+        assert (np.diff(tensor.indices, prepend=-1, append=tensor.shape[0]) > 0).all()
+    elif osw.stype(tensor) == "csr":
+        tensor.copy().check_format(full_check=True)
+        rows = np.repeat(np.arange(tensor.shape[0]), np.diff(tensor.indptr))
+        assert (np.diff(rows * tensor.shape[1] + tensor.indices) > 0).all()

@@ -1,0 +1,129 @@
+"""One call of an operator: its values, and the forms in which it is given them."""
+
+from functools import cached_property
+
+import attrs
+import numpy as np
+from hypothesis import strategies as st
+
+import opswitch as osw
+from opswitch.registry import table
+from opswitch.registry.records import Definition
+from tests.differential import recipes
+from tests.differential.dice import DENSE_FORMS, FORMS, OTHER_DTYPES, REFERENCE, WRITABLE_FORMS, spoil
+
+osw.ops  # noqa: B018 - registers the built-in operators
+OPERATORS = table.definitions()
+
+
+def operator_names(wanted=lambda op: True):
+    """Every operator, and more often those that have more ways to go wrong."""
+
+    def weight(op):
+        layered = op.name.removeprefix("_backward_") in recipes.RECIPES
+        return 1 + (len(op.kernels) > 1) + 6 * layered + 4 * ("onvolution" in op.name)
+
+    return st.sampled_from([op.name for op in filter(wanted, OPERATORS) for _ in range(weight(op))])
+
+
+def as_tuple(result):
+    return result if isinstance(result, tuple) else () if result is None else (result,)
+
+
+@attrs.frozen
+class Call:
+    """`values` are dense arrays in C order, or None for an absent input."""
+
+    op: Definition
+    values: list
+    forms: list
+    attrs: dict
+
+    @classmethod
+    def of_sample(cls, op, sample, rng=None, dtype=np.float32):
+        arrays = sample.arrays(rng or np.random.default_rng(0), dtype)
+        values = [None if each is None else osw.to_dense(each) for each in arrays]
+        forms = [{"default": "plain"}.get(kind, kind) for kind in map(osw.stype, arrays)]
+        return cls(op, values, forms, dict(sample.attrs))
+
+    @cached_property
+    def checked_attrs(self):
+        return self.op.schema.static_attributes(self.attrs)
+
+    @property
+    def mutated(self):
+        return self.op.mutated_positions(self.checked_attrs)
+
+    @property
+    def is_dense(self):
+        return all(form in DENSE_FORMS or form == "broadcast" for form in self.forms)
+
+    def inputs(self):
+        pairs = zip(self.values, self.forms, strict=True)
+        return [None if value is None else FORMS[form](value) for value, form in pairs]
+
+    def run(self, inputs, **keywords):
+        """The outputs, and after them the inputs that the operator changes."""
+        outputs = as_tuple(self.op.operator(*inputs, **self.attrs, **keywords))
+        return [*outputs, *(inputs[at] for at in self.mutated)]
+
+    def expected(self, values=None):
+        """The same from the reference body, on plain dense copies."""
+        values = values or self.values
+        dense = [None if each is None else each.copy() for each in values]
+        with osw.config(**REFERENCE):
+            results = [osw.to_dense(each) for each in self.run(dense)]
+        if self.checked_attrs.get("lazy_update") and "row_sparse" in self.forms[-1]:
+            # A lazy update leaves alone the rows that the gradient does not store.
+            skipped = ~values[-1].any(tuple(range(1, values[-1].ndim)))
+            results[0][skipped] = values[0][skipped]
+        return results
+
+    def __str__(self):
+        inputs = [
+            "None" if value is None else f"{form} {value.dtype}{list(value.shape)}"
+            for value, form in zip(self.values, self.forms, strict=True)
+        ]
+        arguments = [*inputs, *(f"{name}={value!r}" for name, value in self.attrs.items())]
+        return f"{self.op.name}({', '.join(arguments)})"
+
+
+def _sparse_form(dice, value, declared, mutated):
+    """Now and then a sparse form, with most of `value` made zero for it."""
+    kinds = ["row_sparse"] * (value.ndim > 0) + ["csr", "csr"] * (value.ndim == 2)
+    kind = declared if declared != "plain" else dice.choice(kinds) if kinds else None
+    if kind is None or (kind == "csr" and value.dtype == np.float16):
+        return None
+    emptied = dice.numpy.random(value.shape if kind == "csr" else len(value))
+    value[emptied < dice.pick(0, 0.5, 0.9, 1)] = 0
+    return kind if mutated else dice.pick(kind, f"unsorted {kind}", {"csr": "coo"}.get(kind, kind))
+
+
+def _form(dice, call, position):
+    value, declared = call.values[position], call.forms[position]
+    mutated = position in call.mutated
+    if value is None:
+        return declared
+    has_sparse_kernel = any(kernel.backend == "sparse" for kernel in call.op.kernels)
+    if declared != "plain" or dice.chance(0.2 if has_sparse_kernel else 0.02):
+        return _sparse_form(dice, value, declared, mutated) or "plain"
+    if dice.chance(0.5):
+        return dice.pick("plain", "channels last")
+    if value.ndim and not mutated and dice.chance(0.1):
+        value[...] = value[:1]
+        return "broadcast"
+    return dice.choice(list(WRITABLE_FORMS if mutated else DENSE_FORMS))
+
+
+def random_call(dice, name, dtypes=OTHER_DTYPES, spoiled=0.5):
+    op = table.find(name)
+    call = Call.of_sample(op, recipes.valid_sample(dice, op), dice.numpy)
+    floats = [at for at, each in enumerate(call.values) if getattr(each, "dtype", 0) == "float32"]
+    if floats and dice.chance(0.25):
+        dtype = np.dtype(dice.choice(dtypes))
+        for at in floats if dice.chance(0.8) else [dice.choice(floats)]:
+            value = call.values[at] if dtype.kind == "f" else call.values[at] * 2
+            call.values[at] = np.array(abs(value) if dtype.kind == "u" else value, dtype)
+    if floats and dice.chance(spoiled):
+        spoil(dice, call.values[dice.choice(floats)])
+    return attrs.evolve(call, forms=[_form(dice, call, at) for at in range(len(call.values))])

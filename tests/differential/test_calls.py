@@ -1,0 +1,117 @@
+"""Random calls of every operator, against the reference body on plain copies."""
+
+import numpy as np
+import pytest
+from hypothesis import given, note
+
+import opswitch as osw
+from opswitch.dispatch.call import checked_inputs, plan_for
+from opswitch.storage.tensors import may_overlap
+from tests.differential.agreement import assert_agree, assert_canonical, contents
+from tests.differential.calls import operator_names, random_call
+from tests.differential.dice import SEEDS, SETTINGS, WRITABLE_FORMS, Dice, cases
+from tests.support import assert_close, stored_as
+
+PRODUCTS = ("mul", "div", "dot", "FullyConnected")
+
+
+def excuse_for(call):
+    """In sparse products and quotients an implicit zero stays zero, where NumPy gives NaN."""
+    if call.is_dense or not call.op.name.endswith(PRODUCTS):
+        return None
+    return lambda found, wanted: np.isnan(wanted)
+
+
+def check_decision(planned, ran):
+    if ran.kernel == planned.kernel:
+        assert ran == planned
+    else:
+        assert planned.kernel in ran.rejected, "a kernel that hands a call on says why"
+        assert ran.out_stypes == planned.out_stypes
+
+
+def check_plain_call(call, expected):
+    inputs = call.inputs()
+    before = [contents(each) for each in inputs]
+    planned = osw.resolve(call.op.operator, *inputs, **call.attrs)
+    with osw.record() as ran:
+        results = call.run(inputs)
+    note(str(ran[0]))
+    check_decision(planned, ran[0])
+    assert_agree(results, expected, call.expected, call.values, excuse_for(call))
+
+    tensors, attributes = call.op.schema.bind(inputs, call.attrs)
+    specs = plan_for(call.op, checked_inputs(call.op, tensors), attributes).request.outputs
+    for result, spec in zip(results, specs, strict=False):
+        assert osw.Spec(result.shape, result.dtype, osw.stype(result)) == spec
+        assert_canonical(result)
+        if not call.op.returns_view:
+            assert not any(may_overlap(result, each) for each in inputs if not hasattr(each, "col"))
+    for at, each in enumerate(inputs):
+        assert at in call.mutated or contents(each) == before[at], f"input {at} was changed"
+
+    # Unwatched and with its plan known, a call takes a shorter path.
+    for again, result in zip(call.run(call.inputs()), results, strict=True):
+        assert type(again) is type(result)
+        assert_close(again, result, 1e-5)
+    return results[: len(specs)]
+
+
+def destination(dice, result, inputs, taken):
+    """An array to pass as `out`: new, in any layout, sparse like the result, or an input."""
+    alike = [
+        each
+        for each in inputs
+        if type(each) is np.ndarray
+        and each.flags.writeable
+        and (each.shape, each.dtype) == (result.shape, result.dtype)
+        and not any(may_overlap(each, other) for other in taken)
+    ]
+    if alike and dice.chance(0.5):
+        chosen = dice.choice(alike)
+        return chosen[::-1] if chosen.ndim and dice.chance(0.3) else chosen
+    values = np.array(dice.numpy.integers(0, 3, result.shape), result.dtype)
+    if osw.stype(result) != "default" and dice.chance(0.5):
+        return stored_as(values, osw.stype(result))
+    return dice.choice(list(WRITABLE_FORMS.values()))(values)
+
+
+def check_destinations(dice, call, results):
+    inputs, outs = call.inputs(), []
+    for result in results:
+        outs.append(destination(dice, result, inputs, [*outs, *(inputs[i] for i in call.mutated)]))
+    reqs = [dice.pick("write", "write", "add", "add", "null") for _ in outs]
+    note(f"req={reqs}")
+    before = [np.array(osw.to_dense(out)) for out in outs]
+    packaged = tuple if call.op.returns_tuple else lambda entries: entries[0]
+    returned = call.run(inputs, out=packaged(outs), req=packaged(reqs))
+    assert all(each is out for each, out in zip(returned, outs, strict=False))
+
+    def combined(results):
+        return [
+            {"write": result, "add": np.asarray(old + result), "null": old}[req]
+            for result, old, req in zip(map(osw.to_dense, results), before, reqs, strict=False)
+        ]
+
+    assert_agree(outs, combined(results), lambda v: combined(call.expected(v)), call.values)
+    for out in outs:
+        assert_canonical(out)
+
+
+@cases(15)
+@given(operator_names(), SEEDS)
+def test_a_call_gives_what_the_reference_body_gives(name, seed):
+    dice = Dice(name, seed)
+    call, settings = random_call(dice, name), dice.choice(SETTINGS)
+    note(f"{call} with {settings}")
+    with np.errstate(all="ignore"), osw.config(fallback="ignore", **settings):
+        try:
+            osw.resolve(name, *call.inputs(), **call.attrs)
+            expected = call.expected()
+        except osw.OpswitchError as refusal:
+            with pytest.raises(type(refusal)):
+                call.run(call.inputs())
+            return
+        results = check_plain_call(call, expected)
+        if results:
+            check_destinations(dice, call, results)

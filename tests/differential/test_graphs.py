@@ -1,0 +1,122 @@
+"""Random graphs, compiled and eager, against the reference bodies called one by one."""
+
+import numpy as np
+import pytest
+from hypothesis import given, note
+
+import opswitch as osw
+from tests.differential.agreement import assert_agree
+from tests.differential.dice import (
+    NOT_FINITE,
+    REFERENCE,
+    SEEDS,
+    SPOILERS,
+    WRITABLE_FORMS,
+    Dice,
+    cases,
+    spoil,
+)
+from tests.differential.graphs import Function, register_users_operators
+
+SWITCHES = [{name: False} for name in ("fuse_conv_bn", "fuse_conv_act", "fuse_conv_sum", "onednn")]
+SWITCHES += [{"conv_opt": False}] * 2
+
+
+@pytest.fixture(autouse=True)
+def _users_operators(_isolated):
+    register_users_operators()
+
+
+class Experiment:
+    """Runs a function with some leaves as arguments, and the others closed over."""
+
+    def __init__(self, dice, function, body):
+        self.function, self.body = function, body
+        layouts = [np.copy, np.copy, WRITABLE_FORMS["channels last"], *WRITABLE_FORMS.values()]
+        self.layouts = [dice.choice(layouts) for _ in function.arguments]
+
+    def closing_over(self, leaves):
+        numbers = self.function.arguments
+        return lambda *passed: self.body(leaves | dict(zip(numbers, passed, strict=True)))
+
+    def run(self, fn, leaves):
+        """The outputs, and then the arguments as they are afterwards."""
+        pairs = zip(self.layouts, self.function.arguments, strict=True)
+        passed = [layout(leaves[number]) for layout, number in pairs]
+        return [*fn(*passed), *passed]
+
+    def expected(self, values):
+        leaves = dict(zip(self.function.leaves, values, strict=True))
+        with osw.config(**REFERENCE):
+            return self.run(self.closing_over(leaves), leaves)
+
+    def check(self, results, leaves, expected=None):
+        values = list(leaves.values())
+        assert_agree(results, expected or self.expected(values), self.expected, values)
+
+
+def spoiled(dice, leaves, among, spoilers=SPOILERS):
+    number = dice.choice(list(among))
+    array = leaves[number].copy()
+    spoil(dice, array, spoilers)
+    note(f"special values in {number}")
+    return leaves | {number: array}
+
+
+@cases(1.5)
+@given(SEEDS)
+def test_a_compiled_function_gives_what_its_calls_give_one_by_one(seed):
+    dice = Dice(seed)
+    function = Function(dice)
+    note(str(function))
+    experiment, leaves = Experiment(dice, function, function), function.leaves
+    is_spoiled = dice.chance(0.3)
+    if is_spoiled:
+        leaves = spoiled(dice, leaves, leaves)
+    other = spoiled(dice, leaves, function.arguments, NOT_FINITE if is_spoiled else SPOILERS)
+    eager = experiment.closing_over(leaves)
+    fast = osw.compile(eager)
+    with np.errstate(all="ignore"), osw.config(fallback="ignore", **dice.some(prefer=["onednn"])):
+        expected = experiment.expected(list(leaves.values()))
+        experiment.check(experiment.run(eager, leaves), leaves, expected)
+        first = experiment.run(fast, leaves)
+        experiment.check(first, leaves, expected)
+
+        # Neither what a run has returned nor what the next one gives depends on a run between.
+        experiment.check(experiment.run(fast, other), other)
+        for again, earlier in zip(experiment.run(fast, leaves), first, strict=True):
+            np.testing.assert_array_equal(again, earlier)
+
+        switch = dice.choice(SWITCHES)
+        note(str(switch))
+        with osw.config(**switch), osw.record() as ran:
+            experiment.check(experiment.run(fast, leaves), leaves, expected)
+            steps = fast.plan(*experiment.run(lambda *_: (), leaves)).steps
+        for step in steps:
+            planned = step.decision
+            assert any(planned == each or planned.kernel in each.rejected for each in ran)
+
+
+@cases(0.7)
+@given(SEEDS)
+def test_gradients_are_the_same_on_every_backend_and_compiled(seed):
+    dice = Dice(seed, "vjp")
+    function = Function(dice, differentiable=True)
+    note(str(function))
+
+    def gradients(arrays):
+        def forward(*passed):
+            return function(arrays | dict(zip(function.arguments, passed, strict=True)))[0]
+
+        y, pullback = osw.vjp(forward, *(arrays[number] for number in function.arguments))
+        dy = np.cos(np.arange(y.size, dtype=y.dtype)).reshape(y.shape)
+        return y, *(each for each in pullback(dy) if each is not None)
+
+    experiment, leaves = Experiment(dice, function, gradients), function.leaves
+    if dice.chance(0.25):
+        leaves = spoiled(dice, leaves, leaves, NOT_FINITE)
+    eager = experiment.closing_over(leaves)
+    with np.errstate(all="ignore"), osw.config(fallback="ignore", **dice.some(prefer=["onednn"])):
+        expected = experiment.expected(list(leaves.values()))
+        for fn in (eager, osw.compile(eager)):
+            experiment.check(experiment.run(fn, leaves), leaves, expected)
