@@ -57,6 +57,7 @@ _SMOOTH: dict[str, Callable[[Array], Array]] = {
 
 
 @operator(name="Activation")
+@checks.quiet
 def activation(data: Tensor, *, act_type: ActivationType) -> Tensor:
     """Apply an activation function to every element."""
     if act_type == "relu":
@@ -76,6 +77,7 @@ activation.add_samples(*(Sample((2, 3, 4), act_type=kind) for kind in ("relu", *
 
 
 @operator(name="LeakyReLU")
+@checks.quiet
 def leaky_relu(
     data: Tensor,
     gamma: Tensor | None = None,

@@ -20,6 +20,10 @@ Positive = Annotated[int, Must("from 1 to 2**31 - 1", lambda n: 0 < n < 2**31)]
 Finite = Annotated[float, Must("finite", np.isfinite)]
 NotNegative = Annotated[Finite, Must("0 or more", lambda x: x >= 0)]
 
+# For the body of a layer. Native kernels never warn, and its steps may overflow or underflow on the
+# way to a result that is right, so `np.errstate` has no say over a layer on any backend.
+quiet = np.errstate(all="ignore")
+
 
 def numbers(**inputs: Spec | None) -> None:
     for name, spec in inputs.items():

@@ -21,6 +21,7 @@ __all__ = ["convolution", "deconvolution"]
 
 
 @operator(name="Convolution")
+@checks.quiet
 def convolution(
     data: Tensor,
     weight: Tensor,
@@ -44,6 +45,7 @@ def convolution(
 
 
 @operator(name="Deconvolution")
+@checks.quiet
 def deconvolution(
     data: Tensor,
     weight: Tensor,

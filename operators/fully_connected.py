@@ -16,6 +16,7 @@ __all__ = ["fully_connected"]
 
 
 @operator(name="FullyConnected")
+@checks.quiet
 def fully_connected(
     data: Tensor,
     weight: Tensor,

@@ -28,6 +28,7 @@ Act = Literal[
 
 
 @operator(name="_fused_Convolution")
+@checks.quiet
 def fused_convolution(
     data: Tensor,
     weight: Tensor,
@@ -55,6 +56,7 @@ def fused_convolution(
 
 
 @operator(name="_fused_FullyConnected")
+@checks.quiet
 def fused_fully_connected(
     data: Tensor,
     weight: Tensor,
@@ -124,6 +126,7 @@ def _fully_connected_shape(
 
 
 @operator(name="_fold_BatchNorm", num_outputs=2)
+@checks.quiet
 def fold_batch_norm(
     weight: Tensor,
     bias: Tensor | None,

@@ -32,6 +32,7 @@ def _standardized(rows: Array, eps: float) -> tuple[Array, Array]:
 
 
 @operator(name="LayerNorm")
+@checks.quiet
 def layer_norm(
     data: Tensor, gamma: Tensor, beta: Tensor, *, axis: int = -1, eps: NotNegative = 1e-5
 ) -> Tensor:
@@ -60,6 +61,7 @@ layer_norm.add_samples(Sample((3, 7), (7,), (7,)), Sample((2, 5, 3), (5,), (5,),
 
 
 @operator(name="_backward_LayerNorm", num_outputs=3)
+@checks.quiet
 def backward_layer_norm(
     out_grad: Tensor, data: Tensor, gamma: Tensor, *, axis: int = -1, eps: NotNegative = 1e-5
 ) -> tuple[Tensor, ...]:

@@ -31,6 +31,7 @@ def _moving_statistics(attrs: Attrs) -> tuple[str, ...]:
 
 
 @operator(name="BatchNorm", mutates=_moving_statistics)
+@checks.quiet
 def batch_norm(
     data: Tensor,
     gamma: Tensor,
@@ -117,6 +118,7 @@ batch_norm.add_samples(
 
 
 @operator(name="LRN")
+@checks.quiet
 def lrn(
     data: Tensor, *, nsize: Odd, alpha: Finite = 1e-4, beta: Finite = 0.75, knorm: Finite = 2.0
 ) -> Tensor:

@@ -23,6 +23,7 @@ Convention = Literal["valid", "full", "same"]
 
 
 @operator(name="Pooling")
+@checks.quiet
 def pooling(
     data: Tensor,
     *,

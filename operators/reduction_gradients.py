@@ -66,6 +66,7 @@ def _products_of_the_others(data: Array, axes: Sequence[int]) -> Array:
 
 
 @operator(name="_backward_reduce")
+@checks.quiet
 def backward_reduce(
     out_grad: Tensor,
     data: Tensor,

@@ -100,7 +100,8 @@ def backward_slice_axis(out_grad: Tensor, *, axis: int, begin: int, length: int)
 @backward_slice_axis.infer_shape
 def _backward_shape(out_grad: Spec, *, axis: int, begin: int, length: int) -> Spec:
     axis = checks.axis("axis", axis, out_grad.ndim)
-    if not 0 <= begin <= (last := length - out_grad.shape[axis]):
+    last = length - out_grad.shape[axis]
+    if not 0 <= begin <= last:
         raise InvalidOption(f"attribute 'begin' must be from 0 to {last}, got {begin}")
     return _resized(out_grad, axis, length)
 

@@ -31,6 +31,7 @@ def total_along(values: Array, axis: int) -> Array:
 
 
 @operator
+@checks.quiet
 def softmax(data: Tensor, *, axis: int = -1, temperature: Temperature | None = None) -> Tensor:
     """`exp(data / temperature)`, scaled to sum to 1 along `axis`."""
     powers = np.exp(_shifted(data, axis, temperature))
@@ -38,6 +39,7 @@ def softmax(data: Tensor, *, axis: int = -1, temperature: Temperature | None = N
 
 
 @operator
+@checks.quiet
 def log_softmax(data: Tensor, *, axis: int = -1, temperature: Temperature | None = None) -> Tensor:
     """The logarithm of `softmax`, without its underflow."""
     shifted = _shifted(data, axis, temperature)

@@ -126,6 +126,7 @@ def _unary(
 
 
 @operator(name="_backward_unary")
+@checks.quiet
 def backward_unary(out_grad: Tensor, data: Tensor, output: Tensor, *, function: str) -> Tensor:
     """The gradient of the unary operator named `function`, which made `output` from `data`."""
     return np.asarray(out_grad * TABLE[function].derivative(data, output), output.dtype)

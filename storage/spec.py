@@ -75,6 +75,8 @@ class Spec:
         if (storage is not DENSE and not lengths) or (storage is CSR and len(lengths) != 2):
             wanted = "2 axes" if storage is CSR else "at least 1 axis"
             raise InvalidValue(f"a {storage} array must have {wanted}, got shape {lengths}")
+        if storage is CSR and element == np.float16:
+            raise InvalidType("SciPy has no float16 CSR arrays; use float32 or float64")
         steps = None if strides is None else _integers("strides", strides)
         if steps is not None:
             if len(steps) != len(lengths):

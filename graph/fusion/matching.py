@@ -79,12 +79,12 @@ class _Pass:
             if not options:
                 return chain, self._out_of_order(last.node)
             at, reader = options[0]
-            match = self._match(reader, last.match, result)
-            why = self._obstacle(last.node, reader) or self._objection(links[at], match)
-            if why is None:
-                chain.append(_Found(at, reader, match))
-            else:
-                why = f"stops before {reader.op.name}: {why}"
+            if (why := self._obstacle(last.node, reader)) is None:
+                match = self._match(reader, last.match, result)
+                why = self._objection(links[at], match)
+            if why is not None:
+                return chain, f"stops before {reader.op.name}: {why}"
+            chain.append(_Found(at, reader, match))
         return chain, why
 
     def _out_of_order(self, node: Node) -> str | None:

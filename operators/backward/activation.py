@@ -45,6 +45,7 @@ _DERIVATIVES: dict[str, Callable[[Array], Array]] = {
 
 
 @operator(name="_backward_Activation")
+@checks.quiet
 def backward_activation(
     out_grad: Tensor, output: Tensor, data: Tensor | None = None, *, act_type: ActivationType
 ) -> Tensor:
@@ -77,6 +78,7 @@ backward_activation.add_samples(*(Sample(*[(2, 3, 4)] * 3, act_type=kind) for ki
 @operator(
     name="_backward_LeakyReLU", num_outputs=lambda attrs, _: 1 + (attrs["act_type"] == "prelu")
 )
+@checks.quiet
 def backward_leaky_relu(
     out_grad: Tensor,
     data: Tensor,

@@ -28,6 +28,7 @@ from opswitch.storage.tensors import Tensor
 
 
 @operator(name="_backward_Convolution", num_outputs=parts.layer_output_count)
+@checks.quiet
 def backward_convolution(
     out_grad: Tensor,
     data: Tensor,
@@ -52,6 +53,7 @@ def backward_convolution(
 
 
 @operator(name="_backward_Deconvolution", num_outputs=parts.layer_output_count)
+@checks.quiet
 def backward_deconvolution(
     out_grad: Tensor,
     data: Tensor,

@@ -19,6 +19,7 @@ from opswitch.storage.tensors import Tensor
 
 
 @operator(name="_backward_FullyConnected", num_outputs=parts.layer_output_count)
+@checks.quiet
 def backward_fully_connected(
     out_grad: Tensor,
     data: Tensor,

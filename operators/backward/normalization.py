@@ -33,6 +33,7 @@ from opswitch.storage.tensors import Tensor
 
 
 @operator(name="_backward_BatchNorm", num_outputs=3)
+@checks.quiet
 def backward_batch_norm(
     out_grad: Tensor,
     data: Tensor,
@@ -130,6 +131,7 @@ backward_batch_norm.add_samples(
 
 
 @operator(name="_backward_LRN")
+@checks.quiet
 def backward_lrn(
     out_grad: Tensor,
     data: Tensor,

@@ -39,6 +39,7 @@ def skip_unwanted(op: Operator[..., Any], parts_of: Callable[..., Parts]) -> Non
 
     @op.fcompute(backend="numpy", prepared=True, priority=2 * BUILT_IN_PRIORITY)
     def wanted_parts(*_: Spec | None, **attrs: Any) -> Prepared:
+        @checks.quiet
         def run(*arrays: Any) -> None:
             for target, part in zip(arrays[-1], parts_of(*arrays[:-1], **attrs), strict=True):
                 if target is not None:

@@ -29,6 +29,7 @@ from opswitch.storage.tensors import Tensor
 
 
 @operator(name="_backward_Pooling")
+@checks.quiet
 def backward_pooling(
     out_grad: Tensor,
     data: Tensor,

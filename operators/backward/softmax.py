@@ -15,6 +15,7 @@ from opswitch.storage.tensors import Tensor
 
 
 @operator(name="_backward_softmax")
+@checks.quiet
 def backward_softmax(
     out_grad: Tensor, output: Tensor, *, axis: int = -1, temperature: Temperature | None = None
 ) -> Tensor:
@@ -24,6 +25,7 @@ def backward_softmax(
 
 
 @operator(name="_backward_log_softmax")
+@checks.quiet
 def backward_log_softmax(
     out_grad: Tensor, output: Tensor, *, axis: int = -1, temperature: Temperature | None = None
 ) -> Tensor:

@@ -32,6 +32,7 @@ def _floating_result(data: Spec, least_rank: int) -> Spec:
 
 
 @operator(name="L2Normalization")
+@checks.quiet
 def l2_normalization(
     data: Tensor, *, eps: NotNegative = 1e-10, mode: NormMode = "instance"
 ) -> Tensor:
@@ -81,6 +82,7 @@ def _softmax_gradient(dy: Tensor, y: Tensor, axes: Axes) -> Tensor:
 
 
 @operator(name="SoftmaxActivation")
+@checks.quiet
 def softmax_activation(data: Tensor, *, mode: SoftmaxMode = "instance") -> Tensor:
     """softmax along the last axis ("instance") or along axis 1 ("channel")."""
     return _softmax(data, (softmax_axis(mode),))
@@ -100,6 +102,7 @@ softmax_activation.add_samples(Sample((3, 5)), Sample((2, 3, 4), mode="channel")
 
 
 @operator(name="SoftmaxOutput")
+@checks.quiet
 def softmax_output(
     data: Tensor,
     label: Tensor | None = None,
@@ -156,6 +159,7 @@ softmax_output.add_samples(
 
 
 @operator(name="_backward_SoftmaxOutput")
+@checks.quiet
 def backward_softmax_output(
     output: Tensor,
     label: Tensor,

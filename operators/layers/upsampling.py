@@ -22,6 +22,7 @@ Scale = Annotated[int, Must("from 1 to 2**15", lambda n: 0 < n <= 2**15)]
 
 
 @operator(name="UpSampling")
+@checks.quiet
 def up_sampling(
     *data: Tensor,
     scale: Scale,

@@ -69,6 +69,13 @@ def assert_agree(actual, expected, compute, values, excused=None):
             )
 
 
+def within_absolute_accuracy(attribute_sets, found, wanted):
+    """Near a result of 0, oneDNN's error in these activations is absolute and not relative."""
+    kinds = {attrs.get(name) for attrs in attribute_sets for name in ("act", "act_type")}
+    applies = wanted.dtype == np.float32 and bool(kinds & {"elu", "selu", "gelu", "softrelu"})
+    return np.isclose(found, wanted, rtol=0, atol=1e-6) & applies
+
+
 def contents(tensor):
     """Every byte of an array in any format, to show that it was left alone."""
     parts = (tensor.data, *tensor.coords) if hasattr(tensor, "coords") else buffers(tensor)

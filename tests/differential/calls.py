@@ -10,7 +10,8 @@ import opswitch as osw
 from opswitch.registry import table
 from opswitch.registry.records import Definition
 from tests.differential import recipes
-from tests.differential.dice import DENSE_FORMS, FORMS, OTHER_DTYPES, REFERENCE, WRITABLE_FORMS, spoil
+from tests.differential.agreement import within_absolute_accuracy
+from tests.differential.dice import DENSE_FORMS, FORMS, OTHER_DTYPES, REFERENCE, WRITABLE_FORMS, spoil, without_subnormals
 
 osw.ops  # noqa: B018 - registers the built-in operators
 OPERATORS = table.definitions()
@@ -79,6 +80,12 @@ class Call:
             results[0][skipped] = values[0][skipped]
         return results
 
+    def excuse(self, found, wanted):
+        """The elements that docs/accuracy.md allows to differ."""
+        if not self.is_dense and self.op.name.endswith(("mul", "div", "dot", "FullyConnected")):
+            return np.isnan(wanted)  # An implicit zero stays zero, where NumPy has 0 * inf.
+        return within_absolute_accuracy([self.attrs], found, wanted)
+
     def __str__(self):
         inputs = [
             "None" if value is None else f"{form} {value.dtype}{list(value.shape)}"
@@ -125,5 +132,8 @@ def random_call(dice, name, dtypes=OTHER_DTYPES, spoiled=0.5):
             value = call.values[at] if dtype.kind == "f" else call.values[at] * 2
             call.values[at] = np.array(abs(value) if dtype.kind == "u" else value, dtype)
     if floats and dice.chance(spoiled):
-        spoil(dice, call.values[dice.choice(floats)])
+        at = dice.choice(floats)
+        spoil(dice, call.values[at])
+        if op.schema.input_name(at) == "weight":
+            without_subnormals(call.values[at])
     return attrs.evolve(call, forms=[_form(dice, call, at) for at in range(len(call.values))])

@@ -103,6 +103,12 @@ def spoil(dice, array, spoilers=SPOILERS):
             dice.choice(spoilers)(dice, array)
 
 
+def without_subnormals(array):
+    """For weights, since docs/accuracy.md lets kernels read the subnormal ones as zero."""
+    if array.dtype == np.float32:
+        array[np.abs(array) < np.finfo(np.float32).smallest_normal] = 0
+
+
 def _stepped(array):
     roomy = np.zeros([2 * length for length in array.shape[:2]] + [*array.shape[2:]], array.dtype)
     view = roomy[(*[slice(None, None, 2)] * min(array.ndim, 2), ...)]

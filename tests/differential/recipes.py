@@ -17,6 +17,7 @@ from opswitch.registry import table
 from opswitch.registry.samples import Sample, Uniform
 from tests.differential.dice import REFERENCE
 
+_LARGEST = 40_000
 _ATTRIBUTE_VALUES = (
     *(None, True, False, 0, 1, 2, 3, -1, -2, 0.0, 0.5, -0.75, 1.5, 1e-3, 6.0),
     *((), (0,), (1,), (-1,), (0, 1), (1, 0), (2, 1), (-1, 0), (0, 2, 1), "float32", "float64"),
@@ -42,7 +43,8 @@ def varied_sample(dice, op):
     else:
         lengths = sorted({length for shape in shapes for length in shape})
         changed = {old: dice.length() for old in lengths if dice.chance(0.5)}
-        changed |= {old: dice.channels() for old in dice.sample(lengths, min(len(lengths), 2))}
+        single = [old for old in lengths if all(shape.count(old) < 2 for shape in shapes)]
+        changed |= {old: dice.channels() for old in dice.sample(single, min(len(single), 2))}
         new = {shape: tuple(changed.get(n, n) for n in shape) for shape in shapes}
     attributes = dict(sample.attrs)
     for name in op.schema.attributes:
@@ -215,7 +217,7 @@ def output_specs(op, sample):
 
 def _attempt(dice, op):
     twin = op.name.removeprefix("_backward_")
-    if twin != op.name and twin in table.names() and dice.chance(0.9):
+    if twin != op.name and twin in RECIPES:
         return _backward(dice, op, table.find(twin))
     if op.name in RECIPES and dice.chance(0.85):
         return RECIPES[op.name](dice)
@@ -226,6 +228,7 @@ def valid_sample(dice, op):
     for _ in range(6):
         with contextlib.suppress(osw.OpswitchError):
             sample = _attempt(dice, op)
-            output_specs(op, sample)
-            return sample
+            arrays = [*sample.inputs, *output_specs(op, sample)]
+            if all(math.prod(getattr(each, "shape", ())) <= _LARGEST for each in arrays):
+                return sample
     return dice.choice(op.samples)

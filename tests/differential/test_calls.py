@@ -1,5 +1,8 @@
 """Random calls of every operator, against the reference body on plain copies."""
 
+import contextlib
+import re
+
 import numpy as np
 import pytest
 from hypothesis import given, note
@@ -11,15 +14,6 @@ from tests.differential.agreement import assert_agree, assert_canonical, content
 from tests.differential.calls import operator_names, random_call
 from tests.differential.dice import SEEDS, SETTINGS, WRITABLE_FORMS, Dice, cases
 from tests.support import assert_close, stored_as
-
-PRODUCTS = ("mul", "div", "dot", "FullyConnected")
-
-
-def excuse_for(call):
-    """In sparse products and quotients an implicit zero stays zero, where NumPy gives NaN."""
-    if call.is_dense or not call.op.name.endswith(PRODUCTS):
-        return None
-    return lambda found, wanted: np.isnan(wanted)
 
 
 def check_decision(planned, ran):
@@ -38,7 +32,7 @@ def check_plain_call(call, expected):
         results = call.run(inputs)
     note(str(ran[0]))
     check_decision(planned, ran[0])
-    assert_agree(results, expected, call.expected, call.values, excuse_for(call))
+    assert_agree(results, expected, call.expected, call.values, call.excuse)
 
     tensors, attributes = call.op.schema.bind(inputs, call.attrs)
     specs = plan_for(call.op, checked_inputs(call.op, tensors), attributes).request.outputs
@@ -115,3 +109,21 @@ def test_a_call_gives_what_the_reference_body_gives(name, seed):
         results = check_plain_call(call, expected)
         if results:
             check_destinations(dice, call, results)
+
+
+@cases(5)
+@given(operator_names(), SEEDS)
+def test_errstate_never_stops_a_layer_and_stops_the_others_only_for_a_special_result(name, seed):
+    dice = Dice(name, seed)
+    call, settings = random_call(dice, name, spoiled=1), dice.choice(SETTINGS)
+    note(f"{call} with {settings}")
+    inputs, is_layer = call.inputs(), re.search("[A-Z]|softmax", name) and name != "Cast"
+    with osw.config(fallback="ignore", **settings), contextlib.suppress(osw.OpswitchError):
+        try:
+            with np.errstate(all="raise", under="raise" if is_layer else "ignore"):
+                call.run(inputs)
+        except FloatingPointError:
+            assert not is_layer
+            with np.errstate(all="ignore"):
+                arrays = [*call.expected(), *(each for each in call.values if each is not None)]
+            assert "dtype" in call.attrs or not all(np.isfinite(each).all() for each in arrays)

@@ -1,11 +1,13 @@
 """Random graphs, compiled and eager, against the reference bodies called one by one."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from hypothesis import given, note
 
 import opswitch as osw
-from tests.differential.agreement import assert_agree
+from tests.differential.agreement import assert_agree, within_absolute_accuracy
 from tests.differential.dice import (
     NOT_FINITE,
     REFERENCE,
@@ -15,6 +17,7 @@ from tests.differential.dice import (
     Dice,
     cases,
     spoil,
+    without_subnormals,
 )
 from tests.differential.graphs import Function, register_users_operators
 
@@ -52,13 +55,15 @@ class Experiment:
 
     def check(self, results, leaves, expected=None):
         values = list(leaves.values())
-        assert_agree(results, expected or self.expected(values), self.expected, values)
+        excuse = partial(within_absolute_accuracy, [step.attrs for step in self.function.steps])
+        assert_agree(results, expected or self.expected(values), self.expected, values, excuse)
 
 
 def spoiled(dice, leaves, among, spoilers=SPOILERS):
     number = dice.choice(list(among))
     array = leaves[number].copy()
     spoil(dice, array, spoilers)
+    without_subnormals(array)
     note(f"special values in {number}")
     return leaves | {number: array}
 
@@ -94,7 +99,8 @@ def test_a_compiled_function_gives_what_its_calls_give_one_by_one(seed):
             steps = fast.plan(*experiment.run(lambda *_: (), leaves)).steps
         for step in steps:
             planned = step.decision
-            assert any(planned == each or planned.kernel in each.rejected for each in ran)
+            same_op = [each for each in ran if each.op == planned.op]
+            assert any(planned.kernel in (each.kernel, *each.rejected) for each in same_op)
 
 
 @cases(0.7)

@@ -7,7 +7,7 @@ import numpy as np
 from opswitch.kernels.onednn.convolution import geometry
 from opswitch.kernels.onednn.declarations import Arg, C
 from opswitch.kernels.onednn.kernel import launch, onednn_kernel, slow_implementation
-from opswitch.kernels.onednn.lrn import require_tame
+from opswitch.kernels.onednn.lrn import on_tame_data, require_tame
 from opswitch.kernels.onednn.memory import strided
 from opswitch.kernels.onednn.operands import read, written
 from opswitch.kernels.onednn.primitive import Descriptor, Primitive
@@ -85,4 +85,5 @@ def _lrn(
     arguments = layout, layout, nsize, alpha, beta, knorm
     forward = Descriptor("lrn_forward", C.forward_training, across, *arguments)
     backward = Descriptor("lrn_backward", across, layout, *arguments, forward)
-    return _after_forward(forward, backward, out_grad, data, reads_data=True)
+    prepared = _after_forward(forward, backward, out_grad, data, reads_data=True)
+    return on_tame_data(prepared, 1, alpha)

@@ -6,7 +6,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import opswitch as osw
@@ -83,7 +83,6 @@ def places(value):
             yield from places(value[key])
 
 
-@seed(0)
 @MUTATING
 @given(st.data())
 def test_a_parameter_file_with_changed_bytes_is_handled(path, data):
@@ -92,7 +91,6 @@ def test_a_parameter_file_with_changed_bytes_is_handled(path, data):
         osw.load_params(path)
 
 
-@seed(0)
 @MUTATING
 @given(st.data())
 def test_a_symbol_with_changed_bytes_is_handled(path, data):
@@ -102,7 +100,6 @@ def test_a_symbol_with_changed_bytes_is_handled(path, data):
         osw.load_mxnet(path, params)
 
 
-@seed(0)
 @MUTATING
 @given(st.data())
 def test_a_symbol_with_a_changed_or_missing_value_is_handled(path, data):

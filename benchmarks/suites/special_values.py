@@ -1,0 +1,67 @@
+"""Layers on arrays full of special values, against the NumPy body on the same arrays."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+import opswitch as osw
+from benchmarks.timing import Result, race
+from opswitch import ops
+
+GOAL = 3.0
+_race = partial(race, tolerance=None, rounds=5, burst=0.004)
+
+
+def _normal(*shape: int) -> np.ndarray:
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+def _with_numpy(work: Callable[..., object], *arrays: np.ndarray) -> object:
+    with osw.config(prefer="numpy"):
+        return work(*arrays)
+
+
+def _block(weight: np.ndarray) -> Callable[..., object]:
+    statistics = [np.ones(len(weight), np.float32)] * 4
+
+    def block(x: osw.Tensor) -> osw.Tensor:
+        y = ops.batch_norm(ops.convolution(x, weight, pad=1), *statistics)
+        return ops.activation(y + x, act_type="relu")
+
+    return block
+
+
+def run() -> Iterator[Result]:
+    shape, channel = (2, 64, 56, 56), np.ones(64, np.float32)
+    filters, units = _normal(64, 64, 3, 3) / 24, _normal(64, 56) / 8
+    layers = {
+        "Convolution": lambda x: ops.convolution(x, filters, pad=1),
+        "Compiled convolution, BatchNorm, sum and relu": osw.compile(_block(filters)),
+        "FullyConnected": lambda x: ops.fully_connected(x, units, flatten=False),
+        "Max pooling": partial(ops.pooling, kernel=3, stride=2),
+        "Average pooling": partial(ops.pooling, kernel=3, stride=2, pool_type="avg"),
+        "BatchNorm": lambda x: ops.batch_norm(x, channel, channel, channel, channel),
+        "LRN": partial(ops.lrn, nsize=5),
+        "softmax": ops.softmax,
+        "sum": partial(ops.sum, axis=-1),
+        "max": partial(ops.max, axis=-1),
+        "elemwise_add": lambda x: ops.elemwise_add(x, x),
+    }
+    fills = {"NaN and infinities": [np.nan, np.inf, -np.inf], "subnormals": [1e-40, -1e-42]}
+    with np.errstate(all="ignore"):
+        for what, values in fills.items():
+            x = np.random.default_rng(0).choice(np.array(values, np.float32), shape)
+            for name, work in layers.items():
+                peers = {"NumPy": partial(_with_numpy, work, x)}
+                yield _race(f"{name} of {what}", partial(work, x), peers, GOAL)
+
+    x, rows, matrix = _normal(*shape), _normal(64, 1024), _normal(1024, 1024)
+    with_weights: dict[str, tuple[Callable[[np.ndarray], Callable[[], object]], np.ndarray]] = {
+        "Convolution": (lambda w: partial(ops.convolution, x, w, pad=1), filters),
+        "The compiled block": (lambda w: partial(osw.compile(_block(w)), x), filters),
+        "FullyConnected": (lambda w: partial(ops.fully_connected, rows, w), matrix),
+    }
+    for name, (work_with, weight) in with_weights.items():
+        usual = {"ordinary weights": work_with(weight)}
+        yield _race(f"{name} with subnormal weights", work_with(weight * 1e-39), usual, GOAL)

@@ -1,0 +1,190 @@
+"""Kinds of fault that any operator could have, ruled out on each of its samples."""
+
+import itertools
+
+import attrs
+import numpy as np
+import pytest
+
+import opswitch as osw
+from tests.differential.agreement import assert_agree, assert_canonical, contents
+from tests.differential.calls import OPERATORS, Call
+from tests.differential.dice import DENSE_FORMS, WRITABLE_FORMS
+
+CALLS = [Call.of_sample(op, sample) for op in OPERATORS for sample in op.samples]
+
+
+def by_backend(call):
+    """The settings under which each kernel of the operator gets its turn."""
+    return [{"prefer": name} for name in dict.fromkeys(each.backend for each in call.op.kernels)]
+
+
+@pytest.fixture
+def for_every(subtests):
+    """Runs a check on each call and backend. A call that the operator refuses is left out."""
+
+    def run(check, calls=CALLS):
+        checked = 0
+        with np.errstate(all="ignore"), osw.config(fallback="ignore"):
+            for call in calls:
+                try:
+                    osw.resolve(call.op.operator, *call.inputs(), **call.attrs)
+                    expected = call.expected()
+                except osw.OpswitchError:
+                    continue
+                checked += 1
+                with subtests.test(str(call)):
+                    for settings in by_backend(call):
+                        with osw.config(**settings):
+                            check(call, expected)
+        assert checked > len(OPERATORS) / 2
+
+    return run
+
+
+def gives(call, expected, results=None):
+    results = call.run(call.inputs()) if results is None else results
+    assert_agree(results, expected, call.expected, call.values, call.excuse)
+
+
+def with_values(call, change):
+    """The call with `change` applied to its float inputs."""
+    floats = [each is not None and each.dtype.kind == "f" for each in call.values]
+    pairs = zip(call.values, floats, strict=True)
+    return attrs.evolve(call, values=[change(each) if chosen else each for each, chosen in pairs])
+
+
+def in_form(call, form):
+    def new(at, old):
+        fits = old == "plain" and (form in WRITABLE_FORMS or at not in call.mutated)
+        return form if fits else old
+
+    return attrs.evolve(call, forms=list(itertools.starmap(new, enumerate(call.forms))))
+
+
+def packaged(call, entries):
+    return tuple(entries) if call.op.returns_tuple else entries[0]
+
+
+WITHOUT_EFFECTS = [call for call in CALLS if not call.mutated]
+
+
+def test_every_operator_has_samples():
+    assert [op.name for op in OPERATORS if not op.samples] == []
+
+
+def test_any_view_gives_what_a_contiguous_copy_gives_one_call_after_the_other(for_every):
+    def check(call, expected):
+        for form in DENSE_FORMS:
+            gives(in_form(call, form), expected)
+
+    for_every(check, [call for call in CALLS if call.is_dense])
+
+
+def test_a_broadcast_input_gives_what_a_contiguous_copy_gives(for_every):
+    def repeated(call):
+        values = [each if each is None else each[[0] * len(each)] for each in call.values]
+        return in_form(attrs.evolve(call, values=values), "broadcast")
+
+    for_every(gives, [repeated(call) for call in WITHOUT_EFFECTS if call.is_dense])
+
+
+def test_a_view_as_out_gets_the_result(for_every):
+    forms = itertools.cycle(WRITABLE_FORMS.values())
+
+    def check(call, expected):
+        outs = [next(forms)(np.ones_like(each)) for each in expected]
+        call.run(call.inputs(), out=packaged(call, outs))
+        gives(call, expected, outs)
+
+    for_every(check, WITHOUT_EFFECTS)
+
+
+def test_an_empty_axis_is_handled(for_every):
+    def emptied(call, length):
+        def cut(array):
+            return array[tuple(slice(0 if n == length else n) for n in array.shape)]
+
+        return with_values(call, cut)
+
+    lengths = [(call, length) for call in CALLS for length in set(call.values[0].shape)]
+    for_every(gives, list(itertools.starmap(emptied, lengths)))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float64", "int32"])
+def test_other_dtypes_give_the_reference_result(for_every, dtype):
+    for_every(gives, [with_values(call, lambda each: each.astype(dtype)) for call in CALLS])
+
+
+def test_adding_three_times_gives_three_times_the_result(for_every):
+    def check(call, expected):
+        outs = [np.zeros_like(each) for each in expected]
+        for _ in range(3):
+            call.run(call.inputs(), out=packaged(call, outs), req="add")
+        gives(call, [np.asarray(each + each + each) for each in expected], outs)
+
+    for_every(check, WITHOUT_EFFECTS)
+
+
+def test_each_output_is_the_same_when_the_others_are_not_wanted(for_every):
+    def check(call, expected):
+        for at in range(len(expected) if call.op.returns_tuple else 0):
+            reqs = tuple("write" if each == at else "null" for each in range(len(expected)))
+            gives(call, [expected[at]], [call.run(call.inputs(), req=reqs)[at]])
+
+    for_every(check, WITHOUT_EFFECTS)
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_out_may_be_an_input_or_overlap_one(for_every, shift):
+    def check(call, expected):
+        first = expected[0]
+        for at, value in enumerate(call.values):
+            if value is None or call.forms[at] != "plain" or value.dtype != first.dtype:
+                continue
+            memory, inputs = np.zeros(value.size + first.size + 1, first.dtype), call.inputs()
+            inputs[at] = memory[: value.size].reshape(value.shape)
+            inputs[at][...] = value
+            out = memory[shift : shift + first.size].reshape(first.shape)
+            outs = [out, *map(np.empty_like, expected[1:])]
+            gives(call, expected, call.run(inputs, out=packaged(call, outs)))
+
+    for_every(check, WITHOUT_EFFECTS)
+
+
+def test_sparse_inputs_in_disorder_are_left_alone_and_results_are_in_order(for_every):
+    def check(call, expected):
+        inputs = call.inputs()
+        before = list(map(contents, inputs))
+        results = call.run(inputs)
+        gives(call, expected, results)
+        assert list(map(contents, inputs)) == before
+        for result in results:
+            assert_canonical(result)
+
+    def disordered(call):
+        forms = [form if form == "plain" else f"unsorted {form}" for form in call.forms]
+        return attrs.evolve(call, forms=forms)
+
+    for_every(check, [disordered(call) for call in WITHOUT_EFFECTS if not call.is_dense])
+
+
+def test_an_all_zero_sparse_operand_leaves_nothing_of_what_out_held(for_every):
+    def check(call, expected):
+        outs = [np.full_like(each, 7) for each in expected]
+        gives(call, expected, call.run(call.inputs(), out=packaged(call, outs)))
+
+    def zeroed(call, at):
+        values = [each * (position != at) if each is not None else None for position, each in enumerate(call.values)]
+        return attrs.evolve(call, values=values)
+
+    sparse = [(c, at) for c in WITHOUT_EFFECTS for at, form in enumerate(c.forms) if form != "plain"]
+    for_every(check, list(itertools.starmap(zeroed, sparse)))
+
+
+def test_with_onednn_off_no_dense_call_counts_as_densified():
+    with osw.config(onednn=False, fallback="error"), osw.record() as ran, np.errstate(all="ignore"):
+        for call in CALLS:
+            if call.is_dense:
+                call.run(call.inputs())
+    assert not any(each.densified_bytes for each in ran)
