@@ -146,7 +146,7 @@ def _run_into(
     targets = [each.target(inputs) for each in destinations] if plan.prepared else None
     results = list(run(plan, inputs, targets, runtime))
     for position, (destination, result) in enumerate(zip(destinations, results, strict=True)):
-        if result is None or result is destination.array:
+        if result is None or (result is destination.array and destination.req == "write"):
             continue
         if not plan.request.op.shape_rule:
             destination.check(spec_of(result))

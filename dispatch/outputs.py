@@ -57,7 +57,7 @@ class Destination(NamedTuple):
 
     def deliver(self, result: Tensor) -> Tensor:
         array = self.array
-        if self.req == "null" or result is array:
+        if self.req == "null" or (result is array and self.req == "write"):
             return self.given
         if array is None:
             return result

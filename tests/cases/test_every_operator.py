@@ -152,6 +152,12 @@ def test_out_may_be_an_input_or_overlap_one(for_every, shift):
     for_every(check, WITHOUT_EFFECTS)
 
 
+def test_a_result_that_is_the_input_itself_is_added_into_it():
+    x = np.ones(3, np.float32)
+    osw.ops.backward_add(x, out=(x, None), req=("add", "null"))
+    assert x.tolist() == [2, 2, 2]
+
+
 def test_sparse_inputs_in_disorder_are_left_alone_and_results_are_in_order(for_every):
     def check(call, expected):
         inputs = call.inputs()
@@ -175,10 +181,15 @@ def test_an_all_zero_sparse_operand_leaves_nothing_of_what_out_held(for_every):
         gives(call, expected, call.run(call.inputs(), out=packaged(call, outs)))
 
     def zeroed(call, at):
-        values = [each * (position != at) if each is not None else None for position, each in enumerate(call.values)]
+        values = [
+            each * (position != at) if each is not None else None
+            for position, each in enumerate(call.values)
+        ]
         return attrs.evolve(call, values=values)
 
-    sparse = [(c, at) for c in WITHOUT_EFFECTS for at, form in enumerate(c.forms) if form != "plain"]
+    sparse = [
+        (c, at) for c in WITHOUT_EFFECTS for at, form in enumerate(c.forms) if form != "plain"
+    ]
     for_every(check, list(itertools.starmap(zeroed, sparse)))
 
 

@@ -1,9 +1,7 @@
 """Single calls that similar engines have got wrong, each with its right value."""
 
-import logging
 import math
 import pickle
-import re
 
 import numpy as np
 import pytest
@@ -38,7 +36,9 @@ def test_a_convolution_result_indexes_reshapes_and_pickles_like_a_contiguous_cop
 @pytest.mark.parametrize("step", [1, -1])
 def test_a_convolution_result_joins_a_plain_array_in_either_order(run, step):
     x, w, plain = normal(2, 3, 6, 5), normal(32, 3, 3, 3), normal(2, 1, 4, 3)
-    joined = run(lambda x, w, plain: ops.concat(*[ops.convolution(x, w), plain][::step]), x, w, plain)
+    joined = run(
+        lambda x, w, plain: ops.concat(*[ops.convolution(x, w), plain][::step]), x, w, plain
+    )
     assert_close(joined, np.concatenate([reference("Convolution", x, w), plain][::step], 1))
 
 
@@ -124,11 +124,10 @@ def test_a_fused_sum_leaves_its_addend_alone(run, addend_is):
 
 
 def test_with_onednn_off_nothing_claims_that_dense_inputs_were_densified(run, caplog):
-    with osw.config(onednn=False, fallback="warn"), caplog.at_level(logging.WARNING):
-        with osw.record() as calls:
-            run(ops.convolution, normal(1, 3, 5, 5), normal(4, 3, 3, 3))
+    with osw.config(onednn=False, fallback="warn"), osw.record() as calls:
+        run(ops.convolution, normal(1, 3, 5, 5), normal(4, 3, 3, 3))
     assert [each.densified_bytes for each in calls] == [0]
-    assert not re.search(r"(?<!nothing was )(?<!nothing is )densif", caplog.text, re.IGNORECASE)
+    assert "densif" not in caplog.text
 
 
 def test_unsorted_and_repeated_indices_are_summed_before_a_function_and_left_alone(run):

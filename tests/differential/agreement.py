@@ -28,7 +28,9 @@ def _far(actual, expected, limits, slack=0.0):
     largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
     # Below the smallest normal number, floats have no relative accuracy.
     allowed = tolerance * largest + 1024 * float(limits.smallest_subnormal) + slack
-    near = (np.abs(actual - expected) <= allowed + tolerance * np.abs(expected)) & np.isfinite(expected)
+    near = (np.abs(actual - expected) <= allowed + tolerance * np.abs(expected)) & np.isfinite(
+        expected
+    )
     return ~(near | (actual == expected) | (np.isnan(actual) & np.isnan(expected)))
 
 

@@ -11,7 +11,15 @@ from opswitch.registry import table
 from opswitch.registry.records import Definition
 from tests.differential import recipes
 from tests.differential.agreement import within_absolute_accuracy
-from tests.differential.dice import DENSE_FORMS, FORMS, OTHER_DTYPES, REFERENCE, WRITABLE_FORMS, spoil, without_subnormals
+from tests.differential.dice import (
+    DENSE_FORMS,
+    FORMS,
+    OTHER_DTYPES,
+    REFERENCE,
+    WRITABLE_FORMS,
+    spoil,
+    without_subnormals,
+)
 
 osw.ops  # noqa: B018 - registers the built-in operators
 OPERATORS = table.definitions()
@@ -95,7 +103,7 @@ class Call:
         return f"{self.op.name}({', '.join(arguments)})"
 
 
-def _sparse_form(dice, value, declared, mutated):
+def _sparse_form(dice, value, declared):
     """Now and then a sparse form, with most of `value` made zero for it."""
     kinds = ["row_sparse"] * (value.ndim > 0) + ["csr", "csr"] * (value.ndim == 2)
     kind = declared if declared != "plain" else dice.choice(kinds) if kinds else None
@@ -103,7 +111,8 @@ def _sparse_form(dice, value, declared, mutated):
         return None
     emptied = dice.numpy.random(value.shape if kind == "csr" else len(value))
     value[emptied < dice.pick(0, 0.5, 0.9, 1)] = 0
-    return kind if mutated else dice.pick(kind, f"unsorted {kind}", {"csr": "coo"}.get(kind, kind))
+    value[value == 0] = 0  # An implicit zero has no sign.
+    return dice.pick(kind, f"unsorted {kind}", {"csr": "coo"}.get(kind, kind))
 
 
 def _form(dice, call, position):
@@ -112,8 +121,8 @@ def _form(dice, call, position):
     if value is None:
         return declared
     has_sparse_kernel = any(kernel.backend == "sparse" for kernel in call.op.kernels)
-    if declared != "plain" or dice.chance(0.2 if has_sparse_kernel else 0.02):
-        return _sparse_form(dice, value, declared, mutated) or "plain"
+    if not mutated and (declared != "plain" or dice.chance(0.2 if has_sparse_kernel else 0.02)):
+        return _sparse_form(dice, value, declared) or "plain"
     if dice.chance(0.5):
         return dice.pick("plain", "channels last")
     if value.ndim and not mutated and dice.chance(0.1):

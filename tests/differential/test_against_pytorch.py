@@ -29,7 +29,10 @@ def deconvolution(torch, x, w, b=None, *, stride, dilate, pad, adj, num_group, t
 def pooling(torch, x, *, kernel, stride, pad, pool_type, global_pool, pooling_convention, **given):
     assume(pool_type in ("max", "avg") and pooling_convention != "same")
     window = (x.shape[2:], 1, 0) if global_pool else (kernel, stride or 1, pad or 0)
-    assume(np.all(2 * np.array(window[2]) <= window[0]) and np.all(np.less_equal(window[0], x.shape[2:])))
+    assume(
+        np.all(2 * np.array(window[2]) <= window[0])
+        and np.all(np.less_equal(window[0], x.shape[2:]))
+    )
     options = {"ceil_mode": pooling_convention == "full"}
     if pool_type == "avg":
         options["count_include_pad"] = given["count_include_pad"] is not False
