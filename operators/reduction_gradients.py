@@ -38,7 +38,7 @@ def backward_sum(
     shape: Sequence[int],
     axes: Sequence[int],
     dtype: np.dtype[Any],
-    divisor: Annotated[int, Must("above 0", lambda n: n > 0)] = 1,
+    divisor: Annotated[int, Must("from 1 to 2**63 - 1", lambda n: 0 < n < 2**63)] = 1,
 ) -> Tensor:
     """The gradient of a sum or a mean: `out_grad / divisor`, repeated along `axes` of `shape`."""
     share = _with_kept_axes(checks.as_float(out_grad), shape, axes) / divisor

@@ -9,6 +9,7 @@ from opswitch.kernels.onednn.memory import MemoryDesc, strided
 from opswitch.kernels.onednn.operands import read, written
 from opswitch.kernels.onednn.primitive import Descriptor, Primitive
 from opswitch.kernels.onednn.statistics import BatchStatistics
+from opswitch.operators import checks
 from opswitch.operators.normalization import batch_norm, update_moving, uses_batch_statistics
 from opswitch.registry.records import Prepared
 from opswitch.storage.layout import Array, Order
@@ -57,6 +58,7 @@ def _training(
     roles = [Arg.SRC, Arg.MEAN, Arg.VARIANCE, *parameters, Arg.DST]
     primitive = Primitive(normalisation, dict.fromkeys(roles))
 
+    @checks.quiet
     def run(*arrays: Array) -> None:
         image, _, _, moving_mean, moving_var, out = arrays
         batch = statistics(image)

@@ -12,7 +12,8 @@ from opswitch.kernels.onednn.kernel import launch, onednn_kernel, require_size
 from opswitch.kernels.onednn.memory import strided
 from opswitch.kernels.onednn.operands import read, written
 from opswitch.kernels.onednn.primitive import Descriptor
-from opswitch.operators.pooling import pooling, pooling_window, window_sizes
+from opswitch.operators import checks
+from opswitch.operators.pooling import is_global, pooling, pooling_window, window_sizes
 from opswitch.registry.records import Prepared
 from opswitch.storage.errors import Unsupported
 from opswitch.storage.layout import Array, channels_last
@@ -43,11 +44,14 @@ def _pooling(
         strided(result, order), stride, window.kernel, dilate, before, after,
     )  # fmt: skip
     operands = {Arg.SRC: read(0, data, order), Arg.DST: written(order)}
-    prepared = launch(descriptor, operands, order, (0,) if pool_type == "max" else ())
+    # It drops NaN from a maximum, and the body averages a whole image without overflowing.
+    guarded = pool_type == "max" or is_global(window)
+    prepared = launch(descriptor, operands, order, (0,) if guarded else ())
     if not rescaled:
         return prepared
     share = window_sizes(window, with_padding=False) / window_sizes(window, with_padding=True)
 
+    @checks.quiet
     def run(image: Array, out: Array) -> None:
         prepared.run(image, out)
         out *= share

@@ -8,6 +8,7 @@ from opswitch.kernels.onednn.kernel import launch, onednn_kernel
 from opswitch.kernels.onednn.memory import MemoryDesc, strided
 from opswitch.kernels.onednn.operands import Operand, read, written
 from opswitch.kernels.onednn.primitive import Descriptor
+from opswitch.operators import checks
 from opswitch.operators.softmax import log_softmax, softmax
 from opswitch.registry.records import Prepared
 from opswitch.storage.errors import Unsupported
@@ -35,6 +36,7 @@ def _softmax(algorithm: C, data: Spec, *, axis: int, temperature: float | None) 
             raise Unsupported("takes temperatures from 1e-18 to 1e18")
         in_order = source.convert
 
+        @checks.quiet
         def cooled(array: Array) -> Array:
             # Shifting first keeps the rounding of the division relative to the differences.
             values = in_order(array)

@@ -98,6 +98,7 @@ def _times_rows(dense: Array, sparse: RowSparse, transposed: bool) -> Array:
 
 
 @sparse_kernel(fully_connected, DENSE, (DENSE, ROW_SPARSE))
+@checks.quiet
 def _fully_connected(
     data: Array, weight: Tensor, bias: Tensor | None, *, flatten: bool, **_: Any
 ) -> Array:

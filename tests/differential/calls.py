@@ -16,7 +16,9 @@ from tests.differential.dice import (
     FORMS,
     OTHER_DTYPES,
     REFERENCE,
+    SPOILERS,
     WRITABLE_FORMS,
+    near_the_limit,
     spoil,
     without_subnormals,
 )
@@ -142,7 +144,8 @@ def random_call(dice, name, dtypes=OTHER_DTYPES, spoiled=0.5):
             call.values[at] = np.array(abs(value) if dtype.kind == "u" else value, dtype)
     if floats and dice.chance(spoiled):
         at = dice.choice(floats)
-        spoil(dice, call.values[at])
+        mixes_signs = "weight" in op.schema.inputs or "dot" in name or "backward" in name
+        spoil(dice, call.values[at], SPOILERS if mixes_signs else (*SPOILERS, near_the_limit))
         if op.schema.input_name(at) == "weight":
             without_subnormals(call.values[at])
     return attrs.evolve(call, forms=[_form(dice, call, at) for at in range(len(call.values))])

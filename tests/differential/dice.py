@@ -26,7 +26,9 @@ SETTINGS = (
 
 def cases(times):
     """Settings for a test that runs `times` as many cases as the active profile."""
-    return hypothesis.settings(max_examples=math.ceil(hypothesis.settings().max_examples * times))
+    count = math.ceil(hypothesis.settings().max_examples * times)
+    # A smaller seed is no simpler a case, so there is nothing to shrink.
+    return hypothesis.settings(max_examples=count, phases=[hypothesis.Phase.generate])
 
 
 class Dice(random.Random):
@@ -78,6 +80,13 @@ def _one_extreme(dice, array):
 
 def _scaled(dice, array):
     array *= np.finfo(array.dtype).max ** dice.pick(-1.03, -0.8, -0.3, -0.1, 0.05, 0.3, 0.55, 0.8)
+
+
+def near_the_limit(dice, array):
+    """All of one sign, since with both the order of a sum decides between NaN and infinity."""
+    array[...] = (
+        dice.numpy.uniform(0.3, 1, array.shape) * np.finfo(array.dtype).max * dice.pick(1, -1)
+    )
 
 
 def _filled(dice, array):

@@ -58,6 +58,8 @@ class Function:
         self.dice, self.differentiable = dice, differentiable
         self.dtype = np.float64 if dice.chance(0.05) else np.float32
         self.steps, self.leaves, self.arguments = [], {}, []
+        # Leaves that decide a BatchNorm's scale, where that is not known at compile time.
+        self.late_scales = set()
         self._arrays, self._owners, self._unwritable = [], [], set()
         sides = [dice.randint(2, 7) for _ in range(dice.pick(1, 2, 2, 2, 2, 3))]
         shape = (0 if dice.chance(0.02) else dice.pick(1, 1, 2), self._channels(), *sides)
@@ -151,6 +153,8 @@ class Function:
         channels, training = self._shape(x)[1:2], self.dice.chance(0.1)
         learned = self._leaf(channels), self._leaf(channels)
         moving = [self._leaf(channels, low, 2, passed=training) for low in (-2, 0.2)]
+        if not {learned[0], moving[1]}.isdisjoint(self.arguments):
+            self.late_scales |= {learned[0], moving[1]}
         switches = {"training": training, "fix_gamma": self.dice.chance(0.2)}
         return self._add("BatchNorm", x, *learned, *moving, **switches)
 

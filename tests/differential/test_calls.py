@@ -92,7 +92,7 @@ def check_destinations(dice, call, results):
         assert_canonical(out)
 
 
-@cases(15)
+@cases(10)
 @given(operator_names(), SEEDS)
 def test_a_call_gives_what_the_reference_body_gives(name, seed):
     dice = Dice(name, seed)

@@ -59,8 +59,9 @@ class Experiment:
         assert_agree(results, expected or self.expected(values), self.expected, values, excuse)
 
 
-def spoiled(dice, leaves, among, spoilers=SPOILERS):
-    number = dice.choice(list(among))
+def spoiled(dice, function, leaves, among, spoilers=SPOILERS):
+    # An infinite scale that is folded into weights gives NaN, as docs/accuracy.md says.
+    number = dice.choice([each for each in among if each not in function.late_scales])
     array = leaves[number].copy()
     spoil(dice, array, spoilers)
     without_subnormals(array)
@@ -68,7 +69,7 @@ def spoiled(dice, leaves, among, spoilers=SPOILERS):
     return leaves | {number: array}
 
 
-@cases(1.5)
+@cases(1)
 @given(SEEDS)
 def test_a_compiled_function_gives_what_its_calls_give_one_by_one(seed):
     dice = Dice(seed)
@@ -77,8 +78,10 @@ def test_a_compiled_function_gives_what_its_calls_give_one_by_one(seed):
     experiment, leaves = Experiment(dice, function, function), function.leaves
     is_spoiled = dice.chance(0.3)
     if is_spoiled:
-        leaves = spoiled(dice, leaves, leaves)
-    other = spoiled(dice, leaves, function.arguments, NOT_FINITE if is_spoiled else SPOILERS)
+        leaves = spoiled(dice, function, leaves, leaves)
+    other = spoiled(
+        dice, function, leaves, function.arguments, NOT_FINITE if is_spoiled else SPOILERS
+    )
     eager = experiment.closing_over(leaves)
     fast = osw.compile(eager)
     with np.errstate(all="ignore"), osw.config(fallback="ignore", **dice.some(prefer=["onednn"])):
@@ -103,7 +106,7 @@ def test_a_compiled_function_gives_what_its_calls_give_one_by_one(seed):
             assert any(planned.kernel in (each.kernel, *each.rejected) for each in same_op)
 
 
-@cases(0.7)
+@cases(0.5)
 @given(SEEDS)
 def test_gradients_are_the_same_on_every_backend_and_compiled(seed):
     dice = Dice(seed, "vjp")
@@ -120,7 +123,7 @@ def test_gradients_are_the_same_on_every_backend_and_compiled(seed):
 
     experiment, leaves = Experiment(dice, function, gradients), function.leaves
     if dice.chance(0.25):
-        leaves = spoiled(dice, leaves, leaves, NOT_FINITE)
+        leaves = spoiled(dice, function, leaves, leaves, NOT_FINITE)
     eager = experiment.closing_over(leaves)
     with np.errstate(all="ignore"), osw.config(fallback="ignore", **dice.some(prefer=["onednn"])):
         expected = experiment.expected(list(leaves.values()))

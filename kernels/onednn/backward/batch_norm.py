@@ -10,10 +10,13 @@ from opswitch.kernels.onednn.kernel import onednn_kernel, slow_implementation
 from opswitch.kernels.onednn.operands import read
 from opswitch.kernels.onednn.primitive import Descriptor, Primitive
 from opswitch.kernels.onednn.statistics import BatchStatistics
+from opswitch.operators import checks
 from opswitch.operators.backward import backward_batch_norm
 from opswitch.operators.normalization import uses_batch_statistics
 from opswitch.registry.records import Prepared
+from opswitch.storage.errors import Unsupported
 from opswitch.storage.layout import Array
+from opswitch.storage.magnitude import is_moderate
 from opswitch.storage.spec import Spec
 
 _ROLES = (
@@ -38,6 +41,7 @@ def _batch_norm(
     primitive = Primitive(descriptor, dict.fromkeys(_ROLES))
     dy_in_order, x_in_order = (read(0, spec, order).convert for spec in (out_grad, data))
 
+    @checks.quiet
     def run(dy: Array, x: Array, scale: Array, mean: Any, variance: Any, out: Any) -> None:
         if statistics:
             x, _, mean, variance = statistics(x)
@@ -47,6 +51,9 @@ def _batch_norm(
         d_data = np.empty(data.size, np.float32) if out[0] is None else out[0].transpose(order)
         d_gamma, d_beta = (np.empty_like(scale) if each is None else each for each in out[1:])
         primitive(dy_in_order(dy), x, mean, variance, scale, d_data, d_gamma, d_beta)
+        # It sums before it divides by the deviation, so it overflows elsewhere than NumPy does.
+        if not is_moderate(d_gamma):
+            raise Unsupported("the gradient of 'gamma' holds NaN, infinite or huge values")
         if attrs["fix_gamma"]:
             d_gamma[...] = 0
 

@@ -9,6 +9,7 @@ from opswitch.kernels.onednn.kernel import launch, onednn_kernel
 from opswitch.kernels.onednn.memory import strided
 from opswitch.kernels.onednn.operands import read, written
 from opswitch.kernels.onednn.primitive import Descriptor
+from opswitch.operators import checks
 from opswitch.operators.activation import SELU_ALPHA, SELU_SCALE, fixed_slope
 from opswitch.operators.backward import backward_activation, backward_leaky_relu
 from opswitch.registry.records import Prepared
@@ -62,6 +63,7 @@ def _leaky_relu(
     alpha = SELU_ALPHA if act_type == "selu" else fixed_slope(act_type, **slopes)
     prepared = _derivative(act_type, (out_grad, data), 1, 0.0 if act_type == "gelu" else alpha)
 
+    @checks.quiet
     def run(dy: Array, x: Array, _: None, out: tuple[Array]) -> None:
         (result,) = out
         prepared.run(dy, x, result)

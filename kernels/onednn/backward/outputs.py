@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from opswitch.kernels.onednn.kernel import PRIMITIVE_BYTES, slow_implementation
+from opswitch.operators import checks
 from opswitch.operators.backward.parts import channel_sums
 from opswitch.registry.records import Function, Prepared
 from opswitch.storage.layout import Array, Order, row_major
@@ -38,6 +39,7 @@ def separately(outputs: Sequence[Output]) -> Prepared:
 
 
 def bias_gradient(axis: int, ndim: int = 1) -> Output:
+    @checks.quiet
     def run(out_grad: Array, *others: Array) -> None:
         out = others[-1]
         out[...] = channel_sums(out_grad, axis).reshape(out.shape)

@@ -9,6 +9,7 @@ from opswitch.kernels.onednn.kernel import launch, onednn_kernel
 from opswitch.kernels.onednn.operands import read, written
 from opswitch.kernels.onednn.primitive import Descriptor
 from opswitch.kernels.onednn.softmax import rows_along
+from opswitch.operators import checks
 from opswitch.operators.backward import backward_log_softmax, backward_softmax
 from opswitch.registry.records import Prepared
 from opswitch.storage.layout import Array
@@ -30,6 +31,7 @@ def _softmax(
     if temperature is None:
         return prepared
 
+    @checks.quiet
     def run(dy: Array, y: Array, out: Array) -> None:
         prepared.run(dy, y, out)
         out /= temperature

@@ -11,6 +11,7 @@ from opswitch.kernels.onednn.lrn import on_tame_data, require_tame
 from opswitch.kernels.onednn.memory import strided
 from opswitch.kernels.onednn.operands import read, written
 from opswitch.kernels.onednn.primitive import Descriptor, Primitive
+from opswitch.operators import checks
 from opswitch.operators.backward import backward_lrn, backward_pooling
 from opswitch.operators.pooling import pooling_window, window_sizes
 from opswitch.registry.records import Prepared
@@ -67,9 +68,13 @@ def _pooling(
         # oneDNN's own way to count the padding also counts what hangs over it.
         share = (window_sizes(window, False) / window_sizes(window, True))[..., None]
         in_order = source.convert
-        source = source._replace(
-            convert=lambda dy: np.multiply(in_order(dy), share, order="C"), lasting=False
-        )
+
+        @checks.quiet
+        def shared_out(dy: Array) -> Array:
+            weighted: Array = np.multiply(in_order(dy), share, order="C")
+            return weighted
+
+        source = source._replace(convert=shared_out, lasting=False)
     return launch(backward, {Arg.DIFF_DST: source, Arg.DIFF_SRC: written(order)}, order)
 
 
