@@ -15,6 +15,7 @@ from opswitch.operators.scalar import clip, maximum_scalar, minimum_scalar
 from opswitch.operators.unary import relu, sigmoid, tanh
 from opswitch.registry.records import BUILT_IN_PRIORITY
 from opswitch.storage.kinds import DENSE, Device
+from opswitch.storage.magnitude import is_moderate
 from opswitch.storage.tensors import Tensor
 
 # A larger factor could overflow in the weights what the unfused BatchNorm holds.
@@ -43,7 +44,14 @@ def _cannot_fold(norm: Match) -> str | None:
     channels = 1 if norm.previous.op == "Convolution" else ndim - 1
     if norm.attrs["axis"] % ndim != channels:
         return "it does not normalise the layer's channels"
-    return _not_plain_floats(norm) or _unbounded_scale(norm)
+    return _not_plain_floats(norm) or _unbounded_scale(norm) or _unbounded_weights(norm.previous)
+
+
+def _unbounded_weights(layer: Match) -> str | None:
+    weight = layer.constants[1]
+    if weight is None or is_moderate(weight):
+        return None
+    return "the layer's weights are NaN or huge"
 
 
 def _unbounded_scale(norm: Match) -> str | None:

@@ -44,7 +44,8 @@ def _batch_norm(
     }
     if not attrs["fix_gamma"]:
         operands[Arg.SCALE] = read(1, gamma)
-    return launch(descriptor, operands, order)
+    # This one divides by the deviation before it scales, which can overflow where NumPy does not.
+    return launch(descriptor, operands, order, (0,) if "tbb" in descriptor.implementation else ())
 
 
 def _training(

@@ -1,8 +1,9 @@
 """When two computations of one thing count as the same answer.
 
 NaN and infinities must match exactly, and finite values to a tolerance. A sum in another order
-can differ by more where terms cancel or the function is steep, so a result also agrees if the
-reference itself moves as far when its inputs move by a few roundings.
+can differ by more where terms cancel or the function is steep. So a result also agrees if it is
+about as near to the float64 answer as the reference is, or if the reference itself moves as far
+when its inputs move by a few roundings.
 """
 
 import numpy as np
@@ -34,6 +35,10 @@ def _far(actual, expected, limits, slack=0.0):
     return ~(near | (actual == expected) | (np.isnan(actual) & np.isnan(expected)))
 
 
+def _widened(array):
+    return array.astype(float) if array is not None and array.dtype.kind == "f" else array
+
+
 def _nudged(rng, array, limits):
     if array is None or array.dtype.kind != "f":
         return array
@@ -57,6 +62,10 @@ def assert_agree(actual, expected, compute, values, excused=None):
             wrong = _far(found, wanted, limits)
             if wrong.any() and excused:
                 wrong &= ~excused(found, wanted)
+            if wrong.any() and limits.bits < 64:
+                exact = compute([_widened(each) for each in values])[position].astype(wanted.dtype)
+                own_error = np.nan_to_num(np.abs(exact.astype(float) - wanted), posinf=0).max()
+                wrong &= _far(found, exact, limits, 4 * own_error)
             for _ in range(_NUDGES):
                 if not wrong.any():
                     break

@@ -19,6 +19,7 @@ from tests.differential.dice import (
     SPOILERS,
     WRITABLE_FORMS,
     near_the_limit,
+    one_at_the_limit,
     spoil,
     without_subnormals,
 )
@@ -145,7 +146,11 @@ def random_call(dice, name, dtypes=OTHER_DTYPES, spoiled=0.5):
     if floats and dice.chance(spoiled):
         at = dice.choice(floats)
         mixes_signs = "weight" in op.schema.inputs or "dot" in name or "backward" in name
-        spoil(dice, call.values[at], SPOILERS if mixes_signs else (*SPOILERS, near_the_limit))
+        spoil(
+            dice,
+            call.values[at],
+            [*SPOILERS, one_at_the_limit] + [near_the_limit] * (not mixes_signs),
+        )
         if op.schema.input_name(at) == "weight":
             without_subnormals(call.values[at])
     return attrs.evolve(call, forms=[_form(dice, call, at) for at in range(len(call.values))])

@@ -74,12 +74,16 @@ def _sprinkled(*specials):
 
 def _one_extreme(dice, array):
     limits = np.finfo(array.dtype)
-    sizes = limits.max, limits.max**0.55, limits.smallest_normal, limits.smallest_subnormal, 100
+    sizes = limits.max**0.55, limits.smallest_normal, limits.smallest_subnormal, 100
     array.flat[dice.randrange(array.size)] = dice.choice(sizes) * dice.pick(1, -1)
 
 
 def _scaled(dice, array):
     array *= np.finfo(array.dtype).max ** dice.pick(-1.03, -0.8, -0.3, -0.1, 0.05, 0.3, 0.55, 0.8)
+
+
+def one_at_the_limit(dice, array):
+    array.flat[dice.randrange(array.size)] = np.finfo(array.dtype).max * dice.pick(1, -1)
 
 
 def near_the_limit(dice, array):
@@ -102,7 +106,7 @@ def _shifted(dice, array):
 
 
 NOT_FINITE = _sprinkled(np.nan), _sprinkled(np.inf, -np.inf), _sprinkled(np.nan, np.inf, -np.inf, 0)
-SPOILERS = (*NOT_FINITE, _one_extreme, _one_extreme, _scaled, _scaled, _filled, _tied, _shifted)
+SPOILERS = (*NOT_FINITE, _one_extreme, _scaled, _scaled, _filled, _tied, _shifted)
 
 
 def spoil(dice, array, spoilers=SPOILERS):

@@ -107,7 +107,7 @@ class Function:
 
     def _add(self, op, *inputs, out=None, **attributes):
         step = Step(op, inputs, attributes, (), out)
-        with osw.config(**REFERENCE):
+        with osw.config(**REFERENCE), np.errstate(all="ignore"):
             results = () if out is not None else _run(step, self._arrays)
         if any(result.size > _LARGEST for result in results):
             raise osw.LimitError("too large for a quick test")
@@ -185,7 +185,8 @@ class Function:
     def _pool(self, x):
         window = self.dice.some(stride=[2], pad=[1], pooling_convention=["full"])
         kind, whole = self.dice.pick("max", "avg"), self.dice.chance(0.2)
-        kernel = self.dice.pick(2, 3)
+        # A window wholly in the padding gives -3e38, which later sums overflow in any order.
+        kernel = 3 if len(window) == 3 else self.dice.pick(2, 3)
         self._add("Pooling", x, kernel=kernel, pool_type=kind, global_pool=whole, **window)
 
     def _join(self, x):

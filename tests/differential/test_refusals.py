@@ -4,6 +4,7 @@ import math
 from fractions import Fraction
 
 import numpy as np
+import pytest
 from hypothesis import given, note
 from scipy import sparse
 
@@ -83,3 +84,13 @@ def test_a_call_works_or_is_refused_with_one_of_our_errors(name, seed):
             return
     assert message.startswith(f"{name}: ")
     assert [contents(each) for each in arrays] == before, "a refusal comes before any write"
+
+
+def test_a_negative_begin_of_a_slices_gradient_is_refused():
+    with pytest.raises(osw.OpswitchError, match="'begin' must be from 0 to 2"):
+        osw.invoke("_backward_slice_axis", np.ones(3), axis=0, begin=-1, length=5)
+
+
+def test_resolve_refuses_a_csr_result_of_float16_as_the_call_does():
+    with pytest.raises(osw.OpswitchError, match="no float16 CSR"):
+        osw.resolve("sin", sparse.csr_array(np.eye(2, dtype=np.int8)))

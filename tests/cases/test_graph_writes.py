@@ -1,0 +1,15 @@
+"""A write inside a compiled function reaches every view of the array, as it does outside."""
+
+import numpy as np
+
+from opswitch import ops
+from tests.support import assert_close, normal, reference
+
+
+def test_a_layers_result_can_be_the_out_of_an_activation(run):
+    x, w, other = normal(1, 3, 5), normal(4, 3, 1), normal(1, 4, 5)
+
+    def block(x, other):
+        return ops.activation(other, act_type="tanh", out=ops.convolution(x, w), req="add")
+
+    assert_close(run(block, x, other), reference("Convolution", x, w) + np.tanh(other))
