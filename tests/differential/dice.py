@@ -12,7 +12,8 @@ import opswitch as osw
 from opswitch.storage.layout import channels_last, copy_in_order
 from tests.support import stored_as
 
-SEEDS = st.integers(0, 2**64 - 1)
+# Integers would be mostly small, and so the same from one run to the next.
+SEEDS = st.binary(min_size=6, max_size=6).map(int.from_bytes)
 # On both sides of the vector widths, 8 and 16 floats, and of oneDNN's larger blocks.
 CHANNELS = (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 48, 64, 65)
 OTHER_DTYPES = ("float64", "float64", "float16", "int32", "int64", "uint8", "int8", "bool")
