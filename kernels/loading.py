@@ -93,6 +93,13 @@ def _short_spinning() -> Iterator[None]:
             os.environ.pop("GOMP_SPINCOUNT", None)
 
 
+def new_ffi() -> Any:
+    ffi: Any = FFI()
+    # cffi holds this while it parses a type or finds a function, which it does on first use.
+    locks.innermost.append(ffi._lock)
+    return ffi
+
+
 def open_library(ffi: FFI, path: str, flags: int = 0) -> Any:
     # Never unloaded: handles may be destroyed late in the interpreter's exit.
     return ffi.dlopen(path, os.RTLD_NOW | os.RTLD_NODELETE | flags)

@@ -7,6 +7,8 @@ import numpy as np
 
 from opswitch.storage import layout
 from opswitch.storage.layout import Array
+from opswitch.storage.memory import require_memory
+from opswitch.storage.spec import Spec
 
 T = TypeVar("T")
 
@@ -36,6 +38,7 @@ class ConstantStore:
 def dense_constant(array: Array) -> Array:
     if is_constant(array):
         return array
+    require_memory(Spec(array.shape, array.dtype))
     order = layout.nearest_order(array.shape, array.strides, array.itemsize)
     return np.asarray(ConstantStore(layout.copy_in_order(array, order)))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -22,8 +23,46 @@ def held_across_forks() -> threading.RLock:
     return lock
 
 
-# Held while a native library is inside locks of its own, and never while a kernel runs.
-native = held_across_forks()
+_own = threading.local()
+_of_all_threads: weakref.WeakSet[threading.RLock] = weakref.WeakSet()
+_taken_by_a_fork: list[Any] = []
+
+# Other packages' locks that a fork must not catch taken. Their holders ask for none of ours.
+innermost: list[Any] = []
+
+
+def native() -> threading.RLock:
+    """`with native():` around a call into oneDNN or MKL. Only a fork waits for it.
+
+    Both libraries have locks of their own, which a child forked during the call would find taken.
+    """
+    with _gate:
+        if not hasattr(_own, "lock"):
+            _of_all_threads.add(lock := threading.RLock())
+            _own.lock = lock
+        own: threading.RLock = _own.lock
+        return own
+
+
+def _wait_for_native_calls() -> None:
+    for lock in [*_of_all_threads, *innermost]:
+        lock.acquire()
+        _taken_by_a_fork.append(lock)
+
+
+def _allow_native_calls() -> None:
+    while _taken_by_a_fork:
+        _taken_by_a_fork.pop().release()
+
+
+os.register_at_fork(
+    before=_wait_for_native_calls,
+    after_in_parent=_allow_native_calls,
+    after_in_child=_allow_native_calls,
+)
+# Keeps new native calls from starting while a fork waits for the running ones.
+_gate = held_across_forks()
+
 # Held around changes to the shared tables, and never while a kernel runs.
 tables = held_across_forks()
 

@@ -5,7 +5,6 @@ import re
 from typing import Any
 
 import attrs
-from cffi import FFI
 
 from opswitch.kernels import loading
 from opswitch.kernels.mkl import declarations
@@ -13,7 +12,7 @@ from opswitch.kernels.mkl.declarations import C
 from opswitch.registry.backends import Library, Missing, register_probe
 from opswitch.storage.errors import Unsupported
 
-ffi: Any = FFI()
+ffi = loading.new_ffi()
 
 GENERIC = "generic"
 

@@ -4,7 +4,6 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from cffi import FFI
 
 from opswitch.kernels import loading
 from opswitch.kernels.mkl import sparse_declarations
@@ -13,13 +12,14 @@ from opswitch.kernels.mkl.sparse_declarations import C
 from opswitch.kernels.sparse.structure import reading_little
 from opswitch.operators.dot import dot
 from opswitch.registry.records import BUILT_IN_PRIORITY, Prepared
+from opswitch.storage import locks
 from opswitch.storage.csr import Csr
 from opswitch.storage.errors import NativeError
 from opswitch.storage.kinds import CSR, DENSE
 from opswitch.storage.layout import Array
 from opswitch.storage.spec import Spec
 
-ffi: Any = FFI()
+ffi = loading.new_ffi()
 
 _PRECISIONS = {"f": ("s", "float[]"), "d": ("d", "double[]")}
 
@@ -125,7 +125,9 @@ def _prepare(lhs: Spec, rhs: Spec, *, transpose_b: bool, **_: Any) -> Prepared:
     def run(matrix: Csr, dense: Array, out: Array) -> None:
         if len(matrix.data):
             dense = dense.reshape(columns, -1).T if transpose_b else dense.reshape(-1, columns)
-            _multiply(*reading_little(matrix, dense, dtype), out)
+            operands = reading_little(matrix, dense, dtype)
+            with locks.native():
+                _multiply(*operands, out)
         else:
             out[...] = 0
 

@@ -10,6 +10,7 @@ from opswitch.kernels.mkl.declarations import C
 from opswitch.kernels.mkl.library import GENERIC, ffi, mkl
 from opswitch.operators.unary import TABLE, Rival, Row
 from opswitch.registry.records import BUILT_IN_PRIORITY, Prepared
+from opswitch.storage import locks
 from opswitch.storage.errors import Unsupported
 from opswitch.storage.layout import Array
 from opswitch.storage.spec import Spec
@@ -100,7 +101,8 @@ def _prepare(row: Row, data: Spec) -> Prepared:
     function, from_buffer, order = getattr(mkl().lib, name), ffi.from_buffer, data.order
 
     def compute(values: Array, out: Array) -> None:
-        function(values.size, from_buffer(element, values), from_buffer(element, out), _MODE)
+        with locks.native():
+            function(values.size, from_buffer(element, values), from_buffer(element, out), _MODE)
 
     checks = [_slow_values_check(compute, row, data)] if data.size >= _SAMPLED_FROM else []
     if row.vml in _DIFFERS_ON_EXTREMES:

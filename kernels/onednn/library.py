@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import attrs
-from cffi import FFI
 
 from opswitch.kernels import loading
 from opswitch.kernels.onednn import declarations
@@ -14,10 +13,10 @@ from opswitch.registry.backends import Library, Missing, register_probe
 from opswitch.storage import locks
 from opswitch.storage.errors import LimitError, NativeError, Unsupported
 
-ffi: Any = FFI()
+ffi = loading.new_ffi()
 
 # Plans hold their own primitives, so oneDNN's cache (1024 by default) need only bridge short gaps.
-_PRIMITIVE_CACHE = 128
+PRIMITIVE_CACHE = 128
 _CACHE_VARIABLES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY", "DNNL_PRIMITIVE_CACHE_CAPACITY"}
 
 # Bits of `dnnl_cpu_isa_t` that mean the same in oneDNN 3.2 and in later versions, newest first.
@@ -45,7 +44,7 @@ def _open(path: str) -> OneDnn | Missing:
     if version.cpu_runtime == Runtime.OMP:
         threads = lib.omp_get_max_threads
     if not _CACHE_VARIABLES & os.environ.keys():
-        check(lib.dnnl_set_primitive_cache_capacity(_PRIMITIVE_CACHE), "setting its cache size")
+        check(lib.dnnl_set_primitive_cache_capacity(PRIMITIVE_CACHE), "setting its cache size")
     engine = ffi.new("dnnl_engine_t *")
     check(lib.dnnl_engine_create(engine, C.cpu, 0), "creating an engine")
     isa = lib.dnnl_get_effective_cpu_isa()
@@ -81,8 +80,7 @@ def create(kind: str, function: str, *arguments: Any) -> Any:
     """Call `dnnl_<function>`, and return the new `dnnl_<kind>_t`, which destroys itself."""
     lib = onednn().lib
     handle = ffi.new(f"dnnl_{kind}_t *")
-    # A child forked in the middle of this would wait for ever on oneDNN's cache of primitives.
-    with locks.native:
+    with locks.native():
         status = getattr(lib, f"dnnl_{function}")(handle, *arguments)
     if status in (C.unimplemented, C.invalid_arguments):
         raise Unsupported(f"oneDNN has no implementation for these shapes ({function})")

@@ -4,9 +4,11 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from opswitch.kernels.onednn import retention
 from opswitch.kernels.onednn.declarations import Arg, C
 from opswitch.kernels.onednn.library import check, create, ffi, onednn
 from opswitch.kernels.onednn.memory import MemoryDesc, dims
+from opswitch.storage import locks
 from opswitch.storage.errors import NativeError
 from opswitch.storage.layout import Array, aligned_bytes, large_block
 
@@ -75,6 +77,11 @@ class Descriptor:
         native = [native[0], engine, native[1], engine] if kind == "reorder" else [engine, *native]
         attributes = _attributes(post_ops, scale_masks or {})
         self.handle = create("primitive_desc", f"{kind}_primitive_desc_create", *native, attributes)
+        if kind == "convolution_forward" and retention.is_past_the_budget(
+            self.implementation, arguments, post_ops
+        ):
+            while retention.is_retained(self.implementation) and self.advance():
+                pass
 
     @property
     def implementation(self) -> str:
@@ -85,7 +92,12 @@ class Descriptor:
 
     def advance(self) -> bool:
         """Move to oneDNN's next implementation, if it has another."""
-        return bool(onednn().lib.dnnl_primitive_desc_next_impl(self.handle) == C.success)
+        next_impl = onednn().lib.dnnl_primitive_desc_next_impl
+        with locks.native():
+            status = next_impl(self.handle)
+        if status != C.last_impl_reached:
+            check(status, "looking for its next implementation")
+        return bool(status == C.success)
 
     def memory(self, role: int) -> MemoryDesc:
         """The layout in which the primitive takes this argument."""
@@ -176,8 +188,9 @@ class Primitive:
             scratch = ffi.from_buffer(_scratchpad.array(self._scratch_bytes))
             lib.dnnl_memory_set_data_handle(memories[-1], scratch)
         # A CPU stream has finished when this returns, on each runtime that the loader accepts.
-        status = lib.dnnl_primitive_execute(
-            self._handle, frame.stream, len(memories), frame.arguments
-        )
+        with locks.native():
+            status = lib.dnnl_primitive_execute(
+                self._handle, frame.stream, len(memories), frame.arguments
+            )
         if status:
             check(status, "executing a primitive")
