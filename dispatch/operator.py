@@ -1,6 +1,5 @@
 """`@operator`, and the callable that it returns."""
 
-import importlib
 import inspect
 import math
 import numbers
@@ -17,6 +16,7 @@ from typing import (
     overload,
 )
 
+from opswitch.dispatch import transport
 from opswitch.dispatch.entry import make_entry
 from opswitch.dispatch.signature import public_signature
 from opswitch.registry import table
@@ -95,7 +95,9 @@ class _RuleSetter:
 class Operator(Generic[P, R_co]):
     """A registered operator. Call it like its function, with `out=` and `req=` besides."""
 
-    def __init__(self, definition: Definition) -> None:
+    def __init__(self, definition: Definition, signature: inspect.Signature | None = None) -> None:
+        type(self).__call__ = staticmethod(make_entry(definition))  # type: ignore[method-assign]
+        definition.operator = self
         self._definition = definition
         self.name = definition.name
         #: Decorates the storage rule, which takes a `StorageQuery` and returns the mode.
@@ -107,7 +109,8 @@ class Operator(Generic[P, R_co]):
         body = definition.body
         self.__name__ = self.__qualname__ = body.__name__
         self.__module__, self.__doc__ = body.__module__, body.__doc__
-        self.__signature__ = public_signature(definition)
+        self.__signature__ = signature or public_signature(definition)
+        self._carrier, self._received = transport.carrier(definition, self.__signature__), None
 
     if TYPE_CHECKING:
         # Typing cannot add keywords to a ParamSpec, so calls with `out` or `req` are looser.
@@ -168,17 +171,10 @@ class Operator(Generic[P, R_co]):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (self.name, self.__module__)
+        return transport.reduced(self)
 
     def __repr__(self) -> str:
         return f"<operator {self.name}>"
-
-
-def _unpickled(name: str, module: str) -> Any:
-    importlib.import_module("opswitch.ops")
-    if name not in table.names():
-        importlib.import_module(module)
-    return table.find(name).operator
 
 
 def definition_of(op: Operator[..., Any] | str) -> Definition:
@@ -228,9 +224,7 @@ def unlisted(body: Function, options: OperatorOptions) -> Operator[..., Any]:
         error.blame(options.get("name", body.__name__))
         raise
     # A class of its own lets the generated entry be `__call__` itself, with no frame between.
-    kind = type("Operator", (Operator,), {"__call__": staticmethod(make_entry(definition))})
-    made: Operator[..., Any] = kind(definition)
-    definition.operator = made
+    made: Operator[..., Any] = type("Operator", (Operator,), {})(definition)
     return made
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from opswitch.dispatch import hooks
+from opswitch.dispatch import fallback, hooks
 from opswitch.dispatch.settings import Flags
 from opswitch.registry.modes import DispatchMode, StorageQuery
 from opswitch.registry.records import Attrs, Definition
@@ -128,6 +128,8 @@ class Request:
         if not self.storage[1]:
             return ()
         for spec in self.present:
+            if spec.stype is not DENSE and self.storage[0] is DispatchMode.FALLBACK:
+                fallback.check_limit(spec.nbytes, f"densifying {spec}", self.flags)
             require_memory(spec)
         zeros = [spec and np.zeros(spec.shape, spec.dtype) for spec in self.specs]
         runtime = {

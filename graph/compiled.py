@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import copy_context
 from typing import Any, NamedTuple
@@ -97,7 +98,12 @@ class Compiled:
         built = self._find(self._validated(given, dry_run=True), structure)
         return report(built.program, {at: self._name(at, structure) for at in range(len(given))})
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        # As a decorator, this has taken the name by which pickle would look up the function.
+        name = getattr(self, "__qualname__", "")
+        importable = self.__module__ != "__main__"
+        if importable and getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
         return Compiled, (self._fn, self._tune)
 
     def __repr__(self) -> str:
