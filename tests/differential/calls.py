@@ -7,6 +7,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 import opswitch as osw
+from opswitch.dispatch.call import checked_inputs, plan_for
 from opswitch.registry import table
 from opswitch.registry.records import Definition
 from tests.differential import recipes
@@ -40,6 +41,12 @@ def operator_names(wanted=lambda op: True):
 
 def as_tuple(result):
     return result if isinstance(result, tuple) else () if result is None else (result,)
+
+
+def declared_outputs(op, inputs, keywords):
+    """The Specs that the shape rule gives for a call."""
+    tensors, attributes = op.schema.bind(inputs, keywords)
+    return plan_for(op, checked_inputs(op, tensors), attributes).request.outputs
 
 
 @attrs.frozen

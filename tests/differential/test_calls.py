@@ -8,10 +8,9 @@ import pytest
 from hypothesis import given, note
 
 import opswitch as osw
-from opswitch.dispatch.call import checked_inputs, plan_for
 from opswitch.storage.tensors import may_overlap
 from tests.differential.agreement import assert_agree, assert_canonical, contents
-from tests.differential.calls import operator_names, random_call
+from tests.differential.calls import declared_outputs, operator_names, random_call
 from tests.differential.dice import SEEDS, SETTINGS, WRITABLE_FORMS, Dice, cases
 from tests.support import assert_close, stored_as
 
@@ -34,8 +33,7 @@ def check_plain_call(call, expected):
     check_decision(planned, ran[0])
     assert_agree(results, expected, call.expected, call.values, call.excuse)
 
-    tensors, attributes = call.op.schema.bind(inputs, call.attrs)
-    specs = plan_for(call.op, checked_inputs(call.op, tensors), attributes).request.outputs
+    specs = declared_outputs(call.op, inputs, call.attrs)
     for result, spec in zip(results, specs, strict=False):
         assert osw.Spec(result.shape, result.dtype, osw.stype(result)) == spec
         assert_canonical(result)

@@ -10,7 +10,7 @@ from scipy import sparse
 
 import opswitch as osw
 from tests.differential.agreement import contents
-from tests.differential.calls import operator_names, random_call
+from tests.differential.calls import declared_outputs, operator_names, random_call
 from tests.differential.dice import SEEDS, SETTINGS, Dice, cases
 
 ODD_ATTRIBUTES = (
@@ -60,6 +60,14 @@ def make_wrong(dice, call):
     return inputs, keywords
 
 
+def result_bytes(op, inputs, keywords):
+    attributes = {name: value for name, value in keywords.items() if name not in ("out", "req")}
+    try:
+        return sum(spec.nbytes for spec in declared_outputs(op, inputs, attributes))
+    except osw.OpswitchError:
+        return 0
+
+
 def describe(value):
     return f"{value.dtype}{list(value.shape)}" if hasattr(value, "ndim") else repr(value)[:40]
 
@@ -73,6 +81,8 @@ def test_a_call_works_or_is_refused_with_one_of_our_errors(name, seed):
         inputs, keywords = make_wrong(dice, call)
         named = [f"{key}={describe(value)}" for key, value in keywords.items()]
         note(f"{name}({', '.join([*map(describe, inputs), *named])})")
+        if 2**24 < result_bytes(call.op, inputs, keywords) < 2**42:
+            return  # It is valid, and a large machine would compute it.
         arrays = [each for each in (*inputs, keywords.get("out")) if type(each) is np.ndarray]
         before = [contents(each) for each in arrays]
         try:
