@@ -18,7 +18,7 @@ from opswitch.graph.schedule import Schedule, zeros_like_spec
 from opswitch.storage.casts import map_buffers
 from opswitch.storage.errors import DispatchError, InvalidValue, OpswitchError, Unsupported
 from opswitch.storage.kinds import Device
-from opswitch.storage.layout import Array, has_order, large_block
+from opswitch.storage.layout import Array, large_block
 from opswitch.storage.magnitude import magnitude
 from opswitch.storage.memory import require_memory
 from opswitch.storage.spec import Spec
@@ -217,10 +217,11 @@ class _Frame:
 
 
 def _has_strides(array: Array, spec: Spec) -> bool:
-    return array.strides == spec.strides or (
-        spec.is_contiguous(spec.order)
-        and has_order(array.shape, array.strides, array.itemsize, spec.order)
-    )
+    """Along an axis of length 1, any stride will do."""
+    if array.strides == spec.strides or not array.size:
+        return True
+    steps = zip(array.shape, array.strides, spec.strides, strict=True)
+    return all(length == 1 or got == wanted for length, got, wanted in steps)
 
 
 def _runtime_attributes(node: Node, arguments: Sequence[Any]) -> dict[str, Any]:

@@ -119,7 +119,8 @@ def slopes_shape(data: Shape, gamma: Shape) -> Shape:
 
 @leaky_relu.infer_shape
 def leaky_relu_shape(data: Spec, gamma: Spec | None, *, act_type: str, **_: float) -> Spec:
-    checks.one_dtype(data=data, gamma=gamma)
+    if checks.one_dtype(data=data, gamma=gamma).itemsize > 8 and act_type == "gelu":
+        raise InvalidType(f"'data' must be at most float64 for act_type='gelu', got {data.dtype}")
     if (gamma is None) == (act_type == "prelu"):
         raise InvalidType(
             f"input 'gamma' must be given for act_type='prelu' and for no other, got {act_type!r} "

@@ -51,12 +51,14 @@ def largest_weight() -> int:
 
 
 @operator(name="_int8_quantize")
+@checks.quiet
 def int8_quantize(data: Tensor, factor: Tensor, *, dtype: Bytes) -> Tensor:
     """`data * factor` in 8 bits. One factor alone serves every channel."""
     return _stored(data, _along_channels(factor, data.ndim), dtype)
 
 
 @operator(name="_int8_Convolution")
+@checks.quiet
 def int8_convolution(
     data: Tensor,
     weight: Tensor,
@@ -89,6 +91,7 @@ def int8_convolution(
 
 
 @operator(name="_int8_FullyConnected")
+@checks.quiet
 def int8_fully_connected(
     data: Tensor,
     weight: Tensor,
@@ -110,6 +113,7 @@ def int8_fully_connected(
 
 
 @operator(name="_int8_Pooling")
+@checks.quiet
 def int8_pooling(
     data: Tensor,
     factor: Tensor | None = None,
@@ -132,6 +136,7 @@ def int8_pooling(
 
 
 @operator(name="_int8_statistics")
+@checks.quiet
 def int8_statistics(data: Tensor) -> Tensor:
     """The minimum, maximum and mean of each channel, as the three rows of a float64 array."""
     rows = data.reshape(-1, 1) if data.ndim < 2 else data

@@ -42,8 +42,9 @@ def backward_clip(
 
 
 @backward_clip.infer_shape
-def _backward_clip_shape(out_grad: Spec, data: Spec, **_: float) -> Spec:
+def _backward_clip_shape(out_grad: Spec, data: Spec, *, a_min: float, a_max: float) -> Spec:
     checks.numbers(out_grad=out_grad, data=data)
+    checks.result_dtype(lambda x: (a_min <= x) & (x <= a_max), data=data)
     checks.shape("out_grad", out_grad, data.shape, "like 'data'")
     return Spec(data.shape, out_grad.dtype)
 

@@ -18,6 +18,7 @@ _MAX_ROWS = 1 << 12
 _BLOCK_BYTES, _MIN_ROWS = 1 << 20, 256
 # With a mean of more standard deviations than this, float32 sums lose the digits that matter.
 _FAR_MEAN = 8
+_LEAST_EPS = 1e-30
 
 
 class Batch(NamedTuple):
@@ -33,6 +34,8 @@ class BatchStatistics:
     """Measures blocks of rows with oneDNN, and combines the blocks in float64."""
 
     def __init__(self, data: Spec, order: Order, eps: float) -> None:
+        if eps < _LEAST_EPS:
+            raise Unsupported(f"with an eps below {_LEAST_EPS}, a variance that underflows shows")
         self._in_order, self._eps = read(0, data, order).convert, eps
         self._channels = channels = data.shape[order[-1]]
         count = data.size // channels

@@ -1,5 +1,6 @@
 """Kinds of fault that any operator could have, ruled out on each of its samples."""
 
+import contextlib
 import itertools
 
 import attrs
@@ -8,8 +9,9 @@ import pytest
 
 import opswitch as osw
 from tests.differential.agreement import assert_agree, assert_canonical, contents
-from tests.differential.calls import OPERATORS, Call
+from tests.differential.calls import OPERATORS, Call, as_tuple
 from tests.differential.dice import DENSE_FORMS, WRITABLE_FORMS
+from tests.differential.recipes import accepted_values
 
 CALLS = [Call.of_sample(op, sample) for op in OPERATORS for sample in op.samples]
 
@@ -79,6 +81,29 @@ def test_any_view_gives_what_a_contiguous_copy_gives_one_call_after_the_other(fo
             gives(in_form(call, form), expected)
 
     for_every(check, [call for call in CALLS if call.is_dense])
+
+
+def test_another_attribute_value_never_gets_the_plan_of_the_one_before(subtests):
+    for op in OPERATORS:
+        first = Call.of_sample(op, op.samples[0])
+        changes = [{name: v} for name in op.schema.attributes for v in accepted_values(op, name)]
+        with subtests.test(op.name), np.errstate(all="ignore"), osw.config(fallback="ignore"):
+            for call in (attrs.evolve(first, attrs=first.attrs | each) for each in changes):
+                with contextlib.suppress(osw.OpswitchError):
+                    results, inputs = call.run(call.inputs()), call.inputs()
+                    inputs += [None] * (len(op.schema.inputs) - len(inputs))
+                    # The body itself, since every call of the operator goes through the cache.
+                    runtime = op.schema.runtime_attributes(call.attrs)
+                    outputs = as_tuple(op.body(*inputs, **call.checked_attrs, **runtime))
+                    right = [*outputs, *(inputs[at] for at in call.mutated)]
+                    gives(call, [np.asarray(osw.to_dense(each)) for each in right], results)
+
+
+def test_equal_numbers_of_another_type_or_sign_are_other_attributes(run):
+    ones = np.ones(2, np.int32)
+    for scalar in (1, 1.0, 0.0, -0.0, 0):
+        found = run(osw.ops.mul_scalar, ones, scalar=scalar)
+        assert found.tobytes() == (ones * scalar).tobytes()
 
 
 def test_a_broadcast_input_gives_what_a_contiguous_copy_gives(for_every):

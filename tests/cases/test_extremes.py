@@ -32,6 +32,12 @@ def test_batch_norm_scales_a_huge_value_down_without_overflowing(run, channels):
     assert_close(y, full((2, channels, 3), 6e37))
 
 
+def test_batch_norm_without_eps_trains_on_values_whose_squares_underflow(run):
+    x, channel = normal(7, 16), [full(16, 1) for _ in range(4)]
+    right = reference("BatchNorm", x, *channel, eps=0.0, training=True)
+    assert_close(run(ops.batch_norm, x * 1e-30, *channel, eps=0.0, training=True), right)
+
+
 def test_a_batch_norm_does_not_overflow_the_huge_weights_before_it(run):
     w, one, zero = full((1, 1, 1), 3e38), full(1, 1), full(1, 0)
 

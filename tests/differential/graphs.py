@@ -8,6 +8,7 @@ import numpy as np
 
 import opswitch as osw
 from opswitch.registry import table
+from opswitch.storage.errors import LimitError
 from tests.differential.calls import as_tuple
 from tests.differential.dice import REFERENCE
 
@@ -110,7 +111,7 @@ class Function:
         with osw.config(**REFERENCE), np.errstate(all="ignore"):
             results = () if out is not None else _run(step, self._arrays)
         if any(result.size > _LARGEST for result in results):
-            raise osw.LimitError("too large for a quick test")
+            raise LimitError("too large for a quick test")
         numbers = tuple(range(len(self._arrays), len(self._arrays) + len(results)))
         self.steps.append(step._replace(outputs=numbers))
         self._arrays += results

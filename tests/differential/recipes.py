@@ -32,7 +32,8 @@ def accepted_values(op, name):
         with contextlib.suppress(osw.OpswitchError):
             attribute.check(value)
             found.append(value)
-    return found
+    # Without eps, normalising equal values divides one rounding error by another.
+    return [value for value in found if value > 0] if name == "eps" else found
 
 
 def varied_sample(dice, op):
@@ -124,14 +125,14 @@ def _batch_norm(dice):
     axis = dice.axis(len(data))
     channel = (data[axis],)
     switches = dice.some(fix_gamma=[True], training=[True], use_global_stats=[False, True])
-    numbers = dice.some(eps=[1e-5, 0.1, 0.0], momentum=[0.0, 0.5, 1.0])
+    numbers = dice.some(eps=[1e-5, 0.1], momentum=[0.0, 0.5, 1.0])
     return Sample(data, *[channel] * 3, Uniform(channel, 0.1, 2), axis=axis, **switches, **numbers)
 
 
 def _layer_norm(dice):
     data = dice.shape(1, 4)
     axis = dice.axis(len(data))
-    return Sample(data, (data[axis],), (data[axis],), axis=axis, **dice.some(eps=[0.1, 0.0]))
+    return Sample(data, (data[axis],), (data[axis],), axis=axis, **dice.some(eps=[0.1, 1e-3]))
 
 
 def _lrn(dice):

@@ -10,9 +10,9 @@ from hypothesis import given, note
 import opswitch as osw
 from opswitch.storage.tensors import may_overlap
 from tests.differential.agreement import assert_agree, assert_canonical, contents
-from tests.differential.calls import declared_outputs, operator_names, random_call
-from tests.differential.dice import SEEDS, SETTINGS, WRITABLE_FORMS, Dice, cases
-from tests.support import assert_close, stored_as
+from tests.differential.calls import as_tuple, declared_outputs, operator_names, random_call
+from tests.differential.dice import REFERENCE, SEEDS, SETTINGS, WRITABLE_FORMS, Dice, cases
+from tests.support import assert_close, normal, stored_as
 
 
 def check_decision(planned, ran):
@@ -90,7 +90,7 @@ def check_destinations(dice, call, results):
         assert_canonical(out)
 
 
-@cases(10)
+@cases(8)
 @given(operator_names(), SEEDS)
 def test_a_call_gives_what_the_reference_body_gives(name, seed):
     dice = Dice(name, seed)
@@ -107,9 +107,40 @@ def test_a_call_gives_what_the_reference_body_gives(name, seed):
         results = check_plain_call(call, expected)
         if results:
             check_destinations(dice, call, results)
+        if dice.chance(0.15):
+            compiled = osw.compile(call.run)(call.inputs())
+            assert_agree(compiled, expected, call.expected, call.values, call.excuse)
 
 
-@cases(5)
+def pulled_back(call, inputs):
+    """The gradient of each float input, for a `dy` that depends only on the result's shape."""
+    y, pullback = osw.vjp(call.op.operator, *inputs, **call.attrs)
+    dys = [normal(*each.shape, dtype=each.dtype) for each in as_tuple(y)]
+    gradients = pullback(tuple(dys) if call.op.returns_tuple else dys[0])
+    return [osw.to_dense(each) for each in gradients if each is not None]
+
+
+@cases(3)
+@given(operator_names(lambda op: op.gradient), SEEDS)
+def test_a_pullback_gives_what_it_gives_on_the_reference_bodies(name, seed):
+    dice = Dice(name, seed)
+    call, settings = random_call(dice, name, ["float64", "float16"], 0), dice.choice(SETTINGS)
+    note(f"{call} with {settings}")
+
+    def expected(values):
+        with osw.config(**REFERENCE):
+            return pulled_back(call, [None if each is None else each.copy() for each in values])
+
+    with np.errstate(all="ignore"), osw.config(fallback="ignore", **settings):
+        try:
+            call.run(call.inputs())
+        except osw.OpswitchError:
+            return
+        found = pulled_back(call, call.inputs())
+        assert_agree(found, expected(call.values), expected, call.values, call.excuse)
+
+
+@cases(4)
 @given(operator_names(), SEEDS)
 def test_errstate_never_stops_a_layer_and_stops_the_others_only_for_a_special_result(name, seed):
     dice = Dice(name, seed)

@@ -104,3 +104,8 @@ def test_a_negative_begin_of_a_slices_gradient_is_refused():
 def test_resolve_refuses_a_csr_result_of_float16_as_the_call_does():
     with pytest.raises(osw.OpswitchError, match="no float16 CSR"):
         osw.resolve("sin", sparse.csr_array(np.eye(2, dtype=np.int8)))
+
+
+def test_gelu_refuses_a_float_that_scipy_cannot_take():
+    with pytest.raises(osw.OpswitchError, match="at most float64"):
+        osw.invoke("LeakyReLU", np.ones(3, np.longdouble), act_type="gelu")
