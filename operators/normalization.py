@@ -64,6 +64,8 @@ def batch_norm(
 
 def batch_statistics(channels_last: Array) -> tuple[Array, Array]:
     """The mean and the biased variance of each channel, in float64."""
+    if not channels_last.size:
+        return np.zeros(0), np.zeros(0)
     others = tuple(range(channels_last.ndim - 1))
     return channels_last.mean(others, np.float64), channels_last.var(others, np.float64)
 

@@ -22,6 +22,7 @@ from opswitch.kernels.onednn.kernel import (
 from opswitch.kernels.onednn.memory import MemoryDesc, any_layout, strided
 from opswitch.kernels.onednn.operands import Operand, packed, read, written
 from opswitch.kernels.onednn.primitive import Descriptor, PostOp
+from opswitch.operators import checks
 from opswitch.operators.convolution import convolution_window
 from opswitch.operators.fully_connected import split_features
 from opswitch.operators.int8 import (
@@ -166,6 +167,7 @@ def _packing_halves(weight: Spec, weights: Filters, layout: MemoryDesc) -> bool:
 
 
 def _scaled_first(operand: Operand, factor: float, spec: Spec) -> Operand:
+    @checks.quiet
     def scaled(array: Array) -> Array:
         result: Array = constant(array * factor)
         return result

@@ -14,6 +14,8 @@ from tests.differential.calls import as_tuple, declared_outputs, operator_names,
 from tests.differential.dice import REFERENCE, SEEDS, SETTINGS, WRITABLE_FORMS, Dice, cases
 from tests.support import assert_close, normal, stored_as
 
+pytestmark = pytest.mark.filterwarnings("error")
+
 
 def check_decision(planned, ran):
     if ran.kernel == planned.kernel:
