@@ -18,6 +18,9 @@ from opswitch.storage.spec import Spec
 _MODE = int(C.VML_HA | C.VML_ERRMODE_IGNORE | C.VML_FTZDAZ_OFF)
 _PRECISIONS = {"f": ("s", "float[]"), "d": ("d", "double[]")}
 
+# Even the `_64` functions print an error, and write nothing, for a length of 2**31.
+LONGEST_CALL = 1 << 30
+
 NEVER = math.inf
 K = 1 << 10
 
@@ -101,6 +104,11 @@ def _prepare(row: Row, data: Spec) -> Prepared:
     function, from_buffer, order = getattr(mkl().lib, name), ffi.from_buffer, data.order
 
     def compute(values: Array, out: Array) -> None:
+        if values.size > LONGEST_CALL:
+            values, out = values.reshape(-1), out.reshape(-1)
+            for start in range(0, values.size, LONGEST_CALL):
+                compute(values[start : start + LONGEST_CALL], out[start : start + LONGEST_CALL])
+            return
         with locks.native():
             function(values.size, from_buffer(element, values), from_buffer(element, out), _MODE)
 

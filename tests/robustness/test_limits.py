@@ -12,6 +12,7 @@ from scipy.sparse import csr_array
 import opswitch as osw
 from opswitch import ops
 from opswitch.graph.mxnet import attributes, params, symbol
+from opswitch.kernels.mkl import vector_math
 from opswitch.registry import table
 from opswitch.storage.errors import LimitError
 from opswitch.storage.memory import available_memory
@@ -172,14 +173,27 @@ def test_a_checkpoint_past_a_limit_is_refused(case, tmp_path):
 
 
 @pytest.mark.onednn
+@pytest.mark.parametrize("length", [2**29, 2**31, 2**32 + 1])
+def test_onednn_declines_two_gibibytes_or_more(length):
+    with osw.config(prefer="onednn"):
+        decision = osw.resolve("exp", osw.Spec((length,), "float32"))
+    assert "2 GiB or larger" in decision.rejected["onednn_exp"]
+
+
 @pytest.mark.mkl
-def test_two_gibibytes_go_past_onednn_and_to_mkls_64_bit_functions():
-    for length in (2**29, 2**31, 2**32 + 1):
-        with osw.config(prefer="onednn"):
-            decision = osw.resolve("exp", osw.Spec((length,), "float32"))
-        assert "2 GiB or larger" in decision.rejected["onednn_exp"]
-        with osw.config(prefer="mkl"):
-            assert osw.resolve("exp", osw.Spec((length,), "float32")).implementation == "vmsExp_64"
+def test_mkl_takes_an_array_that_is_too_long_for_one_call_in_pieces(monkeypatch):
+    monkeypatch.setattr(vector_math, "LONGEST_CALL", 1000)
+    x = normal(7, 11, 50).transpose(2, 0, 1)
+    assert_close(run_on("mkl", "exp", x), np.exp(x), 1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.mkl
+def test_mkls_sparse_product_reaches_the_end_of_a_result_past_32_bits():
+    rows = 2**21 + 1
+    matrix = csr_array((np.float32([2, 3]), ([0, rows - 1], [0, 0])), shape=(rows, 1))
+    result = run_on("mkl", "dot", matrix, np.ones((1, 1024), np.float32))
+    assert (result[0] == 2).all() and (result[-1] == 3).all() and not result[1:-1].any()
 
 
 @pytest.mark.slow
