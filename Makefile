@@ -25,7 +25,7 @@ lint: $(VENV)/with-test,lint.$(FILES)
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
-	$(VENV)/bin/lint-imports
+	$(VENV)/bin/lint-imports --no-logo
 
 # The two OpenBLAS variables, which some machines set, would slow NumPy and flatter us.
 bench: $(MXNET_VENV)/with-mxnet
