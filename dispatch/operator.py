@@ -173,6 +173,11 @@ class Operator(Generic[P, R_co]):
     def __reduce__(self) -> tuple[Any, ...]:
         return transport.reduced(self)
 
+    def __deepcopy__(self, memo: object = None) -> Self:
+        return self
+
+    __copy__ = __deepcopy__
+
     def __repr__(self) -> str:
         return f"<operator {self.name}>"
 

@@ -127,6 +127,16 @@ class Request:
             return self.declared_outputs
         if not self.storage[1]:
             return ()
+        try:
+            return self._outputs_on_zeros()
+        except Exception as error:
+            error.add_note(
+                f"{self.op.name} has no shape rule, so its body was to run on dense zeros to show "
+                f"its shapes. Give it one with @{self.op.body.__name__}.infer_shape."
+            )
+            raise
+
+    def _outputs_on_zeros(self) -> tuple[Spec, ...]:
         for spec in self.present:
             if spec.stype is not DENSE and self.storage[0] is DispatchMode.FALLBACK:
                 fallback.check_limit(spec.nbytes, f"densifying {spec}", self.flags)

@@ -18,6 +18,10 @@ class TracingError(OpswitchError, TypeError):
     """A traced function did something that cannot be recorded."""
 
 
+class _NoSuchMethod(TracingError, AttributeError):
+    pass
+
+
 # The operators for an array and then a number, and for a number and then an array.
 _ARITHMETIC = {
     "add": ("_plus_scalar", "_plus_scalar"),
@@ -152,6 +156,27 @@ class Value(Traced):
         self._refuse("compared")
 
     __le__ = __gt__ = __ge__ = __lt__
+
+    def __eq__(self, other: object) -> bool:
+        if other is not self and isinstance(other, Value | numbers.Number | np.ndarray):
+            self._refuse("compared")
+        return other is self
+
+    __hash__ = object.__hash__
+
+    def __pow__(self, other: object) -> NoReturn:
+        self._refuse("raised with ** (see `ops.square` and `ops.broadcast_power`)")
+
+    def __len__(self) -> int:
+        if not self.shape:
+            self._refuse("measured with len(), as it has no axes")
+        return self.shape[0]
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _NoSuchMethod(
+            f"a traced value has no {name!r}; use opswitch's operators, such as `ops.reshape` "
+            "and `ops.transpose`, in place of NumPy's methods"
+        )
 
     def __repr__(self) -> str:
         return f"<traced {self.spec}>"

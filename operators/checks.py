@@ -5,7 +5,7 @@ operator's name before each message.
 """
 
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
 
@@ -20,9 +20,15 @@ Positive = Annotated[int, Must("from 1 to 2**31 - 1", lambda n: 0 < n < 2**31)]
 Finite = Annotated[float, Must("finite", np.isfinite)]
 NotNegative = Annotated[Finite, Must("0 or more", lambda x: x >= 0)]
 
-# For the body of a layer. Native kernels never warn, and its steps may overflow or underflow on the
-# way to a result that is right, so `np.errstate` has no say over a layer on any backend.
-quiet = np.errstate(all="ignore")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def quiet(body: F) -> F:
+    """For the body of a layer, over which `np.errstate` then has no say on any backend.
+
+    Native kernels never warn, and a body's steps may overflow on the way to a result that is right.
+    """
+    return np.errstate(all="ignore")(body)
 
 
 def numbers(**inputs: Spec | None) -> None:

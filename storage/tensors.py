@@ -57,6 +57,9 @@ def host_view(value: Any) -> Array:
         raise InvalidType("a masked array would lose its mask; pass `array.filled(...)`")
     if value is None or isinstance(value, Spec | str | bytes | dict):
         raise InvalidType(f"expected an array of numbers, got {type(value).__name__}")
+    if isinstance(value, list | tuple) and any(getattr(item, "ndim", 0) for item in value):
+        # NumPy would stack them, which is seldom what `concat([a, b])` means.
+        raise InvalidType("expected an array, got a list of arrays; unpack it with * or stack it")
     try:
         if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
             return np.from_dlpack(value)

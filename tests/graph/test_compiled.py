@@ -133,6 +133,9 @@ def test_pythons_operators_work_on_traced_values():
         (lambda x: np.exp(x), "NumPy"),
         (lambda x: np.concatenate([x, x]), "NumPy"),
         (lambda x: x[0], "indexed"),
+        (lambda x: x if x == 0 else -x, "compared"),
+        (lambda x: x**2, "ops.square"),
+        (lambda x: x.reshape(3, 1), "ops.reshape"),
         (lambda x: ops.negative(x, out=np.zeros(3)), "closes over"),
         (lambda x: ops.sgd_update(np.zeros(3), x, lr=0.1), "closes over"),
     ],
@@ -239,6 +242,17 @@ def test_a_shape_that_depends_on_values_is_an_error_and_not_a_wrong_answer():
     positives = osw.operator(lambda x: x[x > 0], name="positives")
     with pytest.raises(osw.OpswitchError, match="must follow from the inputs' shapes"):
         osw.compile(lambda x: ops.exp(positives(x)))(np.ones(3))
+
+
+def test_a_body_that_fails_on_zeros_is_told_to_add_a_shape_rule():
+    @osw.operator
+    def inverse(x: Tensor) -> Tensor:
+        return np.linalg.inv(x)
+
+    with pytest.raises(np.linalg.LinAlgError, match="@inverse.infer_shape"):
+        osw.compile(inverse)(np.eye(2))
+    inverse.infer_shape(lambda x: x)
+    assert_close(osw.compile(inverse)(2 * np.eye(2)), np.eye(2) / 2)
 
 
 def test_a_compiled_function_inlines_into_another_and_pickles():

@@ -50,6 +50,7 @@ CASES = [
     ("softmax", [THREE], {"axis": 1}, ValueError, "'axis' must be from -1 to 0"),
     ("softmax", [THREE.astype("c8")], {}, TypeError, "'data' .*got complex64"),
     ("Concat", [IMAGES, FILTERS], {}, ValueError, "'data\\[1\\]' must have shape"),
+    ("Concat", [[THREE, THREE]], {"dim": 0}, TypeError, "a list of arrays; unpack it"),
     ("Concat", [], {}, TypeError, "at least one array"),
     ("elemwise_add", [THREE, normal(1)], {}, ValueError, "'rhs' must have shape \\(3,\\)"),
     ("Reshape", [IMAGES], {"shape": (-1, 7)}, ValueError, "'shape' must describe the 75"),

@@ -1,3 +1,4 @@
+import copy
 import enum
 import inspect
 import pickle
@@ -27,7 +28,7 @@ def test_three_lines_make_an_operator_with_out_and_req():
     assert out.tolist() == [4, -5, 10]
     assert osw.invoke("triple", x=X).tolist() == ops.triple(X).tolist() == [3, -6, 9]
     assert list(inspect.signature(triple).parameters) == ["x", "out", "req"]
-    assert pickle.loads(pickle.dumps(triple)) is triple
+    assert pickle.loads(pickle.dumps(triple)) is copy.deepcopy(triple) is triple
 
 
 def test_a_second_registration_cites_both_places_unless_it_replaces():
