@@ -21,7 +21,7 @@ OPENMP_DECLARATIONS = "int omp_get_max_threads(void);"
 
 # By default idle OpenMP threads spin for milliseconds, and starve those of NumPy's BLAS. With no
 # spinning at all, waking them costs every primitive about 20 microseconds.
-_SPIN_COUNT = "30000"
+_SPIN_COUNT = "3000"
 
 
 class Once(Generic[T]):

@@ -35,7 +35,9 @@ def interrupt_each_place(start, files, check):
     visited = set()
 
     def interrupt(frame, event, _):
-        if event in ("call", "c_return") and frame.f_code.co_filename.endswith(files):
+        file = frame.f_code.co_filename
+        # An interrupt inside `np.errstate` itself leaves it in force, in any program.
+        if event in ("call", "c_return") and file.endswith(files) and "_ufunc_config" not in file:
             caller = frame.f_back
             place = frame.f_code, frame.f_lasti, caller.f_code, caller.f_lasti
             if place not in visited:
