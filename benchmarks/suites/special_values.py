@@ -1,5 +1,6 @@
 """Layers on arrays full of special values, against the NumPy body on the same arrays."""
 
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -10,7 +11,9 @@ from benchmarks.timing import Result, race
 from opswitch import ops
 
 GOAL = 3.0
-_race = partial(race, tolerance=None, rounds=5, burst=0.004)
+# After a product, the threads of NumPy's BLAS spin for about this long and hold up oneDNN's.
+_BLAS_SPIN = 0.15
+_race = partial(race, tolerance=None, rounds=3, burst=0.004)
 
 
 def _normal(*shape: int) -> np.ndarray:
@@ -35,10 +38,12 @@ def _block(weight: np.ndarray) -> Callable[..., object]:
 def run() -> Iterator[Result]:
     shape, channel = (2, 64, 56, 56), np.ones(64, np.float32)
     filters, units = _normal(64, 64, 3, 3) / 24, _normal(64, 56) / 8
-    layers = {
+    products = {
         "Convolution": lambda x: ops.convolution(x, filters, pad=1),
         "Compiled convolution, BatchNorm, sum and relu": osw.compile(_block(filters)),
         "FullyConnected": lambda x: ops.fully_connected(x, units, flatten=False),
+    }
+    layers = {
         "Max pooling": partial(ops.pooling, kernel=3, stride=2),
         "Average pooling": partial(ops.pooling, kernel=3, stride=2, pool_type="avg"),
         "BatchNorm": lambda x: ops.batch_norm(x, channel, channel, channel, channel),
@@ -52,9 +57,11 @@ def run() -> Iterator[Result]:
     with np.errstate(all="ignore"):
         for what, values in fills.items():
             x = np.random.default_rng(0).choice(np.array(values, np.float32), shape)
-            for name, work in layers.items():
+            for name, work in (layers | products).items():
                 peers = {"NumPy": partial(_with_numpy, work, x)}
-                yield _race(f"{name} of {what}", partial(work, x), peers, GOAL)
+                rest = _BLAS_SPIN if name in products else 0
+                yield _race(f"{name} of {what}", partial(work, x), peers, GOAL, rest=rest)
+            time.sleep(_BLAS_SPIN)
 
     x, rows, matrix = _normal(*shape), _normal(64, 1024), _normal(1024, 1024)
     with_weights: dict[str, tuple[Callable[[np.ndarray], Callable[[], object]], np.ndarray]] = {
