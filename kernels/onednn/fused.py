@@ -44,7 +44,9 @@ def epilogue(
     if given["act"] is None:
         return Epilogue(post_ops, {}, True)
     chain = activation_chain(given["act"], given["alpha"], given["beta"])
-    return Epilogue(post_ops + chain.post_ops, {}, chain.exact_specials)
+    # Layers built on gemm apply post-ops with scalar code, whose sigmoid turns NaN into 0.
+    exact_specials = chain.exact_specials and given["act"] != "sigmoid"
+    return Epilogue(post_ops + chain.post_ops, {}, exact_specials)
 
 
 def adding_in_place(prepared: Prepared, addend: int = ADDEND) -> Prepared:

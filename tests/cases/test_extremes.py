@@ -47,6 +47,16 @@ def test_a_batch_norm_does_not_overflow_the_huge_weights_before_it(run):
     assert_close(run(block, np.array([[[0, 1e-38]]], np.float32)), np.array([[[0, 12]]]))
 
 
+@pytest.mark.parametrize("kind", ["sigmoid", "tanh", "softrelu"])
+def test_nan_survives_the_activation_after_an_unusual_convolution(run, kind):
+    w = normal(68, 1, 1, 2)
+
+    def block(x):
+        return ops.activation(ops.convolution(x, w, num_group=17, dilate=(3, 1)), act_type=kind)
+
+    assert np.isnan(run(block, full((1, 17, 1, 11), np.nan))).all()
+
+
 @pytest.mark.parametrize("held", [np.copy, osw.constant])
 def test_subnormal_weights_add_at_most_their_own_size(run, held):
     x, w = normal(2, 16, 5, 5), held(full((16, 16, 3, 3), 1e-40))

@@ -43,10 +43,15 @@ def as_tuple(result):
     return result if isinstance(result, tuple) else () if result is None else (result,)
 
 
+def planned_call(op, inputs, keywords):
+    """The plan of a call, and the inputs as its kernel gets them."""
+    given, attributes = op.schema.bind(inputs, keywords)
+    tensors = checked_inputs(op, given)
+    return plan_for(op, tensors, attributes), tensors
+
+
 def declared_outputs(op, inputs, keywords):
-    """The Specs that the shape rule gives for a call."""
-    tensors, attributes = op.schema.bind(inputs, keywords)
-    return plan_for(op, checked_inputs(op, tensors), attributes).request.outputs
+    return planned_call(op, inputs, keywords)[0].request.outputs
 
 
 @attrs.frozen

@@ -71,6 +71,11 @@ def _per_axis(dice, image, *options):
 
 
 def _convolution(dice, transposed=False):
+    if not transposed and dice.chance(0.15):
+        # The usual 3x3 layer, for which there are the most implementations.
+        image = (dice.pick(1, 2), dice.channels(), dice.randint(1, 14), dice.randint(1, 14))
+        filters = dice.channels()
+        return Sample(image, (filters, image[1], 3, 3), dice.pick(None, (filters,)), pad=1)
     groups = dice.pick(1, 1, 1, 2, 3, 8, 17)
     reads, makes = (dice.channels() if groups < 3 else dice.pick(1, 1, 1, 2, 4, 8) for _ in "io")
     image = _image(dice, groups * reads)

@@ -3,14 +3,24 @@
 import contextlib
 import re
 
+import attrs
 import numpy as np
 import pytest
 from hypothesis import given, note
+from hypothesis import strategies as st
 
 import opswitch as osw
+from opswitch.dispatch.plan import Plan
+from opswitch.dispatch.resolution import Choice
 from opswitch.storage.tensors import may_overlap
 from tests.differential.agreement import assert_agree, assert_canonical, contents
-from tests.differential.calls import as_tuple, declared_outputs, operator_names, random_call
+from tests.differential.calls import (
+    as_tuple,
+    declared_outputs,
+    operator_names,
+    planned_call,
+    random_call,
+)
 from tests.differential.dice import REFERENCE, SEEDS, SETTINGS, WRITABLE_FORMS, Dice, cases
 from tests.support import assert_close, normal, stored_as
 
@@ -112,6 +122,25 @@ def test_a_call_gives_what_the_reference_body_gives(name, seed):
         if dice.chance(0.15):
             compiled = osw.compile(call.run)(call.inputs())
             assert_agree(compiled, expected, call.expected, call.values, call.excuse)
+
+
+@pytest.mark.onednn
+@cases(0.5)
+@given(st.sampled_from(["Convolution", "_fused_Convolution", "Deconvolution"]), SEEDS)
+def test_every_candidate_for_tuning_gives_what_the_reference_body_gives(name, seed):
+    dice = Dice(name, seed)
+    call = random_call(dice, name, ["float32"])
+    call = attrs.evolve(call, forms=["plain", "constant", *["plain"] * len(call.forms[2:])])
+    note(str(call))
+    with osw.config(prefer="onednn"):
+        plan, inputs = planned_call(call.op, call.inputs(), call.attrs)
+        expected = call.expected()
+        for label, make in plan.prepared.candidates().items() if plan.prepared else ():
+            note(label)
+            with contextlib.suppress(osw.Unsupported):
+                tuned = Plan(plan.request, choice=Choice(plan.decision, plan.kernel, make()))
+                results = tuned.execute(inputs)[0]
+                assert_agree(results, expected, call.expected, call.values, call.excuse)
 
 
 def pulled_back(call, inputs):
