@@ -17,8 +17,12 @@ CALLS = [Call.of_sample(op, sample) for op in OPERATORS for sample in op.samples
 
 
 def by_backend(call):
-    """The settings under which each kernel of the operator gets its turn."""
-    return [{"prefer": name} for name in dict.fromkeys(each.backend for each in call.op.kernels)]
+    """A `prefer` for each kernel that can take the call. Raises if the operator refuses it."""
+    inputs, found = call.inputs(), {}
+    for name in dict.fromkeys(kernel.backend for kernel in call.op.kernels):
+        with osw.config(prefer=name):
+            found[osw.resolve(call.op.operator, *inputs, **call.attrs).kernel] = name
+    return found.values()
 
 
 @pytest.fixture
@@ -30,14 +34,13 @@ def for_every(subtests):
         with np.errstate(all="ignore"), osw.config(fallback="ignore"):
             for call in calls:
                 try:
-                    osw.resolve(call.op.operator, *call.inputs(), **call.attrs)
-                    expected = call.expected()
+                    backends, expected = by_backend(call), call.expected()
                 except osw.OpswitchError:
                     continue
                 checked += 1
                 with subtests.test(str(call)):
-                    for settings in by_backend(call):
-                        with osw.config(**settings):
+                    for backend in backends:
+                        with osw.config(prefer=backend):
                             check(call, expected)
         assert checked > len(OPERATORS) / 2
 
@@ -132,7 +135,7 @@ def test_an_empty_axis_is_handled(for_every):
 
         return with_values(call, cut)
 
-    lengths = [(call, length) for call in CALLS for length in set(call.values[0].shape)]
+    lengths = [(call, call.values[0].shape[axis]) for call in CALLS for axis in (0, -1)]
     for_every(gives, list(itertools.starmap(emptied, lengths)))
 
 

@@ -18,7 +18,7 @@ _NUDGES, _ROUNDINGS = 12, 32
 
 def _narrowest(arrays):
     floats = [each.dtype for each in arrays if each is not None and each.dtype.kind == "f"]
-    return np.finfo(min(floats, key=lambda dtype: dtype.itemsize, default=float))
+    return np.finfo(min([np.dtype(float), *floats], key=lambda dtype: dtype.itemsize))
 
 
 def _far(actual, expected, limits, slack=0.0):
