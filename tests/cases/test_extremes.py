@@ -32,6 +32,11 @@ def test_batch_norm_scales_a_huge_value_down_without_overflowing(run, channels):
     assert_close(y, full((2, channels, 3), 6e37))
 
 
+def test_the_gradient_of_batch_norm_takes_a_huge_gamma_without_overflowing(run):
+    dy, x, channel = full((3, 4), 2), normal(3, 4), [full(4, each) for each in (3e38, 0, 16)]
+    assert_close(run(ops.backward_batch_norm, dy, x, *channel, eps=0.0)[0], full((3, 4), 1.5e38))
+
+
 def test_batch_norm_without_eps_trains_on_values_whose_squares_underflow(run):
     x, channel = normal(7, 16), [full(16, 1) for _ in range(4)]
     right = reference("BatchNorm", x, *channel, eps=0.0, training=True)

@@ -63,5 +63,6 @@ def _batch_norm(
         implementation=name,
         orders=[order, (0,), (0,)],
         slower=slow_implementation(name),
+        needs_moderate=(2,),
         skips_null=True,
     )
