@@ -27,7 +27,9 @@ def _race(name: str, prefix: Path, python: str, folder: Path) -> Result:
     command = [python, PEER, prefix, folder / "input.npy", folder / "output.npy"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     times: dict[str, list[float]] = {"opswitch": [], "MXNet 1.9.1, fused": []}
-    with subprocess.Popen(command, text=True, **pipes) as peer:
+    # Left alone, MXNet takes half of the cores.
+    environment = {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0))), **os.environ}
+    with subprocess.Popen(command, text=True, env=environment, **pipes) as peer:
 
         def theirs() -> float:
             print(CALLS, file=peer.stdin, flush=True)
