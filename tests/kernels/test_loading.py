@@ -64,3 +64,19 @@ def test_both_libraries_share_one_openmp_runtime_and_leave_the_environment_alone
     assert dict(os.environ) == before
     """
     run_python("\n    import os; before = dict(os.environ)" + CALLS + check)
+
+
+def test_without_the_kernels_folder_every_recorded_value_still_holds():
+    run_python("""
+        import sys
+        sys.modules["opswitch.kernels"] = None
+        import opswitch as osw
+        from tests.conformance.rows import array, attributes_of, inputs_of, read_rows
+        from tests.support import assert_close
+
+        with osw.config(fallback="ignore"), osw.record() as calls:
+            for row in read_rows("values.jsonl"):
+                result = osw.to_dense(osw.invoke(row["op"], *inputs_of(row), **attributes_of(row)))
+                assert_close(result.ravel(), array(row["outputs"][0]["key"]).ravel())
+        assert {call.backend for call in calls} == {"numpy"}
+    """)
