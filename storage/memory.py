@@ -9,6 +9,7 @@ from opswitch.storage.errors import LimitError
 from opswitch.storage.spec import Spec
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_USAGE = Path("/proc/self/statm")
 
 
 @cache
@@ -19,9 +20,12 @@ def _machine_memory() -> int:
 
 
 def available_memory() -> int:
-    """The least of the machine's memory, the container's limit and the address-space limit."""
+    """The least of the machine's memory, the container's limit and the address space left."""
     cap = resource.getrlimit(resource.RLIMIT_AS)[0]
-    return _machine_memory() if cap == resource.RLIM_INFINITY else min(cap, _machine_memory())
+    if cap == resource.RLIM_INFINITY:
+        return _machine_memory()
+    mapped = int(_USAGE.read_text().split()[0]) if _USAGE.exists() else 0
+    return min(max(cap - mapped * resource.getpagesize(), 0), _machine_memory())
 
 
 def require_memory(spec: Spec) -> None:
