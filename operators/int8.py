@@ -37,6 +37,8 @@ NARROW_WEIGHT = 63
 MAX_PRODUCTS = 2**31 // (255 * 128)
 
 _BYTES = ("uint8", "int8")
+# Wider covariance matrices cost more time and room than they repay in accuracy.
+_MOST_COVARYING = 512
 
 
 class NotFinite(InvalidValue):
@@ -138,10 +140,17 @@ def int8_pooling(
 @operator(name="_int8_statistics")
 @checks.quiet
 def int8_statistics(data: Tensor) -> Tensor:
-    """The minimum, maximum and mean of each channel, as the three rows of a float64 array."""
-    rows = data.reshape(-1, 1) if data.ndim < 2 else data
-    others = (0, *range(2, rows.ndim))
-    return np.stack([rows.min(others), rows.max(others), rows.mean(others, np.float64)])
+    """Each channel's minimum, maximum, mean and mean magnitude, as rows of a float64 array.
+
+    The channels' covariance matrix follows, unless there are more than `_MOST_COVARYING`.
+    """
+    rows = data[:, None] if data.ndim < 2 else np.moveaxis(data, 1, -1).reshape(-1, data.shape[1])
+    mean = rows.mean(0, np.float64)
+    report = [rows.min(0), rows.max(0), mean, np.abs(rows).mean(0, np.float64)]
+    if len(mean) <= _MOST_COVARYING:
+        centred = rows - mean
+        report.append(centred.T @ centred / len(rows))
+    return np.vstack(report)
 
 
 def _along_channels(values: Array, ndim: int) -> Array:
@@ -245,7 +254,8 @@ def _statistics_shape(data: Spec) -> Spec:
     checks.numbers(data=data)
     if not data.size:
         raise InvalidValue(f"'data' must have at least one element, got shape {data.shape}")
-    return Spec((3, data.shape[1] if data.ndim > 1 else 1), np.float64)
+    channels = data.shape[1] if data.ndim > 1 else 1
+    return Spec((4 + (channels if channels <= _MOST_COVARYING else 0), channels), np.float64)
 
 
 for _op in (int8_quantize, int8_convolution, int8_fully_connected, int8_pooling):

@@ -47,24 +47,28 @@ def _onnx_runtime_int8(module: torch.nn.Module, batches: Sequence[np.ndarray]) -
         return engines.onnx_runtime(small)
 
 
-def _labels(model: engines.Engine, crops: Sequence[np.ndarray]) -> np.ndarray:
-    return np.array([model(crop).argmax() for crop in crops])
+def _logits(model: engines.Engine, crops: Sequence[np.ndarray]) -> np.ndarray:
+    return np.concatenate([model(crop) for crop in crops])
 
 
 def run() -> Iterator[Result | Figure]:
     weights, _ = download()
-    calibration = photographs.crops(photographs.CALIBRATION, each=8)
-    scored = photographs.crops(photographs.SCORED, each=50)
+    calibration = photographs.crops(photographs.CALIBRATION, each=8, seed=0)
+    scored = photographs.crops(photographs.SCORED, each=50, seed=2026)
     full = osw.compile(ResNet50(weights))
     small = osw.quantize(full, calibration)
     peer = _onnx_runtime_int8(TorchResNet50(weights, torch.contiguous_format), calibration)
     models = {"opswitch": small, "ONNX Runtime int8": peer}
 
-    expected = _labels(full, scored)
+    expected = _logits(full, scored)
     for name, model in models.items():
-        share = np.mean(_labels(model, scored) == expected)
+        actual = _logits(model, scored)
+        share = np.mean(actual.argmax(1) == expected.argmax(1))
         work = f"ResNet-50, int8: float32's top label on {len(scored)} unseen crops, {name}"
         yield Figure(work, f"{share:.1%}")
+        # Far steadier than the label, which flips wherever two classes nearly tie.
+        error = np.mean((actual - expected).std(1) / expected.std(1))
+        yield Figure(f"ResNet-50, int8: mean relative error of the logits, {name}", f"{error:.3f}")
 
     image = calibration[0]
     for name, model in models.items():

@@ -17,6 +17,7 @@ from opswitch.graph.quantization.planning import is_plain
 from opswitch.graph.tracing import GraphValue, Tracer
 from opswitch.operators.int8 import int8_statistics
 from opswitch.storage.errors import InvalidType, InvalidValue, OpswitchError
+from opswitch.storage.layout import Array
 from opswitch.storage.tensors import as_tensor, buffers
 
 _MAY_READ_INT8 = frozenset(
@@ -54,8 +55,7 @@ class Calibrator(Variant):
         results = dict(zip(graph.outputs, program.run(given, leaves), strict=True))
         for node in graph.nodes:
             if node.op.operator is int8_statistics and (slot := node.inputs[0]):
-                low, high, mean = results[node.outputs[0]]
-                key, seen = self._keys[slot], Seen(low, high, mean, slot.spec.size // len(low))
+                key, seen = self._keys[slot], _seen(results[node.outputs[0]], slot)
                 self.seen[key] = self.seen[key].merged(seen) if key in self.seen else seen
 
     def _optimized(self, graph: Graph, folded: list[Folded]) -> Graph:
@@ -70,6 +70,12 @@ class Calibrator(Variant):
                 tracer.nodes.append(node)
         reports = [node.outputs[0] for node in tracer.nodes if node.op.operator is int8_statistics]
         return attrs.evolve(graph, nodes=tuple(tracer.nodes), outputs=tuple(reports))
+
+
+def _seen(report: Array, slot: Slot) -> Seen:
+    low, high, mean, magnitude = report[:4].copy()
+    covariance = report[4:] if len(report) > 4 else None
+    return Seen(low, high, mean, magnitude, slot.spec.size // len(low), covariance)
 
 
 def calibrate(model: Compiled, batches: Iterable[Any]) -> Calibrator:

@@ -6,15 +6,11 @@ import numpy as np
 
 from opswitch.storage.layout import Array
 
-# A channel's own peak gives it the finest grid, but the fewer values it was seen to take, the
-# likelier new data exceeds it. At this count its range is midway to the peak of all channels.
-_HALF_TRUSTED_SAMPLES = 20_000
-# Where a few channels fire far above the rest, as those that detect whole objects do, calibration
-# has seen only some of what can fire. The range then widens by this power of their lead.
-_HEADROOM_POWER = 0.3
-_MOST_HEADROOM = 2
-# A channel that stayed quiet during calibration still gets this share of the widest range.
-_LEAST_SHARE = 1 / 32
+# New data passes a channel's peak by more, the less that channel was seen to fire. So its range
+# gets this many times the widest peak, over the root of how much it fired, as a margin.
+_MARGIN = 11
+# Silence tells something too. Wide ranges for silent channels would coarsen the next weights.
+_LEAST_FIRING = 0.08
 # Outside these, steps and their reciprocals leave float32's range.
 _USABLE_PEAKS = 1e-18, 1e18
 
@@ -27,19 +23,26 @@ class Grid(NamedTuple):
 
 
 class Seen(NamedTuple):
-    """The extremes and mean of each channel, over `samples` values apiece."""
+    """Each channel's extremes, mean and mean magnitude over `samples` values; how they covary."""
 
     low: Array
     high: Array
     mean: Array
+    magnitude: Array
     samples: int
+    covariance: Array | None = None
 
     def merged(self, other: "Seen") -> "Seen":
         if len(self.low) != len(other.low):
             return self.pooled().merged(other.pooled())
         count = self.samples + other.samples
-        mean = (self.mean * self.samples + other.mean * other.samples) / count
-        return Seen(np.minimum(self.low, other.low), np.maximum(self.high, other.high), mean, count)
+        share, shift, covariance = other.samples / count, other.mean - self.mean, None
+        if self.covariance is not None and other.covariance is not None:
+            between = np.outer(share * shift, shift)
+            covariance = (1 - share) * (self.covariance + between) + share * other.covariance
+        low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
+        magnitude = (1 - share) * self.magnitude + share * other.magnitude
+        return Seen(low, high, self.mean + share * shift, magnitude, count, covariance)
 
     def pooled(self) -> "Seen":
         """With all channels as one."""
@@ -47,6 +50,7 @@ class Seen(NamedTuple):
             self.low.min(keepdims=True),
             self.high.max(keepdims=True),
             self.mean.mean(keepdims=True),
+            self.magnitude.mean(keepdims=True),
             self.samples * len(self.low),
         )
 
@@ -65,9 +69,15 @@ class Seen(NamedTuple):
     def grid(self, dtype: str | None = None) -> Grid:
         """A grid that clips nothing that was seen, unsigned if nothing negative was."""
         dtype = dtype or ("int8" if self.low.min() < 0 else "uint8")
-        widest = self.peaks.max()
-        shares = np.maximum(self.peaks / widest, _LEAST_SHARE)
-        trust = self.samples / (self.samples + _HALF_TRUSTED_SAMPLES)
-        headroom = min(np.median(shares) ** (_HEADROOM_POWER * (trust - 1)), _MOST_HEADROOM)
-        ranges = widest * headroom * shares**trust
+        peaks, widest = self.peaks, self.peaks.max()
+        fired = self.samples * (self.magnitude / np.where(peaks, peaks, 1) + _LEAST_FIRING)
+        # Where a few channels fire far above the rest, as those that detect whole objects do,
+        # calibration has seen only some of what can fire, and even the widest peak is too low.
+        ceiling = 2 * widest - np.median(peaks)
+        ranges = np.minimum(peaks + _MARGIN * widest / np.sqrt(fired), ceiling)
         return Grid(ranges / np.iinfo(dtype).max, dtype)
+
+
+def spread(values: Array, count: int) -> Array:
+    """Values for whole channels, repeated for the `count` features that those flatten into."""
+    return np.repeat(values, count // len(values))

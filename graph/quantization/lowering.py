@@ -8,7 +8,7 @@ import numpy as np
 
 from opswitch.graph.captures import Captures
 from opswitch.graph.ir import Graph, Node, Slot
-from opswitch.graph.quantization.grids import Grid
+from opswitch.graph.quantization.grids import Grid, spread
 from opswitch.graph.quantization.planning import (
     CONVOLUTIONS,
     LAYERS,
@@ -16,7 +16,6 @@ from opswitch.graph.quantization.planning import (
     Int8Plan,
     has_channels_last,
     named_inputs,
-    spread,
 )
 from opswitch.graph.quantization.weights import Rounded, rounded
 from opswitch.graph.tracing import GraphValue, Tracer
@@ -142,8 +141,7 @@ class _Lowering:
             seen = seen.pooled()
             grid = grid if len(grid.steps) == 1 else seen.grid()
         weight, groups = plan.graph.constants[inputs["weight"]], node.attrs.get("num_group", 1)
-        steps, means = (spread(each, weight.shape[1] * groups) for each in (grid.steps, seen.mean))
-        return grid, rounded(weight, groups, steps, means, largest_weight())
+        return grid, rounded(weight, groups, grid.steps, seen, largest_weight())
 
 
 def _vector(values: Array) -> Array:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Set
 import numpy as np
 
 from opswitch.graph.ir import Graph, Node, Slot
-from opswitch.graph.quantization.grids import Grid, Seen
+from opswitch.graph.quantization.grids import Grid, Seen, spread
 from opswitch.operators.int8 import MAX_PRODUCTS
 from opswitch.operators.pooling import pooling_window, window_sizes
 from opswitch.storage.kinds import DENSE, Device
@@ -18,6 +18,9 @@ LAYERS = (*CONVOLUTIONS, "FullyConnected", "_fused_FullyConnected")
 SCALE_FREE = (None, "relu", "leaky", "prelu")
 
 _CARRIERS = ("Pooling", "Concat", "Flatten", "Reshape")
+# A layer stays float32 if it has under this share of the model's products, so that int8 would save
+# next to nothing, and its typical input channel spans fewer than this many steps of its grid.
+_CHEAP_SHARE, _COARSE_STEPS = 0.001, 16
 
 
 def is_plain(slot: Slot) -> bool:
@@ -52,6 +55,7 @@ class Int8Plan:
         self.obstacles: dict[Node, str] = {}
         self.float_readers = dict.fromkeys(graph.outputs, "the caller")
         self._owners, self._written = graph.owners(), graph.written()
+        self._products = sum(_products(node) for node in graph.nodes if node.op.name in LAYERS)
         for node in graph.nodes:
             why = "it is excluded" if node in excluded else self._obstacle(node)
             if why:
@@ -106,6 +110,10 @@ class Int8Plan:
             return f"a sum of more than {MAX_PRODUCTS} products could overflow 32 bits"
         if "slopes" in inputs and has_channels_last(node):
             return "PReLU's channels are not the hidden units"
+        seen = self.seen[inputs["data"]]
+        span = np.median(seen.peaks / seen.grid().steps)
+        if span < _COARSE_STEPS and _products(node) < _CHEAP_SHARE * self._products:
+            return f"it is cheap, and its typical input would span only {span:.0f} steps of 8 bits"
         return None
 
     def _unfit_carrier(self, node: Node) -> str | None:
@@ -135,9 +143,8 @@ class Int8Plan:
         return Grid(spread(np.concatenate(steps), result.spec.shape[1]), first.dtype)
 
 
-def spread(values: np.ndarray, count: int) -> np.ndarray:
-    """Values for whole channels, repeated for the `count` features that those flatten into."""
-    return np.repeat(values, count // len(values))
+def _products(layer: Node) -> int:
+    return layer.outputs[0].spec.size * math.prod(named_inputs(layer)["weight"].spec.shape[1:])
 
 
 def _fitted(seen: Seen, slot: Slot) -> Seen:

@@ -4,9 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opswitch.graph.quantization.grids import Seen, spread
 from opswitch.storage.casts import constant
 from opswitch.storage.constants import derived
 from opswitch.storage.layout import Array
+
+# New data varies in ways that calibration did not see: at least by this share of its variance.
+_LEAST_DOUBT = 0.01
 
 
 class Rounded(NamedTuple):
@@ -20,14 +24,15 @@ class Rounded(NamedTuple):
     drift: Array
 
 
-def rounded(weight: Array, groups: int, steps: Array, means: Array, largest: int) -> Rounded:
-    """For an input with these `steps` and `means` along its channels. Made once per constant."""
-    key = "int8", groups, steps.tobytes(), means.tobytes(), largest
-    return derived(weight, key, lambda _: _round(weight, groups, steps, means, largest))
+def rounded(weight: Array, groups: int, steps: Array, seen: Seen, largest: int) -> Rounded:
+    """For the input `seen`, with these `steps` along its channels. Made once per constant."""
+    key = "int8", groups, steps.tobytes(), seen.mean.tobytes(), largest
+    return derived(weight, key, lambda _: _round(weight, groups, steps, seen, largest))
 
 
-def _round(weight: Array, groups: int, steps: Array, means: Array, largest: int) -> Rounded:
+def _round(weight: Array, groups: int, steps: Array, seen: Seen, largest: int) -> Rounded:
     filters, channels = weight.shape[:2]
+    steps, means = (spread(each, groups * channels) for each in (steps, seen.mean))
     by_input = groups, 1, channels, 1
     # The weights take in the input's steps, so that every product of a filter has one unit.
     relative = (steps / steps.max()).astype(np.float32).reshape(by_input)
@@ -35,11 +40,37 @@ def _round(weight: Array, groups: int, steps: Array, means: Array, largest: int)
     peaks = np.abs(taps).max((2, 3), keepdims=True)
     peaks[peaks == 0] = 1
     ideal = taps / peaks * largest
-    whole = _round_keeping_sums(ideal, largest)
+    if groups == 1 and seen.covariance is not None and len(seen.covariance) == channels:
+        covariance = seen.covariance / np.outer(steps, steps)
+        whole = _round_compensating(ideal[0], covariance, seen.samples, largest)[None]
+    else:
+        whole = _round_keeping_sums(ideal, largest)
     scale = peaks.ravel().astype(np.float64) * steps.max() / largest
     drift = ((whole - ideal).sum(3, keepdims=True) * (means / steps).reshape(by_input)).sum((2, 3))
     integers = constant(whole.astype(np.int8).reshape(weight.shape))
     return Rounded(integers, scale, drift.ravel() * scale)
+
+
+def _round_compensating(ideal: Array, covariance: Array, samples: int, largest: int) -> Array:
+    """Round one input channel at a time, each making up for the errors of those before it.
+
+    It can do so as far as it varies with them. This is GPTQ (Frantar et al., 2022) over channels.
+    """
+    filters, channels, taps = ideal.shape
+    variances = covariance.diagonal()
+    # Few samples show correlations that are not there. Inputs are uncertain by their rounding.
+    doubt = variances.mean() * (_LEAST_DOUBT + channels / samples) + 1 / 12
+    # The liveliest channels go first, when most others are left to make up for them.
+    order = np.argsort(variances)
+    factor = np.linalg.cholesky(covariance[np.ix_(order, order)] + doubt * np.eye(channels))
+    shares = (factor / factor.diagonal()).T.astype(np.float32, order="C")
+    wanted = ideal.transpose(1, 0, 2)[order].reshape(channels, -1)
+    whole, errors = np.empty_like(ideal), np.empty_like(wanted)
+    for at in reversed(range(channels)):
+        target = wanted[at] + shares[at, at + 1 :] @ errors[at + 1 :]
+        whole[:, order[at]] = _round_keeping_sums(target.reshape(filters, taps), largest)
+        errors[at] = wanted[at] - whole[:, order[at]].ravel()
+    return whole
 
 
 def _round_keeping_sums(ideal: Array, largest: int) -> Array:
@@ -47,7 +78,7 @@ def _round_keeping_sums(ideal: Array, largest: int) -> Array:
 
     That axis is a kernel's taps. They read neighbouring pixels, whose values are much alike.
     """
-    whole: Array = np.rint(ideal)
+    whole: Array = np.rint(ideal).clip(-largest, largest)
     if ideal.shape[-1] == 1:
         return whole
     errors = whole - ideal

@@ -8,6 +8,7 @@ import pytest
 import opswitch as osw
 from opswitch import ops
 from opswitch.graph.names import layer
+from opswitch.graph.quantization.grids import Seen
 from opswitch.graph.quantization.weights import rounded
 from tests.support import assert_close, normal, run_python, stored_as
 
@@ -263,12 +264,42 @@ def test_each_filter_has_a_scale_of_its_own():
 
 @pytest.mark.parametrize("largest", [63, 127])
 def test_rounding_errors_cancel_over_each_kernel(largest):
-    weight, scale, drift = rounded(INNER, 1, np.ones(16), np.full(16, 2.0), largest)
+    twos = Seen(*np.full((4, 16), 2.0), samples=1)
+    weight, scale, drift = rounded(INNER, 1, np.ones(16), twos, largest)
     errors = weight - INNER / scale.reshape(16, 1, 1, 1)
     assert np.abs(weight).max() == largest
     assert np.abs(errors).max() < 1
     assert np.abs(errors.sum((2, 3))).max() < 0.501
     assert_close(drift, 2 * errors.sum((1, 2, 3)) * scale)
+
+
+@pytest.mark.parametrize("largest", [63, 127])
+def test_channels_that_vary_together_make_up_for_each_others_rounding(largest):
+    weight, mixing = normal(32, 64), 30 * normal(4, 64, seed=1)
+    unrelated = Seen(*np.zeros((4, 64)), samples=10**4)
+    errors = []
+    for seen in (unrelated, unrelated._replace(covariance=mixing.T @ mixing)):
+        whole, scale, _ = rounded(weight.copy(), 1, np.ones(64), seen, largest)
+        assert np.abs(whole).max() <= largest
+        errors.append(np.linalg.norm((whole * scale[:, None] - weight) @ mixing.T))
+    assert errors[1] < errors[0] / 2
+
+
+@pytest.mark.parametrize(
+    ("lead", "side", "stays"), [(100, 32, True), (1, 32, False), (100, 4, False)]
+)
+def test_a_layer_stays_float32_only_if_it_is_cheap_and_its_input_coarse(lead, side, stays):
+    stem = STEM * np.float32([lead, *[1] * 15]).reshape(16, 1, 1, 1)
+
+    def classifier(x):
+        x = ops.relu(ops.convolution(x, stem, pad=1))
+        return ops.fully_connected(ops.pooling(x, pool_type="avg", global_pool=True), HEAD)
+
+    x = normal(4, 3, side, side)
+    model = osw.quantize(classifier, [x])
+    assert ("stays float32: it is cheap" in notes_of(model, x)) == stays
+    assert ("_int8_FullyConnected" in operators_of(model, x)) != stays
+    assert "_int8_Convolution" in operators_of(model, x)
 
 
 @pytest.mark.onednn
