@@ -1,6 +1,7 @@
 """Running a scheduled graph."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -68,11 +69,11 @@ class Program:
             for slot, result in zip(self.schedule.graph.outputs, results, strict=True)
         ]
 
-    def walk(self, arguments: Sequence[Any], visit: Visitor) -> None:
+    def walk(self, arguments: Sequence[Any], visit: Visitor) -> list[Tensor]:
         """Call `visit(position, inputs, runtime, run)` for each step. It must call `run` once."""
         if not self._idle:
             self._idle.append(_Frame(self))
-        self._idle[0].walk(self, arguments, visit)
+        return self._idle[0].walk(self, arguments, visit)
 
 
 def _require_in_place(given: Any, validated: Tensor, position: int) -> None:
@@ -135,13 +136,22 @@ class _Frame:
             values.popitem()
         return results
 
-    def walk(self, program: Program, arguments: Sequence[Any], visit: Visitor) -> None:
+    def walk(self, program: Program, arguments: Sequence[Any], visit: Visitor) -> list[Tensor]:
         schedule, values = program.schedule, self.values
         values.update((slot, arguments[at]) for at, slot in schedule.graph.inputs.items())
-        for position, (step, bound) in enumerate(zip(schedule.steps, self.bound, strict=True)):
+
+        def run(position: int) -> None:
+            if bound := self.bound[position]:
+                with suppress(Unsupported):
+                    bound()
+                    return
+            self._run_step(program, position, arguments, trusted=not bound)
+
+        for position, step in enumerate(schedule.steps):
             inputs = [values[slot] for slot in step.node.inputs]
-            run = bound or partial(self._run_step, program, position, arguments, trusted=True)
-            visit(position, inputs, _runtime_attributes(step.node, arguments), run)
+            runtime = _runtime_attributes(step.node, arguments)
+            visit(position, inputs, runtime, partial(run, position))
+        return [values[slot] for slot in schedule.graph.outputs]
 
     def _run_quickly(self, program: Program, arguments: Sequence[Any]) -> int:
         """Run steps until one meets values that it must hand on, and return how many ran."""

@@ -171,3 +171,14 @@ def test_winograd_hands_on_a_nan_that_it_would_spread():
     offered = candidates(plan_for(definition_of("Convolution"), [x, w, None], {"pad": 1}))
     (result,), decision = offered["onednn_convolution: winograd"]().execute([x, w, None])
     assert (decision.backend, np.isnan(result).sum()) == ("numpy", 4 * 16)
+
+
+@pytest.mark.onednn
+def test_tuning_goes_on_past_a_step_that_hands_its_values_on():
+    def faint(x):
+        return ops.relu(ops.leaky_relu(ops.leaky_relu(x), act_type="elu"))
+
+    x = normal(64, 64) * np.float32(1e-4)
+    with osw.record() as calls:
+        assert_close(osw.compile(faint, tune=True)(x), faint(x))
+    assert calls[1].backend == "numpy"
