@@ -119,6 +119,7 @@ def require_agreement(what: str, ours: object, theirs: object, tolerance: float 
 
 
 def duration(seconds: float) -> str:
+    seconds = float(f"{seconds:.3g}")
     for unit, size in (("s", 1.0), ("ms", 1e-3)):
         if seconds >= size:
             return f"{seconds / size:.3g} {unit}"

@@ -1,7 +1,7 @@
 """Running a model on the user's batches, and recording the values that could become int8."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import attrs
@@ -10,12 +10,14 @@ import numpy as np
 from opswitch.graph import trees
 from opswitch.graph.compiled import Compiled, _flatten, _Trace, is_array
 from opswitch.graph.folding import Folded
+from opswitch.graph.fusion.matching import fuse
 from opswitch.graph.ir import Graph, Slot
 from opswitch.graph.quantization.grids import Seen
 from opswitch.graph.quantization.lineage import lineage
 from opswitch.graph.quantization.planning import is_plain
 from opswitch.graph.tracing import GraphValue, Tracer
 from opswitch.operators.int8 import int8_statistics
+from opswitch.storage.casts import map_buffers
 from opswitch.storage.errors import InvalidType, InvalidValue, OpswitchError
 from opswitch.storage.layout import Array
 from opswitch.storage.tensors import as_tensor, buffers
@@ -23,6 +25,24 @@ from opswitch.storage.tensors import as_tensor, buffers
 _MAY_READ_INT8 = frozenset(
     ("Convolution", "FullyConnected", "Pooling", "Concat", "Flatten", "Reshape")
 ) | {"elemwise_add", "broadcast_add"}
+# One batch in this many is kept, up to a few, so that trials cost less than calibration does.
+_KEEP_EVERY, _MOST_KEPT = 8, 4
+
+T = TypeVar("T")
+
+
+class Example(NamedTuple):
+    """The validated arguments of one call."""
+
+    leaves: Sequence[Any]
+    structure: Any
+
+    def copy(self) -> "Example":
+        leaves = [
+            map_buffers(leaf, np.copy) if is_array(leaf) and buffers(leaf) else leaf
+            for leaf in self.leaves
+        ]
+        return Example(leaves, self.structure)
 
 
 class Variant(Compiled):
@@ -38,6 +58,13 @@ class Variant(Compiled):
         self._keys.update(lineage(trace.graph))
         return trace
 
+    def _fused(self, graph: Graph, folded: list[Folded]) -> Graph:
+        return self._folder.fold(fuse(graph, self._captures, quantized=True), folded)
+
+    def _by_slot(self, by_key: Mapping[str, T], graph: Graph) -> dict[Slot, T]:
+        keys = {slot: self._keys.get(slot) for slot in graph.readers()}
+        return {slot: by_key[key] for slot, key in keys.items() if key and key in by_key}
+
 
 class Calibrator(Variant):
     """Runs the model unfused, so that what it learns holds however the graph is fused later."""
@@ -46,10 +73,13 @@ class Calibrator(Variant):
         super().__init__(model, tune=False)
         self.seen: dict[str, Seen] = {}
         self.names: set[str] = set()
+        self.examples: list[Example] = []
 
-    def observe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def observe(self, args: tuple[Any, ...], kwargs: dict[str, Any], keep: bool) -> None:
         given, structure = _flatten(*self._bound(args, kwargs))
         leaves = self._validated(given, dry_run=False)
+        if keep and len(self.examples) < _MOST_KEPT:
+            self.examples.append(Example(leaves, structure).copy())
         program = self._find(leaves, structure).program
         graph = program.schedule.graph
         results = dict(zip(graph.outputs, program.run(given, leaves), strict=True))
@@ -83,7 +113,7 @@ def calibrate(model: Compiled, batches: Iterable[Any]) -> Calibrator:
     for number, batch in enumerate(_iterate(batches)):
         try:
             with np.errstate(all="ignore"):
-                calibrator.observe(*_arguments(batch))
+                calibrator.observe(*_arguments(batch), keep=number % _KEEP_EVERY == 0)
         except OpswitchError as error:
             error.args = (f"quantize: calibration batch {number}: {error}",)
             raise

@@ -21,6 +21,13 @@ class Grid(NamedTuple):
     steps: Array
     dtype: str
 
+    def round(self, array: Array) -> None:
+        """Move each element, in place, to the nearest value that the grid holds."""
+        steps, limits = self.steps.reshape(-1, *[1] * (array.ndim - 2)), np.iinfo(self.dtype)
+        array /= steps.astype(array.dtype)
+        np.clip(np.rint(array, out=array), limits.min, limits.max, out=array)
+        array *= steps.astype(array.dtype)
+
 
 class Seen(NamedTuple):
     """Each channel's extremes, mean and mean magnitude over `samples` values; how they covary."""

@@ -48,14 +48,20 @@ class Int8Plan:
     float_readers: for each value that must be made in float32, what needs that.
     """
 
-    def __init__(self, graph: Graph, seen: Mapping[Slot, Seen], excluded: Set[Node]) -> None:
-        self.graph = graph
+    def __init__(
+        self,
+        graph: Graph,
+        seen: Mapping[Slot, Seen],
+        fragile: Mapping[Slot, float],
+        excluded: Set[Node],
+    ) -> None:
+        self.graph, self._fragile = graph, fragile
         self.seen = {slot: _fitted(each, slot) for slot, each in seen.items()}
         self.grids = {slot: each.grid() for slot, each in self.seen.items() if not each.problem()}
         self.obstacles: dict[Node, str] = {}
         self.float_readers = dict.fromkeys(graph.outputs, "the caller")
         self._owners, self._written = graph.owners(), graph.written()
-        self._products = sum(_products(node) for node in graph.nodes if node.op.name in LAYERS)
+        self._products = sum(products(node) for node in graph.nodes if node.op.name in LAYERS)
         for node in graph.nodes:
             why = "it is excluded" if node in excluded else self._obstacle(node)
             if why:
@@ -82,7 +88,8 @@ class Int8Plan:
         inputs, needed = named_inputs(node), []
         if has_channels_last(node) and len(self.grids[inputs["data"]].steps) > 1:
             needed.append(inputs["data"])
-        if (addend := inputs.get("addend")) and node.attrs["act"] not in SCALE_FREE:
+        addend = inputs.get("addend")
+        if addend and (node.attrs["act"] not in SCALE_FREE or addend in self._fragile):
             needed.append(addend)
         return needed
 
@@ -110,9 +117,11 @@ class Int8Plan:
             return f"a sum of more than {MAX_PRODUCTS} products could overflow 32 bits"
         if "slopes" in inputs and has_channels_last(node):
             return "PReLU's channels are not the hidden units"
+        if error := self._fragile.get(inputs["data"]):
+            return f"rounding its input alone moved the model's result by {error:.1%}"
         seen = self.seen[inputs["data"]]
         span = np.median(seen.peaks / seen.grid().steps)
-        if span < _COARSE_STEPS and _products(node) < _CHEAP_SHARE * self._products:
+        if span < _COARSE_STEPS and products(node) < _CHEAP_SHARE * self._products:
             return f"it is cheap, and its typical input would span only {span:.0f} steps of 8 bits"
         return None
 
@@ -143,7 +152,7 @@ class Int8Plan:
         return Grid(spread(np.concatenate(steps), result.spec.shape[1]), first.dtype)
 
 
-def _products(layer: Node) -> int:
+def products(layer: Node) -> int:
     return layer.outputs[0].spec.size * math.prod(named_inputs(layer)["weight"].spec.shape[1:])
 
 

@@ -7,12 +7,12 @@ import numpy as np
 
 from opswitch.graph.compiled import Compiled
 from opswitch.graph.folding import Folded
-from opswitch.graph.fusion.matching import fuse
 from opswitch.graph.ir import Graph, Node
 from opswitch.graph.quantization.calibration import Variant, calibrate
 from opswitch.graph.quantization.grids import Seen
 from opswitch.graph.quantization.lowering import lower
 from opswitch.graph.quantization.planning import Int8Plan
+from opswitch.graph.quantization.sensitivity import fragile_values
 from opswitch.operators.int8 import NotFinite
 from opswitch.storage.errors import InvalidOption, InvalidType, nearest
 
@@ -20,9 +20,15 @@ from opswitch.storage.errors import InvalidOption, InvalidType, nearest
 class Quantized(Variant):
     """Each signature's graph is fused as usual, and then rewritten for the values in `seen`."""
 
-    def __init__(self, model: Compiled, seen: Mapping[str, Seen], excluded: Set[str]) -> None:
+    def __init__(
+        self,
+        model: Compiled,
+        seen: Mapping[str, Seen],
+        fragile: Mapping[str, float],
+        excluded: Set[str],
+    ) -> None:
         super().__init__(model, model._tune)
-        self._model, self._seen, self._excluded = model, seen, excluded
+        self._model, self._seen, self._fragile, self._excluded = model, seen, fragile, excluded
         self._has_effects = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -35,17 +41,16 @@ class Quantized(Variant):
         return self._model(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Quantized, (self._model, self._seen, self._excluded)
+        return Quantized, (self._model, self._seen, self._fragile, self._excluded)
 
     def __repr__(self) -> str:
         return super().__repr__().replace("compiled", "quantized", 1)
 
     def _optimized(self, graph: Graph, folded: list[Folded]) -> Graph:
         self._has_effects |= any(node.has_effects for node in graph.nodes)
-        fused = self._folder.fold(fuse(graph, self._captures, quantized=True), folded)
-        keys = {slot: self._keys.get(slot) for slot in fused.readers()}
-        seen = {slot: self._seen[key] for slot, key in keys.items() if key and key in self._seen}
-        plan = Int8Plan(fused, seen, _steps_named(self._excluded, graph, fused))
+        fused = self._fused(graph, folded)
+        seen, fragile = self._by_slot(self._seen, fused), self._by_slot(self._fragile, fused)
+        plan = Int8Plan(fused, seen, fragile, _steps_named(self._excluded, graph, fused))
         return lower(plan, self._captures)
 
 
@@ -86,4 +91,5 @@ def quantize(
             f"quantize: 'exclude' must hold names that plan() prints, got {unknown[0]!r}."
             + nearest(unknown[0], calibrator.names)
         )
-    return Quantized(original, calibrator.seen, excluded)
+    fragile = fragile_values(original, calibrator.seen, calibrator.examples)
+    return Quantized(original, calibrator.seen, fragile, excluded)
