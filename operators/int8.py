@@ -21,7 +21,7 @@ from opswitch.registry import backends
 from opswitch.registry.rules import onednn_rule
 from opswitch.registry.samples import Sample
 from opswitch.storage.errors import InvalidType, InvalidValue
-from opswitch.storage.layout import Array
+from opswitch.storage.layout import Array, Shape
 from opswitch.storage.spec import Spec
 from opswitch.storage.tensors import Tensor
 
@@ -31,6 +31,7 @@ __all__: list[str] = []
 Bytes = Literal["uint8", "int8"]
 Result = Literal["uint8", "int8", "float32"]
 
+LARGEST_WEIGHT = 127
 #: Without VNNI two products are added in 16 bits, which weights up to this size cannot overflow.
 NARROW_WEIGHT = 63
 #: The most products that a 32-bit sum is sure to hold.
@@ -49,7 +50,23 @@ def largest_weight() -> int:
     """The largest weight that this machine's int8 kernels multiply exactly."""
     library = backends.probe("onednn")
     lacks_vnni = isinstance(library, backends.Library) and "VNNI" not in library.code_path
-    return NARROW_WEIGHT if lacks_vnni else 127
+    return NARROW_WEIGHT if lacks_vnni else LARGEST_WEIGHT
+
+
+def adds_in_pairs(dtype: str, weight_shape: Shape, groups: int) -> bool:
+    """Whether the two products are sure to be those of the input channels 2k and 2k + 1.
+
+    Then each pair's weights can share the range of one, in place of having half of it each. For
+    signed inputs oneDNN halves the weights itself.
+    """
+    return dtype == "uint8" and groups == 1 and weight_shape[1] % 4 == 0
+
+
+def pair_reach(weight: Array, axis: int) -> Array:
+    """For each pair of channels along `axis`, the largest sum that inputs from 0 to 1 can give."""
+    first, second = (weight.take(range(at, weight.shape[axis], 2), axis) for at in (0, 1))
+    reach: Array = np.abs([first, second, first + second]).max(0)
+    return reach
 
 
 @operator(name="_int8_quantize")

@@ -17,9 +17,11 @@ from opswitch.graph.quantization.planning import (
     has_channels_last,
     named_inputs,
 )
-from opswitch.graph.quantization.weights import Rounded, rounded
+from opswitch.graph.quantization.weights import Limit, Rounded, rounded
 from opswitch.graph.tracing import GraphValue, Tracer
 from opswitch.operators.int8 import (
+    LARGEST_WEIGHT,
+    adds_in_pairs,
     int8_convolution,
     int8_fully_connected,
     int8_pooling,
@@ -141,7 +143,10 @@ class _Lowering:
             seen = seen.pooled()
             grid = grid if len(grid.steps) == 1 else seen.grid()
         weight, groups = plan.graph.constants[inputs["weight"]], node.attrs.get("num_group", 1)
-        return grid, rounded(weight, groups, grid.steps, seen, largest_weight())
+        largest = largest_weight()
+        paired = largest < LARGEST_WEIGHT and adds_in_pairs(grid.dtype, weight.shape, groups)
+        limit = Limit(LARGEST_WEIGHT if paired else largest, paired)
+        return grid, rounded(weight, groups, grid.steps, seen, limit)
 
 
 def _vector(values: Array) -> Array:

@@ -5,12 +5,20 @@ from typing import NamedTuple
 import numpy as np
 
 from opswitch.graph.quantization.grids import Seen, spread
+from opswitch.operators.int8 import pair_reach
 from opswitch.storage.casts import constant
 from opswitch.storage.constants import derived
 from opswitch.storage.layout import Array
 
 # New data varies in ways that calibration did not see: at least by this share of its variance.
 _LEAST_DOUBT = 0.01
+
+
+class Limit(NamedTuple):
+    """The largest integer of one weight and, if `paired`, of two neighbouring channels together."""
+
+    largest: int
+    paired: bool = False
 
 
 class Rounded(NamedTuple):
@@ -24,20 +32,20 @@ class Rounded(NamedTuple):
     drift: Array
 
 
-def rounded(weight: Array, groups: int, steps: Array, seen: Seen, largest: int) -> Rounded:
+def rounded(weight: Array, groups: int, steps: Array, seen: Seen, limit: Limit) -> Rounded:
     """For the input `seen`, with these `steps` along its channels. Made once per constant."""
-    key = "int8", groups, steps.tobytes(), seen.mean.tobytes(), largest
-    return derived(weight, key, lambda _: _round(weight, groups, steps, seen, largest))
+    key = "int8", groups, steps.tobytes(), seen.mean.tobytes(), limit
+    return derived(weight, key, lambda _: _round(weight, groups, steps, seen, limit))
 
 
-def _round(weight: Array, groups: int, steps: Array, seen: Seen, largest: int) -> Rounded:
-    filters, channels = weight.shape[:2]
+def _round(weight: Array, groups: int, steps: Array, seen: Seen, limit: Limit) -> Rounded:
+    (filters, channels), largest = weight.shape[:2], limit.largest
     steps, means = (spread(each, groups * channels) for each in (steps, seen.mean))
     by_input = groups, 1, channels, 1
     # The weights take in the input's steps, so that every product of a filter has one unit.
     relative = (steps / steps.max()).astype(np.float32).reshape(by_input)
     taps = weight.reshape(groups, filters // groups, channels, -1) * relative
-    peaks = np.abs(taps).max((2, 3), keepdims=True)
+    peaks = (pair_reach(taps, 2) if limit.paired else np.abs(taps)).max((2, 3), keepdims=True)
     peaks[peaks == 0] = 1
     ideal = taps / peaks * largest
     if groups == 1 and seen.covariance is not None and len(seen.covariance) == channels:
@@ -45,6 +53,10 @@ def _round(weight: Array, groups: int, steps: Array, seen: Seen, largest: int) -
         whole = _round_compensating(ideal[0], covariance, seen.samples, largest)[None]
     else:
         whole = _round_keeping_sums(ideal, largest)
+    if limit.paired:
+        # Rounding may have taken a pair just past the limit.
+        first, second = whole[:, :, ::2], whole[:, :, 1::2]
+        np.clip(second, -largest - first, largest - first, out=second)
     scale = peaks.ravel().astype(np.float64) * steps.max() / largest
     drift = ((whole - ideal).sum(3, keepdims=True) * (means / steps).reshape(by_input)).sum((2, 3))
     integers = constant(whole.astype(np.int8).reshape(weight.shape))

@@ -1,7 +1,7 @@
 """The int8 convolution and FullyConnected, each one primitive with post-ops."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from opswitch.kernels.onednn.activations import activation_chain
 from opswitch.kernels.onednn.convolution import Filters, filters, geometry
 from opswitch.kernels.onednn.declarations import Arg, C
 from opswitch.kernels.onednn.fused import adding_in_place
+from opswitch.kernels.onednn.int8_narrow import without_saturation
 from opswitch.kernels.onednn.int8_steps import PostOps, any_dtype
 from opswitch.kernels.onednn.kernel import (
     launch,
@@ -28,6 +29,7 @@ from opswitch.operators.fully_connected import split_features
 from opswitch.operators.int8 import (
     MAX_PRODUCTS,
     NARROW_WEIGHT,
+    adds_in_pairs,
     int8_convolution,
     int8_fully_connected,
     largest_weight,
@@ -35,7 +37,7 @@ from opswitch.operators.int8 import (
 from opswitch.operators.windows import Window
 from opswitch.registry.records import Prepared
 from opswitch.storage.casts import constant
-from opswitch.storage.constants import derived, is_constant
+from opswitch.storage.constants import derived
 from opswitch.storage.errors import Unsupported
 from opswitch.storage.layout import Array, Order, Shape, channels_last, row_major
 from opswitch.storage.spec import Spec
@@ -122,7 +124,8 @@ def _layer(
         floats = [at for at, spec in enumerate(specs) if spec and spec.dtype.kind == "f"]
         prepared = launch(descriptor, operands, result_order, floats)
         prepared = adding_in_place(prepared, _ADDEND) if in_place else prepared
-        return _for_narrow_weights(prepared) if narrow else prepared
+        paired = adds_in_pairs(data.dtype.name, weight.shape, given.get("num_group", 1))
+        return without_saturation(prepared, _WEIGHT, paired) if narrow else prepared
 
     candidates = partial(other_implementations, describe, prepare)
     return attrs.evolve(prepare(describe()), candidates=candidates)
@@ -176,22 +179,3 @@ def _scaled_first(operand: Operand, factor: float, spec: Spec) -> Operand:
         convert=lambda array: operand.convert(derived(array, ("times", factor), scaled)),
         lasting=spec.constant,
     )
-
-
-def _is_narrow(weight: Array) -> bool:
-    return derived(weight, "narrow", lambda w: max(-int(w.min()), int(w.max())) <= NARROW_WEIGHT)
-
-
-def _for_narrow_weights(prepared: Prepared) -> Prepared:
-    inner_run, inner_bind = prepared.run, prepared.bind
-
-    def run(*arrays: Array) -> None:
-        if not _is_narrow(arrays[_WEIGHT]):
-            raise Unsupported(f"without VNNI, weights past {NARROW_WEIGHT} can saturate a sum")
-        inner_run(*arrays)
-
-    def bind(*arrays: Array) -> Callable[[], object]:
-        settled = is_constant(arrays[_WEIGHT]) and _is_narrow(arrays[_WEIGHT])
-        return inner_bind(*arrays) if inner_bind and settled else partial(run, *arrays)
-
-    return attrs.evolve(prepared, run=run, bind=bind)

@@ -9,7 +9,7 @@ import opswitch as osw
 from opswitch import ops
 from opswitch.graph.names import layer
 from opswitch.graph.quantization.grids import Seen
-from opswitch.graph.quantization.weights import rounded
+from opswitch.graph.quantization.weights import Limit, rounded
 from tests.support import assert_close, normal, run_python, stored_as
 
 GRAPHS = Path(__file__).parents[2] / "conformance" / "data" / "graphs"
@@ -265,7 +265,7 @@ def test_each_filter_has_a_scale_of_its_own():
 @pytest.mark.parametrize("largest", [63, 127])
 def test_rounding_errors_cancel_over_each_kernel(largest):
     twos = Seen(*np.full((4, 16), 2.0), samples=1)
-    weight, scale, drift = rounded(INNER, 1, np.ones(16), twos, largest)
+    weight, scale, drift = rounded(INNER, 1, np.ones(16), twos, Limit(largest))
     errors = weight - INNER / scale.reshape(16, 1, 1, 1)
     assert np.abs(weight).max() == largest
     assert np.abs(errors).max() < 1
@@ -279,10 +279,25 @@ def test_channels_that_vary_together_make_up_for_each_others_rounding(largest):
     unrelated = Seen(*np.zeros((4, 64)), samples=10**4)
     errors = []
     for seen in (unrelated, unrelated._replace(covariance=mixing.T @ mixing)):
-        whole, scale, _ = rounded(weight.copy(), 1, np.ones(64), seen, largest)
+        whole, scale, _ = rounded(weight.copy(), 1, np.ones(64), seen, Limit(largest))
         assert np.abs(whole).max() <= largest
         errors.append(np.linalg.norm((whole * scale[:, None] - weight) @ mixing.T))
     assert errors[1] < errors[0] / 2
+
+
+@pytest.mark.parametrize("with_covariance", [False, True])
+@pytest.mark.parametrize("shape", [(64, 64), (64, 64, 3, 3)])
+def test_paired_weights_round_finer_than_7_bits_and_no_pair_can_saturate(shape, with_covariance):
+    weight, mixing = normal(*shape), 30 * normal(48, 64, seed=1)
+    seen = Seen(*np.zeros((4, 64)), 10**4, mixing.T @ mixing if with_covariance else None)
+    narrow, paired = (
+        rounded(weight, 1, np.ones(64), seen, limit) for limit in (Limit(63), Limit(127, True))
+    )
+    whole = paired.weight.astype(int)
+    for sign in (1, -1):
+        sums = np.maximum(sign * whole[:, ::2], 0) + np.maximum(sign * whole[:, 1::2], 0)
+        assert sums.max() == 127
+    assert np.median(paired.scale / narrow.scale) < 0.75
 
 
 @pytest.mark.parametrize(

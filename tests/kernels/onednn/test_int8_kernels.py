@@ -7,6 +7,9 @@ import numpy as np
 import pytest
 
 import opswitch as osw
+from opswitch.dispatch.call import plan_for
+from opswitch.dispatch.operator import definition_of
+from opswitch.graph.tuning.candidates import candidates
 from opswitch.operators.int8 import MAX_PRODUCTS, NARROW_WEIGHT, NotFinite, largest_weight
 from tests.support import assert_close, normal, reference, run_on
 
@@ -141,6 +144,52 @@ def test_the_largest_products_are_summed_exactly(value, level):
     np.testing.assert_array_equal(result, np.full((1, 16, 3, 3), 288 * int(value) * level))
     fits = abs(level) == NARROW_WEIGHT or largest_weight() > NARROW_WEIGHT
     assert calls[0].backend == ("onednn" if fits else "numpy")
+
+
+def paired_weights(shape):
+    """Each pair of channels 2k and 2k + 1 reaches 127, and any other two may reach 254."""
+    rng = np.random.default_rng(shape)
+    first = rng.choice([0, 63, 127], (shape[0], shape[1] // 2, *shape[2:]))
+    weight = np.stack([first, 127 - first], 2).reshape(shape).astype(np.int8)
+    weight[::2] *= -1
+    return osw.constant(weight)
+
+
+@pytest.mark.parametrize(
+    ("op", "data", "weight", "attrs"),
+    [
+        *(("_int8_Convolution", *GEOMETRIES[name]) for name in ("3x3", "1x1", "1-d", "3-d")),
+        ("_int8_Convolution", (1, 4, 20, 20), (16, 4, 7, 7), {"stride": 2, "pad": 3}),
+        ("_int8_Convolution", (2, 12, 9, 9), (5, 12, 2, 3), {"dilate": 2}),
+        ("_int8_Convolution", (1, 516, 3, 3), (70, 516, 1, 1), {}),
+        ("_int8_FullyConnected", (1, 300), (10, 300), {}),
+        ("_int8_FullyConnected", (33, 3, 4), (10, 12), {}),
+    ],
+)
+def test_weights_that_share_8_bits_in_pairs_are_exact_in_every_implementation(
+    op, data, weight, attrs
+):
+    ones = np.ones(weight[0], np.float32)
+    inputs = np.full(data, 255, np.uint8), paired_weights(weight), ones, 0 * ones
+    expected = reference(op, *inputs, **attrs)
+    np.testing.assert_array_equal(run_on("onednn", op, *inputs, **attrs), expected)
+    padded = [*inputs, *[None] * (len(definition_of(op).schema.inputs) - len(inputs))]
+    for make in candidates(plan_for(definition_of(op), padded, attrs)).values():
+        (result,), decision = make().execute(padded)
+        assert decision.backend == "onednn"
+        np.testing.assert_array_equal(result, expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "channels", "groups"), [("int8", 16, 1), ("uint8", 6, 1), ("uint8", 16, 2)]
+)
+def test_where_the_pairs_are_not_known_weights_keep_to_7_bits(dtype, channels, groups):
+    ones, data = np.ones(16, np.float32), np.full((1, channels * groups, 5, 5), 127, dtype)
+    inputs = data, paired_weights((16, channels, 3, 3)), ones, 0 * ones
+    with osw.record() as calls:
+        result = osw.invoke("_int8_Convolution", *inputs, num_group=groups)
+    np.testing.assert_array_equal(result, reference("_int8_Convolution", *inputs, num_group=groups))
+    assert calls[0].backend == ("onednn" if largest_weight() > NARROW_WEIGHT else "numpy")
 
 
 @pytest.mark.parametrize(("groups", "filters"), [(19, 19), (4, 132), (4, 192)])
