@@ -16,6 +16,7 @@ from opswitch.graph.bounds import SCANNED, plan_scans
 from opswitch.graph.ir import Argument, Node, Slot
 from opswitch.graph.memory import plan_memory
 from opswitch.graph.schedule import Schedule, zeros_like_spec
+from opswitch.graph.stretches import find_stretches
 from opswitch.storage.casts import map_buffers
 from opswitch.storage.errors import DispatchError, InvalidValue, OpswitchError, Unsupported
 from opswitch.storage.kinds import Device
@@ -109,6 +110,7 @@ class _Frame:
         self.fixed.update((*schedule.graph.constants.items(), *self.planned.items()))
         self.values = dict(self.fixed)
         self.bound = [self._bind(program, position) for position in range(len(schedule.steps))]
+        self.stretches = find_stretches(schedule, self.bound, program.scans)
 
     def _bind(self, program: Program, position: int) -> Callable[[], object] | None:
         step = program.schedule.steps[position]
@@ -155,22 +157,28 @@ class _Frame:
 
     def _run_quickly(self, program: Program, arguments: Sequence[Any]) -> int:
         """Run steps until one meets values that it must hand on, and return how many ran."""
-        position, values = 0, self.values
+        position, stop, values = 0, 0, self.values
         try:
-            for position, (bound, scans) in enumerate(zip(self.bound, program.scans, strict=True)):
-                for slot in scans:
+            while (position := stop) < len(self.bound):
+                for slot in program.scans[position]:
                     if not magnitude(values[slot]) < SCANNED:
                         return position
-                if bound is not None:
+                if stretch := self.stretches.get(position):
+                    stop = stretch.stop
+                    if stretch.steps.attempt():
+                        continue
+                stop = position + 1
+                if bound := self.bound[position]:
                     bound()
                 elif not self._run_step(program, position, arguments, trusted=True):
-                    return position + 1
+                    return stop
         except Unsupported:
             return position
         except OpswitchError as error:
-            error.blame(program.schedule.steps[position].node.op.name)
+            names = (step.node.op.name for step in program.schedule.steps[position:stop])
+            error.blame(" or ".join(dict.fromkeys(names)))
             raise
-        return len(self.bound)
+        return position
 
     def _run_step(
         self, program: Program, position: int, arguments: Sequence[Any], trusted: bool

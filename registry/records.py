@@ -1,5 +1,6 @@
 """The records that describe operators and their kernels."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -49,6 +50,21 @@ class Prepared:
         default=None, kw_only=True
     )
     nbytes: int = attrs.field(default=0, kw_only=True)
+
+
+class Joinable(ABC):
+    """What `Prepared.bind` of a built-in kernel may return, for a graph to run with the next."""
+
+    @abstractmethod
+    def __call__(self) -> None: ...
+
+    @abstractmethod
+    def attempt(self) -> bool:
+        """Run in the way that can be joined or, if that is not possible now, do nothing."""
+
+    @abstractmethod
+    def joined(self, later: "Joinable") -> "Joinable | None":
+        """One whose `attempt` does the work of this and then of `later`, if the two allow it."""
 
 
 @attrs.frozen(eq=False)

@@ -9,6 +9,7 @@ import attrs
 import numpy as np
 
 from opswitch.dispatch.operator import Operator
+from opswitch.kernels.onednn.bound import Bound
 from opswitch.kernels.onednn.library import onednn
 from opswitch.kernels.onednn.operands import Operand
 from opswitch.kernels.onednn.primitive import Descriptor, Primitive
@@ -100,6 +101,8 @@ def _per_thread_count(prepare: Callable[[], Prepared]) -> Prepared:
         if first.bind is None:
             return partial(run, *arrays)
         bound = first.bind(*arrays)
+        if isinstance(bound, Bound):
+            return Bound(bound.calls, otherwise=partial(run, *arrays))
         return lambda: bound() if threads() == made_for else run(*arrays)
 
     def candidates() -> dict[str, Callable[[], Prepared]]:
@@ -163,7 +166,7 @@ def launch(
     def bind(*arrays: Array) -> Callable[[], object]:
         if not all_lasting:
             return partial(run, *arrays)
-        return primitive.bind(*[convert(arrays[source]) for convert, source in steps])
+        return Bound([(primitive, [convert(arrays[source]) for convert, source in steps])])
 
     name = descriptor.implementation
     return Prepared(

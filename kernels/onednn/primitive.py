@@ -1,7 +1,7 @@
 """Describing a oneDNN primitive, and executing it from any number of threads."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from opswitch.kernels.onednn import retention
@@ -121,22 +121,29 @@ class Scratch(threading.local):
         return memory
 
 
-_scratchpad = Scratch()
+scratchpad = Scratch()
 
 
-class _Frame:
+class Frame:
     """The stream and memory objects of one execution. No two threads use a frame at once."""
 
-    def __init__(self, layouts: Mapping[int, MemoryDesc]) -> None:
-        engine = onednn().engine
-        self.stream = create("stream", "stream_create", engine, C.stream_in_order)
+    def __init__(self, primitive: Any, layouts: Mapping[int, MemoryDesc]) -> None:
+        library = onednn()
+        stream = create("stream", "stream_create", library.engine, C.stream_in_order)
         self.memories = [
-            create("memory", "memory_create", desc.handle, engine, ffi.NULL)
+            create("memory", "memory_create", desc.handle, library.engine, ffi.NULL)
             for desc in layouts.values()
         ]
-        self.arguments = ffi.new(
-            "dnnl_exec_arg_t[]", list(zip(layouts, self.memories, strict=True))
-        )
+        roles = ffi.new("dnnl_exec_arg_t[]", list(zip(layouts, self.memories, strict=True)))
+        #: What `dnnl_primitive_execute` takes. A CPU stream has finished when that returns, on
+        #: each runtime that the loader accepts.
+        self.arguments = primitive, stream, len(layouts), roles
+        self._has_scratchpad = Arg.SCRATCHPAD in layouts
+        self._point = library.lib.dnnl_memory_set_data_handle
+
+    def use_scratchpad(self, buffer: Any) -> None:
+        if self._has_scratchpad:
+            self._point(self.memories[-1], buffer)
 
 
 class Primitive:
@@ -146,51 +153,40 @@ class Primitive:
     """
 
     def __init__(self, descriptor: Descriptor, roles: Mapping[Any, MemoryDesc | None]) -> None:
-        self._lib = onednn().lib
+        self._lib, self.threads = onednn().lib, onednn().threads()
         self._handle = create("primitive", "primitive_create", descriptor.handle)
         self._layouts = {role: desc or descriptor.memory(role) for role, desc in roles.items()}
         self._sizes = [desc.nbytes for desc in self._layouts.values()]
-        scratchpad = descriptor.memory(Arg.SCRATCHPAD)
-        self._scratch_bytes = scratchpad.nbytes
-        if scratchpad.nbytes:
-            self._layouts[Arg.SCRATCHPAD] = scratchpad
-        self._idle: list[_Frame] = []
+        scratch = descriptor.memory(Arg.SCRATCHPAD)
+        self.scratch_bytes = scratch.nbytes
+        if scratch.nbytes:
+            self._layouts[Arg.SCRATCHPAD] = scratch
+        self._idle: list[Frame] = []
 
     def __call__(self, *arrays: Array) -> None:
         try:
             frame = self._idle.pop()
         except IndexError:
-            frame = _Frame(self._layouts)
+            frame = Frame(self._handle, self._layouts)
         self._point(frame, arrays)
-        self._execute(frame)
+        if self.scratch_bytes:
+            scratch = ffi.from_buffer(scratchpad.array(self.scratch_bytes))
+            frame.use_scratchpad(scratch)
+        with locks.native():
+            status = self._lib.dnnl_primitive_execute(*frame.arguments)
+        if status:
+            check(status, "executing a primitive")
         self._idle.append(frame)
 
-    def bind(self, *arrays: Array) -> Callable[[], None]:
-        """A function that executes on these arrays, for one thread at a time."""
-        frame = _Frame(self._layouts)
+    def frame(self, arrays: Sequence[Array]) -> Frame:
+        """A new frame that points at these arrays, which the caller keeps alive."""
+        frame = Frame(self._handle, self._layouts)
         self._point(frame, arrays)
+        return frame
 
-        def bound(_keep_alive: object = arrays) -> None:
-            self._execute(frame)
-
-        return bound
-
-    def _point(self, frame: _Frame, arrays: Sequence[Array]) -> None:
+    def _point(self, frame: Frame, arrays: Sequence[Array]) -> None:
         point, from_buffer = self._lib.dnnl_memory_set_data_handle, ffi.from_buffer
         for memory, array, size in zip(frame.memories, arrays, self._sizes, strict=False):
             # The last check before native code: from_buffer refuses gaps, and this a short array.
             if array.nbytes < size or point(memory, from_buffer(array)):
                 raise NativeError(f"oneDNN needs {size} bytes for an array of {array.nbytes}")
-
-    def _execute(self, frame: _Frame) -> None:
-        lib, memories = self._lib, frame.memories
-        if self._scratch_bytes:
-            scratch = ffi.from_buffer(_scratchpad.array(self._scratch_bytes))
-            lib.dnnl_memory_set_data_handle(memories[-1], scratch)
-        # A CPU stream has finished when this returns, on each runtime that the loader accepts.
-        with locks.native():
-            status = lib.dnnl_primitive_execute(
-                self._handle, frame.stream, len(memories), frame.arguments
-            )
-        if status:
-            check(status, "executing a primitive")

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from opswitch.kernels.onednn.bound import Bound, Call
 from opswitch.kernels.onednn.declarations import Arg, C
 from opswitch.kernels.onednn.kernel import PRIMITIVE_BYTES
 from opswitch.kernels.onednn.memory import any_layout, strided
@@ -105,7 +106,7 @@ def prepare(data: Spec, weight: Spec, bias: Spec | None, post_ops: Sequence[Post
     split = math.ceil(images * per_channel * channels / CACHE_LINE) * CACHE_LINE
     total = split + images * per_channel * filters
 
-    def stages(arrays: Sequence[Array], memory: Array) -> list[tuple[Primitive, list[Array]]]:
+    def stages(arrays: Sequence[Array], memory: Array) -> list[Call]:
         weights = derived(arrays[1], ("winograd", layout), lambda w: pack(_transformed(w)))
         inputs, outputs = source.convert(arrays[0]), arrays[-1].transpose(_ORDER)
         biases = [offset.convert(arrays[2]) for offset in offsets]
@@ -125,16 +126,14 @@ def prepare(data: Spec, weight: Spec, bias: Spec | None, post_ops: Sequence[Post
             primitive(*arguments)
 
     def bind(*arrays: Array) -> Callable[[], None]:
-        bound_to: object = None
-        calls: list[Callable[[], None]] = []
+        latest: tuple[Array, Bound] | None = None
 
         def bound() -> None:
-            nonlocal bound_to, calls
-            if (memory := _points.array(total)) is not bound_to:
-                calls = [primitive.bind(*each) for primitive, each in stages(arrays, memory)]
-                bound_to = memory
-            for call in calls:
-                call()
+            nonlocal latest
+            memory = _points.array(total)
+            if latest is None or latest[0] is not memory:
+                latest = memory, Bound(stages(arrays, memory))
+            latest[1]()
 
         return bound
 
