@@ -1,9 +1,11 @@
 """What this machine's processor is called."""
 
 import platform
+from functools import cache
 from pathlib import Path
 
 
+@cache
 def cpu_name() -> str:
     """With its family and model, since virtual machines give many generations one name."""
     info = Path("/proc/cpuinfo")

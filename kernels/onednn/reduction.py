@@ -8,6 +8,7 @@ import numpy as np
 
 from opswitch.kernels.onednn.declarations import Arg, C
 from opswitch.kernels.onednn.kernel import onednn_kernel, smaller_than
+from opswitch.kernels.onednn.library import onednn
 from opswitch.kernels.onednn.memory import strided
 from opswitch.kernels.onednn.primitive import Descriptor, Primitive
 from opswitch.operators import reductions
@@ -15,6 +16,7 @@ from opswitch.operators.reductions import reduced_axes, reduced_count
 from opswitch.registry.records import Prepared
 from opswitch.storage.errors import Unsupported
 from opswitch.storage.layout import Array
+from opswitch.storage.machine import cpu_name
 from opswitch.storage.spec import Spec
 
 # Each of at least 8 vector lanes adds up its share of a row in float32. Longer rows would drift
@@ -25,6 +27,8 @@ _SHORTEST_BLOCK = 100
 _ROW_BY_ROW_FROM = 1 << 18
 # The maximum and minimum take a second pass, to find NaN. On long rows NumPy's one pass is as fast.
 _TWO_PASSES_UP_TO = 512
+_SHORTEST_PRODUCT = 128
+_SLOW_ROWS = "on this CPU, oneDNN's cost for each row makes NumPy faster"
 
 
 class _Rows(NamedTuple):
@@ -45,13 +49,40 @@ def _primitive(algorithm: C, rows: int, length: int) -> _Rows:
     return _Rows(Primitive(descriptor, {Arg.SRC: source, Arg.DST: target}), name)
 
 
+def _is_slow_per_row() -> bool:
+    """On AMD, the AVX2 code of oneDNN's reduction takes 75 ns to finish each row."""
+    return onednn().code_path.startswith("AVX2") and "AMD" in cpu_name()
+
+
+def _short_sums(averages: bool, rows: int, length: int) -> _Rows:
+    """Where the reduction is slow, a product with ones is up to thirty times as fast."""
+    if not _is_slow_per_row():
+        return _primitive(C.reduction_mean if averages else C.reduction_sum, rows, length)
+    layouts = strided((1, length)), strided((length, rows), (1, 0)), None, strided((1, rows))
+    descriptor = Descriptor("matmul", *layouts)
+    # The other implementations add up a row in one lane, which drifts.
+    while not descriptor.implementation.startswith("gemm"):
+        if not descriptor.advance():
+            raise Unsupported("oneDNN has no gemm for these shapes")
+    product = Primitive(descriptor, dict.fromkeys((Arg.SRC, Arg.WEIGHTS, Arg.DST)))
+    ones = np.ones(length, np.float32)
+
+    def compute(matrix: Array, results: Array) -> None:
+        product(ones, matrix, results)
+        if averages:
+            with np.errstate(under="ignore"):
+                results /= length
+
+    return _Rows(compute, descriptor.implementation)
+
+
 def _sums(averages: bool, rows: int, length: int) -> _Rows:
     if length <= _LONGEST_BLOCK:
-        return _primitive(C.reduction_mean if averages else C.reduction_sum, rows, length)
+        return _short_sums(averages, rows, length)
     dividing = (size for size in range(_LONGEST_BLOCK, _SHORTEST_BLOCK, -1) if length % size == 0)
     block = next(dividing, _LONGEST_BLOCK)
     count, spare = divmod(length, block)
-    blocks = _primitive(C.reduction_sum, count if spare else rows * count, block)
+    blocks = _short_sums(False, count if spare else rows * count, block)
 
     def compute(matrix: Array, results: Array) -> None:
         sums = np.empty((rows, count + bool(spare)), np.float32)
@@ -82,7 +113,8 @@ def _extremes(algorithm: C, rows: int, length: int) -> _Rows:
         extremes.compute(matrix, results)
 
     reason = f"NumPy is as fast on rows longer than {_TWO_PASSES_UP_TO}"
-    return _Rows(compute, extremes.implementation, reason if length > _TWO_PASSES_UP_TO else None)
+    slower = reason if length > _TWO_PASSES_UP_TO else _SLOW_ROWS if _is_slow_per_row() else None
+    return _Rows(compute, extremes.implementation, slower)
 
 
 def _products(rows: int, length: int) -> _Rows:
@@ -97,7 +129,8 @@ def _products(rows: int, length: int) -> _Rows:
             raise Unsupported("a product is zero, subnormal, infinite or NaN")
         results[:] = found
 
-    return _Rows(compute, products.implementation, needs_moderate=(0,))
+    slow = length < _SHORTEST_PRODUCT and _is_slow_per_row()
+    return _Rows(compute, products.implementation, _SLOW_ROWS if slow else None, (0,))
 
 
 def _reduction(

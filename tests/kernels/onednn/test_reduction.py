@@ -4,11 +4,22 @@ import numpy as np
 import pytest
 
 import opswitch as osw
+from opswitch.dispatch import cache
+from opswitch.kernels.onednn import reduction
 from tests.support import assert_close, normal, reference, run_on
 
 pytestmark = [pytest.mark.onednn, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 each_op = pytest.mark.parametrize("op", ["sum", "mean", "max", "min", "prod"])
+
+
+@pytest.fixture(params=[False, True], ids=["reduction", "gemm"])
+def slow_per_row(request, monkeypatch):
+    """Both ways to sum, whatever this CPU is."""
+    monkeypatch.setattr(reduction, "_is_slow_per_row", lambda: request.param)
+    cache.clear()
+    yield request.param
+    cache.clear()
 
 
 def preferring_onednn(op, x, **attributes):
@@ -18,7 +29,7 @@ def preferring_onednn(op, x, **attributes):
 
 @each_op
 @pytest.mark.parametrize("keepdims", [False, True])
-def test_axes_that_are_trailing_in_memory_run_on_onednn(op, keepdims):
+def test_axes_that_are_trailing_in_memory_run_on_onednn(op, keepdims, slow_per_row):
     x = 1 + normal(3, 4, 1, 19) / 8
     for order, count in itertools.product(itertools.permutations(range(4)), (1, 3, 4)):
         view, axis = x.transpose(order), [order.index(at) for at in range(4 - count, 4)]
@@ -38,7 +49,7 @@ def test_other_axes_are_declined_with_the_reason(op, step, axis):
 
 @pytest.mark.parametrize("op", ["sum", "mean"])
 @pytest.mark.parametrize("shape", [(3, 2048), (3, 2049), (5, 30_011), (2, 1_000_003), (1, 10**7)])
-def test_long_sums_do_not_drift(op, shape):
+def test_long_sums_do_not_drift(op, shape, slow_per_row):
     x = np.full(shape, 0.1, np.float32) * np.arange(1, shape[0] + 1, dtype=np.float32)[:, None]
     exact = getattr(np, op)(x, -1, np.float64)
     np.testing.assert_allclose(run_on("onednn", op, x, axis=-1), exact, rtol=1e-5)
@@ -47,13 +58,21 @@ def test_long_sums_do_not_drift(op, shape):
 @each_op
 @pytest.mark.parametrize("length", [3, 37, 4096, 4099])
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 0])
-def test_special_values_come_out_as_in_numpy(op, length, value):
+def test_special_values_come_out_as_in_numpy(op, length, value, slow_per_row):
     x = 1 + normal(4, length) / 100
     x[0, 0], x[1, -1], x[2] = value, value, value
     result, decision = preferring_onednn(op, x, axis=1)
     stays = op in ("sum", "mean") or (value == 0 and op != "prod")
     assert decision.backend == ("onednn" if stays else "numpy")
     assert_close(result, getattr(np, op)(x, 1))
+
+
+@pytest.mark.parametrize(("op", "length"), [("max", 256), ("min", 256), ("prod", 16)])
+def test_where_each_row_is_costly_only_sums_stay_on_onednn(op, length, slow_per_row):
+    x = osw.Spec((1 << 14, length), "float32")
+    assert osw.resolve(op, x, axis=1).backend == ("numpy" if slow_per_row else "onednn")
+    summed = osw.resolve("sum", x, axis=1)
+    assert (summed.backend, "gemm" in summed.implementation) == ("onednn", slow_per_row)
 
 
 def test_a_product_that_leaves_the_range_only_in_one_lane_is_right():
