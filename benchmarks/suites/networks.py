@@ -99,11 +99,11 @@ def _operations(plan: GraphPlan) -> int:
 
 
 def _peak() -> float:
-    """GFLOP/s of a large layer whose data stay in cache, as the machine is running now."""
+    """GFLOP/s of a large layer whose data stay in cache, in the best of many short turns."""
     weight = osw.constant(np.ones((128, 128, 3, 3), np.float32))
     images = np.ones((2, 30, 30, 128), np.float32).transpose(0, 3, 1, 2)
     layer = osw.compile(lambda x: osw.ops.convolution(x, weight))
-    seconds = np.median(interleave({"layer": partial(layer, images)}, burst=0.05)["layer"])
+    seconds = min(interleave({"layer": partial(layer, images)}, rounds=100, burst=0.02)["layer"])
     return _operations(layer.plan(images)) / seconds / 1e9
 
 

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from attrs import evolve
 
-from opswitch.kernels.onednn import winograd
 from opswitch.kernels.onednn.declarations import Arg, C
 from opswitch.kernels.onednn.kernel import (
     launch,
@@ -17,6 +16,7 @@ from opswitch.kernels.onednn.kernel import (
 from opswitch.kernels.onednn.memory import MemoryDesc, any_layout, strided
 from opswitch.kernels.onednn.operands import Operand, packed, read, written
 from opswitch.kernels.onednn.primitive import Descriptor, PostOp
+from opswitch.kernels.onednn.winograd.candidates import winograd_candidates
 from opswitch.operators.convolution import (
     convolution,
     convolution_window,
@@ -107,9 +107,10 @@ def prepare_convolution(
         return launch(descriptor, operands, order, (1,) if any(window.pad) or transposed else ())
 
     def candidates() -> dict[str, Callable[[], Prepared]]:
-        found = other_implementations(describe, prepare)
-        if not transposed and winograd.applies(weight, window, groups, post_ops):
-            found["winograd"] = partial(winograd.prepare, data, weight, bias, post_ops)
+        # gemm loses, and lets threads fall asleep, which the next step in the race would pay for.
+        found = other_implementations(describe, prepare, hopeless=["gemm"])
+        if not transposed and groups == 1:
+            found |= winograd_candidates(data, weight, bias, window, post_ops)
         return found
 
     return evolve(prepare(describe()), candidates=candidates)

@@ -124,9 +124,11 @@ def adapted(prepared: Prepared, adapt: Callable[[Prepared], Prepared]) -> Prepar
 
 
 def other_implementations(
-    describe: Callable[[], Descriptor], prepare: Callable[[Descriptor], Prepared]
+    describe: Callable[[], Descriptor],
+    prepare: Callable[[Descriptor], Prepared],
+    hopeless: Sequence[str] = (),
 ) -> dict[str, Callable[[], Prepared]]:
-    """Candidates for tuning: what oneDNN lists after its first choice."""
+    """Candidates for tuning: what oneDNN lists after its first choice, but for `hopeless` names."""
 
     # By name, since oneDNN's cache makes the position of an implementation in the list vary.
     def named(name: str) -> Prepared:
@@ -141,7 +143,7 @@ def other_implementations(
     while listing.advance():
         names.append(listing.implementation)
     # Code for narrower vectors has never won, and is slow to time.
-    hopeless = ("ref", "sse41", "avx2") if "avx512" in first else ("ref", "sse41")
+    hopeless = ["ref", "sse41", *["avx2"] * ("avx512" in first), *hopeless]
     return {
         name: partial(named, name)
         for name in names

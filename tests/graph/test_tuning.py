@@ -146,7 +146,10 @@ def test_the_command_tunes_a_checkpoint_for_load_mxnet(tmp_path, capsys):
 
 
 @pytest.mark.onednn
-@pytest.mark.parametrize("shape", [(1, 16, 8, 8), (3, 5, 6, 7), (2, 32, 1, 4), (4, 64, 56, 56)])
+@pytest.mark.parametrize(
+    "shape",
+    [(1, 16, 8, 8), (3, 5, 6, 7), (2, 32, 1, 4), (4, 64, 56, 56), (6, 33, 12, 21), (2, 1, 9, 4)],
+)
 @pytest.mark.parametrize("fused", [False, True])
 def test_every_candidate_of_a_convolution_agrees_with_the_reference(shape, fused):
     op, attributes = "Convolution", {"pad": 1}
@@ -157,6 +160,7 @@ def test_every_candidate_of_a_convolution_agrees_with_the_reference(shape, fused
     expected = reference(op, *(x if x is None else x.astype("f8") for x in inputs), **attributes)
     offered = candidates(plan_for(definition_of(op), inputs, attributes))
     assert any(name.endswith("winograd") for name in offered)
+    assert any(name.endswith("winograd_2d") for name in offered) == (shape[2] >= 4)
     for name, make in offered.items():
         (result,), decision = make().execute(inputs)
         assert decision.backend == "onednn"
@@ -165,11 +169,29 @@ def test_every_candidate_of_a_convolution_agrees_with_the_reference(shape, fused
 
 
 @pytest.mark.onednn
-def test_winograd_hands_on_a_nan_that_it_would_spread():
+@pytest.mark.parametrize("name", ["winograd", "winograd_2d"])
+@pytest.mark.parametrize("constant_bias", [False, True])
+def test_bound_winograd_follows_its_arrays_as_they_change(name, constant_bias):
+    x, out = (normal(2, 10, 8, 16, seed=seed).transpose(0, 3, 1, 2) for seed in (0, 1))
+    w, bias = osw.constant(normal(16, 16, 3, 3)), normal(16)
+    inputs = [x, w, osw.constant(bias) if constant_bias else bias]
+    plan = plan_for(definition_of("Convolution"), inputs, {"pad": 1})
+    bound = plan.prepared.candidates()[name]().bind(*inputs, out)
+    for _ in range(2):
+        bound()
+        assert_close(out, reference("Convolution", *inputs, pad=1), 4e-6)
+        x += 1
+        if not constant_bias:
+            bias += 10
+
+
+@pytest.mark.onednn
+@pytest.mark.parametrize("name", ["winograd", "winograd_2d"])
+def test_winograd_hands_on_a_nan_that_it_would_spread(name):
     x, w = normal(1, 16, 8, 8), osw.constant(normal(16, 16, 3, 3))
     x[0, 0, 0, 0] = np.nan
     offered = candidates(plan_for(definition_of("Convolution"), [x, w, None], {"pad": 1}))
-    (result,), decision = offered["onednn_convolution: winograd"]().execute([x, w, None])
+    (result,), decision = offered[f"onednn_convolution: {name}"]().execute([x, w, None])
     assert (decision.backend, np.isnan(result).sum()) == ("numpy", 4 * 16)
 
 
