@@ -86,6 +86,21 @@ def _copier(spec: Spec, order: Order) -> Callable[[Array], Array]:
     return copy
 
 
+def laid_out(source: int, spec: Spec, order: Order, wanted: MemoryDesc) -> Operand:
+    """An input in a layout that a primitive chose: read in `order`, or else copied on each call."""
+    if wanted == strided(spec.shape, order, spec.dtype):
+        return read(source, spec, order)
+    view = read(source, spec, spec.order).convert
+    primitive = reorder(strided(spec.shape, spec.order, spec.dtype), wanted)
+
+    def copy(array: Array) -> Array:
+        result = recycled_bytes(wanted.nbytes)
+        primitive(view(array), result)
+        return result
+
+    return Operand(source, copy, lasting=False)
+
+
 def packed(source: int, spec: Spec, plain: MemoryDesc, order: Order, wanted: MemoryDesc) -> Operand:
     """Weights in the layout that a primitive chose. A constant is packed once.
 

@@ -7,7 +7,7 @@ from opswitch.kernels.onednn.convolution import filters, geometry
 from opswitch.kernels.onednn.declarations import Arg, C
 from opswitch.kernels.onednn.kernel import launch, onednn_kernel
 from opswitch.kernels.onednn.memory import any_layout, strided
-from opswitch.kernels.onednn.operands import packed, read, reorder, written
+from opswitch.kernels.onednn.operands import laid_out, packed, read, reorder, written
 from opswitch.kernels.onednn.primitive import Descriptor, Primitive
 from opswitch.operators.backward import backward_convolution, backward_deconvolution
 from opswitch.operators.backward.parts import layer_output_count
@@ -20,6 +20,9 @@ from opswitch.storage.magnitude import is_moderate
 from opswitch.storage.spec import Spec
 
 _OUT_GRAD, _DATA, _WEIGHT = range(3)
+# On an image that outgrows the cache, the AVX2 code for the weights' gradient is faster in oneDNN's
+# blocked layout by more than the copies cost.
+_BLOCKED_FROM = 1 << 20
 
 
 class _Convolution:
@@ -45,6 +48,12 @@ class _Convolution:
         self.to_weights = Descriptor(
             "convolution_backward_weights", direct, *with_bias, self.forward
         )
+        if self.to_weights.implementation == "jit:avx2" and specs[image].size >= _BLOCKED_FROM:
+            free = any_layout(specs[image].shape), weights, None, any_layout(specs[values].shape)
+            hint = Descriptor("convolution_forward", C.forward_training, direct, *free, *steps)
+            self.to_weights = Descriptor(
+                "convolution_backward_weights", direct, *free, *steps, hint
+            )
         self.to_data = self.forward
         if image == _DATA:
             self.to_data = Descriptor(
@@ -69,7 +78,10 @@ class _Convolution:
         return run
 
     def weight_gradient(self) -> Function:
-        image, values = (read(at, self.specs[at], self.order) for at in (self.image, self.values))
+        image, values = (
+            laid_out(at, self.specs[at], self.order, self.to_weights.memory(role))
+            for at, role in ((self.image, Arg.SRC), (self.values, Arg.DIFF_DST))
+        )
         chosen = self.to_weights.memory(Arg.DIFF_WEIGHTS)
         correlate = Primitive(
             self.to_weights, dict.fromkeys([Arg.SRC, Arg.DIFF_DST, Arg.DIFF_WEIGHTS])

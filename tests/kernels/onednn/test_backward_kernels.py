@@ -70,6 +70,23 @@ def assert_all_close(found, expected):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("op", "shapes", "attrs"),
+    [
+        ("Convolution", [(4, 3, 300, 300), (12, 3, 3, 3)], {"pad": 1, "stride": 2}),
+        ("Convolution", [(4, 20, 120, 120), (12, 20, 3, 3)], {"pad": 1}),
+        ("Deconvolution", [(4, 8, 64, 64), (8, 16, 2, 2)], {"stride": 2}),
+    ],
+)
+def test_images_large_enough_for_a_blocked_layout_give_the_same_gradients(
+    op, shapes, attrs, layout
+):
+    found, decision = gradients(op, shapes, attrs, {}, LAYOUTS[layout])
+    assert decision.backend == "onednn"
+    assert_all_close(found, gradients(op, shapes, attrs, {"prefer": "numpy"})[0])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
 @each_layer
 def test_onednn_gives_the_reference_gradients_in_any_layout(op, shapes, attrs, layout):
     found, decision = gradients(op, shapes, attrs, {"prefer": "onednn"}, LAYOUTS[layout])
