@@ -161,7 +161,8 @@ def int8_statistics(data: Tensor) -> Tensor:
 
     The channels' covariance matrix follows, unless there are more than `_MOST_COVARYING`.
     """
-    rows = data[:, None] if data.ndim < 2 else np.moveaxis(data, 1, -1).reshape(-1, data.shape[1])
+    columns = data.reshape(-1, 1) if data.ndim < 2 else np.moveaxis(data, 1, -1)
+    rows = columns.reshape(-1, columns.shape[-1])
     mean = rows.mean(0, np.float64)
     report = [rows.min(0), rows.max(0), mean, np.abs(rows).mean(0, np.float64)]
     if len(mean) <= _MOST_COVARYING:
@@ -302,4 +303,4 @@ int8_fully_connected.add_samples(
 int8_pooling.add_samples(
     Sample(_IMAGES, kernel=3, stride=2, pad=1), Sample(_IMAGES, _FACTORS, kernel=2, pool_type="avg")
 )
-int8_statistics.add_samples(Sample((2, 3, 4)), Sample((5,)))
+int8_statistics.add_samples(Sample((2, 3, 4)), Sample((5,)), Sample(()))
