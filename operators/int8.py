@@ -303,4 +303,4 @@ int8_fully_connected.add_samples(
 int8_pooling.add_samples(
     Sample(_IMAGES, kernel=3, stride=2, pad=1), Sample(_IMAGES, _FACTORS, kernel=2, pool_type="avg")
 )
-int8_statistics.add_samples(Sample((2, 3, 4)), Sample((5,)), Sample(()))
+int8_statistics.add_samples(Sample((2, 3, 4)), Sample((5,)))

@@ -139,6 +139,11 @@ def test_an_empty_axis_is_handled(for_every):
     for_every(gives, list(itertools.starmap(emptied, lengths)))
 
 
+def test_an_array_without_axes_is_handled(for_every):
+    dense = [call for call in CALLS if call.is_dense]
+    for_every(gives, [with_values(call, lambda each: np.array(each.flat[0])) for call in dense])
+
+
 @pytest.mark.parametrize("dtype", ["float16", "float64", "int32"])
 def test_other_dtypes_give_the_reference_result(for_every, dtype):
     for_every(gives, [with_values(call, lambda each: each.astype(dtype)) for call in CALLS])
