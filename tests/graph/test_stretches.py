@@ -1,3 +1,4 @@
+import gc
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -33,11 +34,14 @@ def expected(fn, x=X):
 def python_calls(fast):
     fast(X)
     events, before = [], sys.getprofile()
+    # A collection would run finalizers and Hypothesis's callback, which are Python calls too.
+    gc.disable()
     sys.setprofile(lambda frame, event, _: events.append(event))
     try:
         fast(X)
     finally:
         sys.setprofile(before)
+        gc.enable()
     return events.count("call")
 
 
