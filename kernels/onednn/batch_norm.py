@@ -45,7 +45,8 @@ def _batch_norm(
     if not attrs["fix_gamma"]:
         operands[Arg.SCALE] = read(1, gamma)
     # This one divides by the deviation before it scales, which can overflow where NumPy does not.
-    return launch(descriptor, operands, order, (0,) if "tbb" in descriptor.implementation else ())
+    guarded = (0, 3) if "tbb" in descriptor.implementation else ()
+    return launch(descriptor, operands, order, guarded)
 
 
 def _training(

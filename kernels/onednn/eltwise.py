@@ -93,6 +93,12 @@ def _prelu(data: Spec, gamma: Spec) -> Prepared:
         raise Unsupported(f"takes 1 to 5 dimensions, not {data.ndim}")
     order, shape = data.order, slopes_shape(data.shape, gamma.shape)
     layout, slopes = strided(data.shape, order), strided(shape, order)
+    if data.ndim > 2 and math.prod(shape) == shape[1] > 1:
+        # oneDNN takes the wrong slopes if the channels lie between two spatial axes in memory.
+        # So whatever lies outside them counts as the batch.
+        batch = math.prod(data.shape[axis] for axis in order[: order.index(1)])
+        layout = strided((batch, shape[1], data.size // batch // shape[1]))
+        slopes = strided((1, shape[1], 1))
     descriptor = Descriptor("prelu_forward", C.forward_inference, layout, slopes, layout)
     operands: dict[int, Any] = {
         Arg.SRC: read(0, data, order),

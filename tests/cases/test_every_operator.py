@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import opswitch as osw
+from opswitch.storage.layout import copy_in_order
 from tests.differential.agreement import assert_agree, assert_canonical, contents
 from tests.differential.calls import OPERATORS, Call, as_tuple
 from tests.differential.dice import DENSE_FORMS, WRITABLE_FORMS
@@ -82,6 +83,19 @@ def test_any_view_gives_what_a_contiguous_copy_gives_one_call_after_the_other(fo
     def check(call, expected):
         for form in DENSE_FORMS:
             gives(in_form(call, form), expected)
+
+    for_every(check, [call for call in CALLS if call.is_dense])
+
+
+def test_the_axes_can_lie_in_any_order_in_memory(for_every):
+    def check(call, expected):
+        ndim = call.values[0].ndim
+        for order in itertools.permutations(range(ndim)):
+            inputs = [
+                copy_in_order(each, order) if each is not None and each.ndim == ndim else each
+                for each in call.inputs()
+            ]
+            gives(call, expected, call.run(inputs))
 
     for_every(check, [call for call in CALLS if call.is_dense])
 

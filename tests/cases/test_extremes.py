@@ -32,6 +32,13 @@ def test_batch_norm_scales_a_huge_value_down_without_overflowing(run, channels):
     assert_close(y, full((2, channels, 3), 6e37))
 
 
+@pytest.mark.parametrize("channels", [1, 4, 8, 12, 16, 17])
+def test_batch_norm_scales_a_huge_mean_down_without_overflowing(run, channels):
+    gamma, beta, mean, variance = (full(channels, each) for each in (0.1, 0, -3e38, 0.25))
+    y = run(ops.batch_norm, full((2, channels, 3), 1), gamma, beta, mean, variance, eps=0.0)
+    assert_close(y, full((2, channels, 3), 6e37))
+
+
 def test_the_gradient_of_batch_norm_takes_a_huge_gamma_without_overflowing(run):
     dy, x, channel = full((3, 4), 2), normal(3, 4), [full(4, each) for each in (3e38, 0, 16)]
     assert_close(run(ops.backward_batch_norm, dy, x, *channel, eps=0.0)[0], full((3, 4), 1.5e38))

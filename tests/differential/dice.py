@@ -134,6 +134,12 @@ def _reversed(array):
     return np.flip(np.flip(array).copy()) if array.ndim else array.copy()
 
 
+def _shuffled(array):
+    """Any order of the axes in memory, chosen by the shape."""
+    order = np.random.default_rng(array.shape).permutation(array.ndim)
+    return copy_in_order(array, tuple(order.tolist()))
+
+
 def _unaligned(array):
     view = np.ndarray(array.shape, array.dtype, np.empty(array.nbytes + 1, np.uint8), 1)
     view[...] = array
@@ -168,6 +174,7 @@ WRITABLE_FORMS = {
     "channels last": lambda array: copy_in_order(array, channels_last(array.ndim)),
     "transposed": lambda array: array.copy("F"),
     "rotated": lambda array: copy_in_order(array, (*range(1, array.ndim), 0)[: array.ndim]),
+    "shuffled": _shuffled,
     "stepped": _stepped,
     "reversed": _reversed,
     "unaligned": _unaligned,

@@ -185,5 +185,7 @@ def test_errstate_never_stops_a_layer_and_stops_the_others_only_for_a_special_re
         except FloatingPointError:
             assert not is_layer
             with np.errstate(all="ignore"):
-                arrays = [*call.expected(), *(each for each in call.values if each is not None)]
+                # The result for these very arrays: whether a product overflows depends on layout.
+                results = map(osw.to_dense, call.run(call.inputs()))
+                arrays = [*results, *(each for each in call.values if each is not None)]
             assert "dtype" in call.attrs or not all(np.isfinite(each).all() for each in arrays)

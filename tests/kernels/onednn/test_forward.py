@@ -1,4 +1,5 @@
 import gc
+import itertools
 import weakref
 
 import numpy as np
@@ -92,6 +93,15 @@ def test_ordinary_weights_and_views_of_constants_are_never_cached():
     assert_close(run_on("onednn", "Convolution", x, frozen[::-1]), before[:, ::-1])
     with pytest.raises(ValueError, match="WRITEABLE"):
         frozen.flags.writeable = True
+
+
+@pytest.mark.parametrize("shape", [(3, 17, 5), (2, 8, 17, 4), (1, 4, 3, 5, 2)])
+def test_prelu_takes_each_channels_own_slope_in_any_layout(shape):
+    x, slopes = normal(*shape), normal(shape[1])
+    expected = reference("LeakyReLU", x, slopes, act_type="prelu")
+    for order in itertools.permutations(range(x.ndim)):
+        y = run_on("onednn", "LeakyReLU", layout.copy_in_order(x, order), slopes, act_type="prelu")
+        np.testing.assert_array_equal(y, expected)
 
 
 def test_a_dropped_constant_frees_its_packed_forms_at_once():
