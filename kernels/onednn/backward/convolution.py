@@ -20,9 +20,16 @@ from opswitch.storage.magnitude import is_moderate
 from opswitch.storage.spec import Spec
 
 _OUT_GRAD, _DATA, _WEIGHT = range(3)
-# On an image that outgrows the cache, the AVX2 code for the weights' gradient is faster in oneDNN's
-# blocked layout by more than the copies cost.
-_BLOCKED_FROM = 1 << 20
+_OUTGROWS_THE_CACHE = 1 << 20
+
+
+def _needs_blocked_layout(implementation: str, image: Spec, window: Window) -> bool:
+    """Whether this code for the weights' gradient should get copies in oneDNN's own layout."""
+    if implementation.startswith("jit_1x1"):
+        # With channels last, it can gather the strided pixels past the end of its scratchpad.
+        return max(window.stride) > 1
+    # This one gains more than the copies cost.
+    return implementation == "jit:avx2" and image.size >= _OUTGROWS_THE_CACHE
 
 
 class _Convolution:
@@ -48,7 +55,7 @@ class _Convolution:
         self.to_weights = Descriptor(
             "convolution_backward_weights", direct, *with_bias, self.forward
         )
-        if self.to_weights.implementation == "jit:avx2" and specs[image].size >= _BLOCKED_FROM:
+        if _needs_blocked_layout(self.to_weights.implementation, specs[image], window):
             free = any_layout(specs[image].shape), weights, None, any_layout(specs[values].shape)
             hint = Descriptor("convolution_forward", C.forward_training, direct, *free, *steps)
             self.to_weights = Descriptor(

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import opswitch as osw
-from opswitch.storage.layout import channels_last, copy_in_order
+from opswitch.kernels.onednn.primitive import scratchpad
+from opswitch.storage.layout import aligned_bytes, channels_last, copy_in_order
 from tests.support import assert_close, normal
 
 pytestmark = pytest.mark.onednn
@@ -84,6 +85,27 @@ def test_images_large_enough_for_a_blocked_layout_give_the_same_gradients(
     found, decision = gradients(op, shapes, attrs, {}, LAYOUTS[layout])
     assert decision.backend == "onednn"
     assert_all_close(found, gradients(op, shapes, attrs, {"prefer": "numpy"})[0])
+
+
+@pytest.mark.parametrize("channels", [2, 4, 12, 17, 136])
+@pytest.mark.parametrize("op", ["Convolution", "Deconvolution"])
+def test_a_strided_1x1_layer_stays_within_its_scratchpad(op, channels, monkeypatch):
+    margins = []
+
+    def with_margin(size):
+        memory = aligned_bytes(size + (4 << 20))
+        memory[size:] = 0xA5
+        margins.append(memory[size:])
+        return memory
+
+    monkeypatch.setattr(scratchpad, "array", with_margin)
+    layer = op, [(2, channels, 96, 96), (16, channels, 1, 1)], {"stride": 2}
+    if op == "Deconvolution":
+        layer = op, [(2, 16, 48, 48), (16, channels, 1, 1)], {"stride": 2, "adj": 1}
+    found, decision = gradients(*layer, {"prefer": "onednn"})
+    assert decision.backend == "onednn"
+    assert margins and all((margin == 0xA5).all() for margin in margins)
+    assert_all_close(found, gradients(*layer, {"prefer": "numpy"})[0])
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
