@@ -43,6 +43,8 @@ from opswitch.storage.layout import Array, Order, Shape, channels_last, row_majo
 from opswitch.storage.spec import Spec
 
 _DATA, _WEIGHT, _SCALE, _BIAS, _FACTOR, _SLOPES, _ADDEND = range(7)
+# oneDNN lists these implementations on a CPU with VNNI too.
+_NO_VNNI = ("avx2", "avx512_core")
 
 Specs = tuple[Any, ...]
 
@@ -109,7 +111,7 @@ def _layer(
         layout = descriptor.memory(Arg.WEIGHTS)
         packing = packed(_WEIGHT, weight, weights.plain, weights.order, layout)
         scaling = read(_SCALE, scale)._replace(desc=strided(scale.shape))
-        narrow = largest_weight() == NARROW_WEIGHT or descriptor.implementation.endswith("avx2")
+        narrow = largest_weight() == NARROW_WEIGHT or descriptor.implementation.endswith(_NO_VNNI)
         if narrow and _packing_halves(weight, weights, layout):
             packing = _scaled_first(packing, 2, weight)
             scaling = _scaled_first(scaling, 0.5, scale)
@@ -127,7 +129,8 @@ def _layer(
         paired = adds_in_pairs(data.dtype.name, weight.shape, given.get("num_group", 1))
         return without_saturation(prepared, _WEIGHT, paired) if narrow else prepared
 
-    candidates = partial(other_implementations, describe, prepare)
+    # gemm loses, and in 3.2 it miscounts signed inputs for some shapes of weights.
+    candidates = partial(other_implementations, describe, prepare, hopeless=["gemm"])
     return attrs.evolve(prepare(describe()), candidates=candidates)
 
 
@@ -150,16 +153,16 @@ def _post_ops(specs: Specs, result: Shape, in_place: bool, given: Mapping[str, A
 
 def _refuse_known_faults(implementation: str, data: Spec, dims: Shape, steps: PostOps) -> None:
     """Grouped convolutions that oneDNN accepts and gets wrong: in 3.2, and in 3.13."""
-    groups, outputs, inputs = dims[:3]
-    if (
-        implementation.startswith("jit_uni")
-        and outputs == inputs == 1
-        and groups % 8
-        and steps.operands
-    ):
+    groups, outputs, inputs, *kernel = dims
+    depthwise = implementation.startswith("jit_uni") and outputs == inputs == 1
+    if depthwise and groups % 8 and steps.operands:
         raise Unsupported("its depthwise post-ops go wrong unless the channels come in eights")
-    if implementation.startswith("brg") and data.dtype == np.int8 and inputs < 4:
-        raise Unsupported("it miscounts signed inputs in groups of so few channels")
+    if data.dtype == np.int8 and (
+        (implementation.startswith("brg") and inputs < 4)
+        or (depthwise and math.prod(kernel) == 8)
+        or "gemm_s8s8" in implementation
+    ):
+        raise Unsupported("it miscounts signed inputs for weights of this shape")
 
 
 def _packing_halves(weight: Spec, weights: Filters, layout: MemoryDesc) -> bool:

@@ -17,7 +17,7 @@ from opswitch.registry import table
 from opswitch.registry.samples import Sample, Uniform
 from tests.differential.dice import REFERENCE
 
-_LARGEST = 40_000
+_LARGEST = 100_000
 _ATTRIBUTE_VALUES = (
     *(None, True, False, 0, 1, 2, 3, -1, -2, 0.0, 0.5, -0.75, 1.5, 1e-3, 6.0),
     *((), (0,), (1,), (-1,), (0, 1), (1, 0), (2, 1), (-1, 0), (0, 2, 1), "float32", "float64"),
@@ -60,7 +60,9 @@ def varied_sample(dice, op):
 
 def _image(dice, channels):
     ndim = dice.pick(1, 2, 2, 2, 3)
-    sides = [dice.randint(1, (40, 14, 6)[ndim - 1]) for _ in range(ndim)]
+    # oneDNN works through a large image in chunks, with other code.
+    longest = (3000, 100, 20) if dice.chance(0.15) else (40, 14, 6)
+    sides = [dice.randint(1, longest[ndim - 1]) for _ in range(ndim)]
     return (min(dice.length(), 3), channels, *sides)
 
 

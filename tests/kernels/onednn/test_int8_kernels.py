@@ -203,6 +203,25 @@ def test_groups_that_some_implementations_get_wrong_come_out_right(groups, filte
     assert_close(actual, reference("_int8_Convolution", *inputs, num_group=groups), 1e-5)
 
 
+@pytest.mark.parametrize("kernel", [(8,), (2, 4), (2, 2, 2)])
+@pytest.mark.parametrize("groups", [8, 32])
+def test_a_depthwise_layer_of_eight_taps_takes_signed_inputs(groups, kernel):
+    inputs = integers("int8", (1, groups, *[9] * len(kernel))), *parameters((groups, 1, *kernel))
+    actual = osw.invoke("_int8_Convolution", *inputs, num_group=groups)
+    assert_close(actual, reference("_int8_Convolution", *inputs, num_group=groups), 1e-5)
+
+
+@pytest.mark.parametrize("source", BYTES)
+@pytest.mark.parametrize("weight", [(8, 8, 1, 1), (17, 64, 1, 1), (16, 32, 3, 3)])
+def test_no_candidate_for_tuning_gives_other_values(weight, source):
+    inputs = [integers(source, (2, weight[1], 8, 8)), *parameters(weight), None, None, None]
+    expected = reference("_int8_Convolution", *inputs)
+    plan = plan_for(definition_of("_int8_Convolution"), inputs, {})
+    assert plan.decision.backend == "onednn"
+    for each in plan, *(make() for make in candidates(plan).values()):
+        assert_close(each.execute(inputs)[0][0], expected, 1e-5)
+
+
 def test_a_sum_that_could_overflow_32_bits_goes_to_the_reference():
     count = 3 * MAX_PRODUCTS
     inputs = np.full((1, count), 255, np.uint8), np.full((1, count), 63, np.int8)
