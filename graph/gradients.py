@@ -212,7 +212,8 @@ def _owners(value: Any) -> set[int]:
     if isinstance(value, Value):
         return {id(value.owner)}
     owners = {id(value)}
-    parts: Sequence[Any] = buffers(value)
+    # An operator gets a sparse array of another format as a copy.
+    parts: Sequence[Any] = () if issparse(value) and value.format != "csr" else buffers(value)
     for part in parts:
         while getattr(part, "base", None) is not None:
             part = part.base

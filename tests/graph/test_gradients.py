@@ -4,6 +4,7 @@ import weakref
 
 import numpy as np
 import pytest
+from scipy.sparse import coo_array
 
 import opswitch as osw
 from opswitch import ops
@@ -207,6 +208,14 @@ def test_value_and_grad_can_be_pickled():
 def test_value_and_grad_refuses_what_it_cannot_differentiate(argnums, argument, message):
     with pytest.raises(osw.OpswitchError, match=message):
         osw.value_and_grad(ops.exp, argnums)(argument)
+
+
+@pytest.mark.parametrize("form", ["csr", "csc", "coo", "lil", "dok", "dia"])
+def test_sparse_integers_of_any_format_can_be_an_argument(form):
+    indices = coo_array([[2, 0], [2, 1]]).asformat(form)
+    y, pullback = osw.vjp(ops.take, normal(3), indices)
+    da, dindices = pullback(np.ones_like(y))
+    assert (da.tolist(), dindices) == ([1, 1, 2], None)
 
 
 def test_a_differentiated_value_is_refused_as_an_attribute():
