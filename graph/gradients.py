@@ -213,7 +213,7 @@ def _owners(value: Any) -> set[int]:
         return {id(value.owner)}
     owners = {id(value)}
     # An operator gets a sparse array of another format as a copy.
-    parts: Sequence[Any] = () if issparse(value) and value.format != "csr" else buffers(value)
+    parts: Sequence[Any] = buffers(value) if getattr(value, "format", "csr") == "csr" else ()
     for part in parts:
         while getattr(part, "base", None) is not None:
             part = part.base

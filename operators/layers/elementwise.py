@@ -15,14 +15,15 @@ from opswitch.operators.binary import (
     elemwise_sub,
     summed_for,
 )
+from opswitch.operators.casting import cast_storage
 from opswitch.operators.normalization import Fraction
 from opswitch.operators.scalar import minus_scalar
 from opswitch.registry.modes import FALLBACK, StorageAnswer, StorageQuery
 from opswitch.registry.rules import keeps_zero_rule
 from opswitch.registry.samples import Sample, Uniform
-from opswitch.storage.kinds import CSR
+from opswitch.storage.kinds import CSR, DENSE
 from opswitch.storage.spec import Spec
-from opswitch.storage.tensors import Tensor
+from opswitch.storage.tensors import Tensor, stype
 
 
 @operator(name="Dropout")
@@ -124,7 +125,9 @@ def _power_gradient(
 ) -> tuple[Tensor, Tensor]:
     to_lhs = to_rhs = None
     if wanted[0]:
-        slope = broadcast_mul(broadcast_power(lhs, minus_scalar(rhs, scalar=1.0)), rhs)
+        # A product with a csr exponent would be csr, which has only two axes.
+        exponent = rhs if stype(rhs) is DENSE else cast_storage(rhs, stype=DENSE)
+        slope = broadcast_mul(broadcast_power(lhs, minus_scalar(exponent, scalar=1.0)), exponent)
         to_lhs = summed_for(lhs, elemwise_mul(dy, slope))
     if wanted[1]:
         to_rhs = summed_for(rhs, elemwise_mul(dy, broadcast_mul(y, unary.log(lhs))))

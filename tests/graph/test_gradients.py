@@ -218,6 +218,13 @@ def test_sparse_integers_of_any_format_can_be_an_argument(form):
     assert (da.tolist(), dindices) == ([1, 1, 2], None)
 
 
+def test_a_csr_exponent_broadcasts_over_any_rank():
+    x, exponent = np.abs(normal(2, 3, 4)) + 1, np.float32([[2], [0], [3]])
+    with osw.config(fallback="ignore"):
+        y, pullback = osw.vjp(ops.broadcast_power, x, stored_as(exponent, "csr"))
+        assert_close(pullback(np.ones_like(y))[0], exponent * x ** (exponent - 1))
+
+
 def test_a_differentiated_value_is_refused_as_an_attribute():
     with pytest.raises(osw.OpswitchError, match="attribute 'scalar' must not be a value"):
         osw.vjp(lambda s: ops.mul_scalar(normal(3), scalar=s), np.array(2.0))
