@@ -7,7 +7,7 @@ import numpy as np
 
 from opswitch.kernels.onednn.bound import Bound, Call
 from opswitch.kernels.onednn.declarations import Arg
-from opswitch.kernels.onednn.kernel import PRIMITIVE_BYTES
+from opswitch.kernels.onednn.kernel import PRIMITIVE_BYTES, slow_implementation
 from opswitch.kernels.onednn.memory import MemoryDesc, strided
 from opswitch.kernels.onednn.operands import packed, read
 from opswitch.kernels.onednn.primitive import Descriptor, PostOp, Primitive, Scratch
@@ -39,7 +39,7 @@ def group_size(batch: int, at_most: int) -> int:
 
 
 def fast_primitive(descriptor: Descriptor, with_bias: bool = False) -> Primitive:
-    if "ref" in descriptor.implementation:
+    if slow_implementation(descriptor.implementation):
         raise Unsupported("oneDNN has only a slow implementation for one of the stages")
     roles = [Arg.SRC, Arg.WEIGHTS, Arg.DST, *[Arg.BIAS] * with_bias]
     return Primitive(descriptor, dict.fromkeys(roles))
