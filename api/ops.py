@@ -5,12 +5,14 @@ from importlib.util import find_spec as _find_spec
 from pkgutil import walk_packages as _walk_packages
 from typing import TYPE_CHECKING
 
+from opswitch.graph.derivation.rules import derive_built_ins as _derive_built_ins
 from opswitch.registry import table as _table
 
 # Without the kernels the operators are slower and still right. No native library loads yet.
 for _package in filter(None, map(_find_spec, ("opswitch.operators", "opswitch.kernels"))):
     for _module in _walk_packages(_package.submodule_search_locations, f"{_package.name}."):
         _import_module(_module.name)
+_derive_built_ins()
 
 if TYPE_CHECKING:
     from opswitch.operators.activation import *

@@ -30,11 +30,14 @@ class Call(NamedTuple):
     @property
     def expands(self) -> bool:
         """Whether the operator's body may be traced in place of the call."""
-        return self.op.composite and self.out is None and self.req == "write"
+        inlined, is_plain = self.op.inlined, self.out is None and self.req == "write"
+        return inlined is not None and is_plain and inlined(self.inputs, self.attrs)
 
     def expanded(self) -> Any:
         inputs = [x if x is None or isinstance(x, Traced) else as_tensor(x) for x in self.inputs]
-        return self.op.body(*inputs, **self.op.schema.static_attributes(self.attrs))
+        schema = self.op.schema
+        runtime = {k: self.attrs.get(k, schema.attributes[k].default) for k in schema.runtime}
+        return self.op.body(*inputs, **schema.static_attributes(self.attrs), **runtime)
 
 
 _levels = itertools.count()
@@ -49,9 +52,17 @@ class Trace(ABC):
     @abstractmethod
     def take_over(self, call: Call) -> Any: ...
 
+    def kept(self, array: Tensor) -> Tensor:
+        """An ordinary array as a line of NumPy reads it now, whatever later lines do to it."""
+        return array
+
 
 class Traced:
     """A stand-in for a value. Any call that is given one goes to its trace."""
+
+    #: The class that the plain call would have here, where the spec does not say it:
+    #: `numpy.generic` for a scalar, `numpy.matrix` or `csr_matrix`.
+    kind: type | None = None
 
     def __init__(self, trace: Trace, spec: Spec) -> None:
         self.trace, self.spec = trace, spec

@@ -43,14 +43,14 @@ def value_key(value: Any) -> object:
 
     A plain NaN equals itself. The key can be hashed if `value` can, or is a list or an array.
     """
-    kind = type(value)
+    kind: Any = type(value)
     if kind is int or kind is str or value is None:
         return value
     if kind is tuple or kind is list:
         return (kind, *map(value_key, value))
     if kind is float:
         return kind, value if value and value == value else repr(value)
-    if kind is bool or isinstance(value, np.dtype | Enum):
+    if kind is bool or kind.__eq__ is object.__eq__ or isinstance(value, np.dtype | Enum):
         return kind, value
     if kind is np.ndarray or isinstance(value, np.generic):
         return kind, value.dtype, value.shape, value.tobytes()
@@ -85,8 +85,11 @@ def fingerprint(value: object) -> tuple[object, tuple[object, ...]]:
 
 def snapshot(value: T) -> T:
     """`value` as it is now, whatever changes it later. What compares by identity is shared."""
-    if type(value) in (int, float, bool, str) or value is None:
+    kind: Any = type(value)
+    if kind in (int, float, bool, str) or value is None or kind.__eq__ is object.__eq__:
         return value
+    if kind is tuple:
+        return tuple(map(snapshot, value))  # type: ignore[call-overload, return-value]
     pickler = _Fingerprinter(io.BytesIO())
     with suppress(Exception):
         pickler.dump(value)

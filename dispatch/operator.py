@@ -64,6 +64,8 @@ class OperatorOptions(TypedDict, total=False):
     mutates: the inputs that it changes in place, or a function of the attributes that names them.
     returns_view: its outputs may share memory with its first input.
     replace: take the place of an operator of the same name.
+    derive: trace the body, for the shape rule, the gradient and the storage rule to follow from it.
+    pure: False if it is random or has effects. A graph then never folds, fuses or drops a call.
     """
 
     name: str
@@ -72,6 +74,12 @@ class OperatorOptions(TypedDict, total=False):
     mutates: Sequence[str] | Callable[[Attrs], Sequence[str]]
     returns_view: bool
     replace: bool
+    derive: bool
+    pure: bool
+
+
+#: Gives a `derive=True` operator its rules. Tracing is `graph`'s job, so that folder fills this in.
+derivers: list[Callable[[Definition, OperatorOptions], None]] = []
 
 
 class _RuleSetter:
@@ -211,6 +219,9 @@ def _define(body: Function, options: OperatorOptions) -> Definition:
         mutates = (mutates,) if isinstance(mutates, str) else tuple(mutates)
         if not set(mutates) <= set(schema.inputs):
             raise RegistrationError(f"mutates must name inputs from {schema.inputs}: {mutates}")
+    for flag in ("derive", "pure"):
+        if not isinstance(given := options.get(flag, False), bool):
+            raise RegistrationError(f"{flag} must be True or False, got {given!r}")
     known_as = [body.__name__] * body.__name__.isidentifier() + list(aliases)
     return Definition(
         name=name,
@@ -222,6 +233,8 @@ def _define(body: Function, options: OperatorOptions) -> Definition:
         mutates=mutates,
         returns_view=options.get("returns_view", False),
         kernels=(Kernel("reference", body, FCOMPUTE, "numpy", -math.inf),),
+        pure=options.get("pure", True),
+        derived=options.get("derive", False),
     )
 
 
@@ -234,6 +247,8 @@ def unlisted(body: Function, options: OperatorOptions) -> Operator[..., Any]:
         raise
     # A class of its own lets the generated entry be `__call__` itself, with no frame between.
     made: Operator[..., Any] = type("Operator", (Operator,), {})(definition)
+    for derive in derivers if definition.derived else ():
+        derive(definition, options)
     return made
 
 

@@ -44,8 +44,8 @@ def as_outputs(op: Definition, result: Any, count: int, source: str) -> tuple[An
 def apply_storage_rule(
     op: Definition, query: StorageQuery
 ) -> tuple[DispatchMode, tuple[StorageType, ...]]:
-    count = op.output_count(query.attrs, len(query.stypes))
     answer: Any = (op.storage_rule or dense_rule)(query)
+    count = op.output_count(query.attrs, len(query.stypes))
     try:
         mode, *stypes = (answer, DENSE) if isinstance(answer, str) else answer
         if len(stypes) == 1:
@@ -103,10 +103,13 @@ class Request:
             )
         return self.present[0].device if self.present else Device.CPU
 
+    @property
+    def query(self) -> StorageQuery:
+        return StorageQuery(self.stypes, self.device, MappingProxyType(self.attrs), self.flags)
+
     @lazy
     def storage(self) -> tuple[DispatchMode, tuple[StorageType, ...]]:
-        query = StorageQuery(self.stypes, self.device, MappingProxyType(self.attrs), self.flags)
-        return apply_storage_rule(self.op, query)
+        return apply_storage_rule(self.op, self.query)
 
     @lazy
     def declared_outputs(self) -> tuple[Spec, ...] | None:
@@ -138,7 +141,7 @@ class Request:
     @lazy
     def shapes_depend_on_values(self) -> bool:
         """Whether a body without a shape rule gives other shapes for distinct values than for 0."""
-        if self.declared_outputs is not None or not self.outputs:
+        if self.declared_outputs is not None or not (self.outputs and self.op.pure):
             return False
         try:
             return self.outputs != self._outputs_on(_ramp)

@@ -36,8 +36,8 @@ class _Search:
         dense = [kernel for kernel in request.op.kernels if kernel.mode is FCOMPUTE]
         if mode is not FCOMPUTE_EX:
             for kernel in aware:
-                reason = self._misfit(kernel) or f"the storage rule chose {mode}"
-                self.rejected[kernel.name] = reason
+                reason = self._misfit(kernel) or (kernel.explain and kernel.explain(request.query))
+                self.rejected[kernel.name] = reason or f"the storage rule chose {mode}"
             choice = self._first(dense, mode)
         elif request.all_dense:
             choice = self._first(aware + dense, mode)

@@ -44,7 +44,7 @@ def _row(op: Definition) -> str:
         ", ".join(by_mode[FCOMPUTE]),
         ", ".join(by_mode[FCOMPUTE_EX]),
         ", ".join(backend for backend in backends.by_name if backend in used),
-        "yes" if op.gradient or op.composite else "",
+        "yes" if op.gradient else "",
     ]
     return f"| {' | '.join(cells)} |\n"
 

@@ -1,4 +1,4 @@
-"""`compile`: a function of operator calls, traced once per signature and then run as a graph."""
+"""`compile`: a function that is traced once per signature, and then runs as a graph."""
 
 import functools
 import sys
@@ -13,15 +13,16 @@ from opswitch.dispatch.settings import current_flags
 from opswitch.graph.execution.program import Program
 from opswitch.graph.execution.report import GraphPlan, report
 from opswitch.graph.execution.schedule import schedule
-from opswitch.graph.gradients.tape import Taped, usable
+from opswitch.graph.gradients.backward import usable
+from opswitch.graph.gradients.tape import Taped
 from opswitch.graph.ir import Graph
 from opswitch.graph.passes.int8.naming import Calibration
 from opswitch.graph.passes.pipeline import Pipeline
-from opswitch.graph.tracing import trees
-from opswitch.graph.tracing.arguments import as_tree, is_array, validated
-from opswitch.graph.tracing.function import MAX_SIGNATURES, Recording, TracedFunction, in_float32
-from opswitch.graph.tracing.scalars import FloatArgument, concrete
-from opswitch.graph.tracing.tracer import replay
+from opswitch.graph.tracing.arguments import flattened, is_array, validated
+from opswitch.graph.tracing.function import MAX_SIGNATURES, TracedFunction, in_float32
+from opswitch.graph.tracing.recording import Recording
+from opswitch.graph.tracing.replay import replay
+from opswitch.graph.tracing.scalars import plain
 from opswitch.graph.tuning.tuner import Tune, Tuner
 from opswitch.operators.int8 import NotFinite
 from opswitch.registry import plugins, table
@@ -46,13 +47,13 @@ class Programs:
         self._function, self._build = function, build
         self.built: dict[Hashable, Built] = {}
 
-    def find(self, leaves: Sequence[Any], structure: Any) -> Built:
+    def find(self, leaves: Sequence[Any], form: Any) -> Built:
         # Read once, so that a program is never filed under a registration that it did not see.
         function, generation = self._function, table.generation
 
         def key() -> Hashable:
             state = current_flags(), generation, in_float32.get()
-            return structure, state, function.key(leaves, tensor_key)
+            return state, function.key(leaves, form, tensor_key)
 
         try:
             built = self.built.get(key())
@@ -65,7 +66,7 @@ class Programs:
             generation = table.generation
             with function.lock():
                 if (built := self.built.get(key())) is None:
-                    recording = function.trace(leaves, structure)
+                    recording = function.trace(leaves, form)
                     # In a context of its own, so that no Ctrl-C leaves a setting in force.
                     program = copy_context().run(self._build, recording.graph, leaves)
                     built = self.built[key()] = Built(recording, program)
@@ -99,13 +100,15 @@ class Compiled:
         self.input_names: tuple[str, ...] = function.parameters.names
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        given, structure = self._function.parameters.flatten(args, kwargs)
+        args, kwargs = self._function.parameters.normalized(args, kwargs)
+        given, form = flattened(args, kwargs)
         if hooks.trace_for(given) is not None:
-            return self._inside_a_trace(given, structure)
+            return self._inside_a_trace(args, kwargs, given, form)
         leaves = validated(given)
-        recording, program = self._programs.find(leaves, structure)
+        recording, program = self._programs.find(leaves, form)
+        parts = recording.parts((args, kwargs))
         try:
-            return recording.result(program.run(given, leaves))
+            return recording.result(program.run(given, leaves), given, parts)
         except NotFinite:
             # Running again would repeat the writes that were already made.
             if in_float32.get() or any(node.has_effects for node in recording.graph.nodes):
@@ -113,30 +116,33 @@ class Compiled:
         with Assigned(in_float32, True):
             return self(*args, **kwargs)
 
-    def _inside_a_trace(self, given: Sequence[Any], structure: Any) -> Any:
+    def _inside_a_trace(self, args: Any, kwargs: Any, given: Sequence[Any], form: Any) -> Any:
         """The outer trace gets this model's graph, with its copies of arrays and its int8 form."""
         function, recording = self._function, None
         if function.holds_arrays:
-            plain = [leaf.value if type(leaf) is FloatArgument else leaf for leaf in given]
-            # A call that cannot be traced alone, such as one with a set, may still work in place.
+            # A call that cannot be traced alone, such as one with a bytearray, may work in place.
             with suppress(TypeError):
-                leaves = [usable(leaf) if is_array(leaf) else leaf for leaf in plain]
-                recording = function.trace(leaves, structure)
+                leaves = [usable(leaf) if is_array(leaf) else plain(leaf) for leaf in given]
+                recording = function.trace(leaves, form)
         if recording is None:
-            args, kwargs = trees.unflatten(as_tree(structure), given)
             return function.fn(*args, **kwargs)
-        given = [concrete(x) if at in function.baked_in else x for at, x in enumerate(given)]
+        given = function.as_traced(given, form)
         is_float32 = self._pipeline.calibration is None or any(type(x) is Taped for x in given)
         with function.lock():
             graph = recording.graph if is_float32 else self._pipeline(recording.graph)
-        return recording.result(replay(graph, given))
+        return recording.result(replay(graph, given), given, recording.parts((args, kwargs)))
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        """A compiled method is bound. Any other function that a class holds is not."""
+        is_method = instance is not None and self.input_names[:1] == ("self",)
+        return _Method(self, instance) if is_method else self
 
     def plan(self, /, *args: Any, **kwargs: Any) -> GraphPlan:
         """The steps that this call would run. Arrays may be given as Specs."""
         parameters = self._function.parameters
-        given, structure = parameters.flatten(args, kwargs)
-        program = self._programs.find(validated(given, dry_run=True), structure).program
-        return report(program, [parameters.name(at, structure) for at in range(len(given))])
+        given, form = parameters.flatten(args, kwargs)
+        program = self._programs.find(validated(given, dry_run=True), form).program
+        return report(program, [parameters.name(at, form) for at in range(len(given))])
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         name, module = getattr(self, "__qualname__", ""), sys.modules.get(self.__module__)
@@ -148,6 +154,12 @@ class Compiled:
 
     def __repr__(self) -> str:
         return f"<{'quantized' if self._pipeline.calibration else 'compiled'} {self._function}>"
+
+
+class _Method(functools.partial[Any]):
+    def plan(self, /, *args: Any, **kwargs: Any) -> GraphPlan:
+        compiled: Compiled = self.func  # type: ignore[assignment]
+        return compiled.plan(*self.args, *args, **kwargs)
 
 
 def assembled(function: TracedFunction, tune: Tune, calibration: Calibration | None) -> Compiled:
@@ -164,7 +176,7 @@ def parts_of(model: Callable[..., Any]) -> tuple[TracedFunction, Tune]:
 
 
 def compile(fn: Callable[..., Any], *, tune: Tune = False) -> Compiled:
-    """Run `fn`, a function of operator calls, as a graph with its convolutions fused.
+    """Run `fn`, a function of NumPy and operator calls, as a graph with its layers fused.
 
     It is traced once per input signature. Arrays that it closes over are copied once, so pass
     arrays that change as arguments.

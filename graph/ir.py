@@ -1,7 +1,7 @@
 """`Graph`: a function of operator calls as an immutable value."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -27,9 +27,13 @@ class Slot:
 
 @attrs.frozen
 class Argument:
-    """The value of a `Runtime` attribute that is a float argument of the compiled function."""
+    """A number among the function's arguments or, counting on from those, of `Graph.numbers`."""
 
     position: int
+
+
+def value_of(operand: Any, arguments: Sequence[Any]) -> Any:
+    return arguments[operand.position] if type(operand) is Argument else operand
 
 
 @attrs.frozen(eq=False)
@@ -43,6 +47,7 @@ class Node:
     members: the operators that the node stands for; several after fusion.
     source: the file and line of the user's code that made the call.
     note: why its chain stopped short, or why it stayed float32.
+    errstate: that of `numpy.errstate` blocks inside the traced function.
     """
 
     name: str
@@ -56,6 +61,7 @@ class Node:
     members: tuple[str, ...]
     source: str
     note: str | None = None
+    errstate: Mapping[str, Any] | None = None
 
     @property
     def written(self) -> list[Slot]:
@@ -69,7 +75,7 @@ class Node:
 
     @property
     def has_effects(self) -> bool:
-        return not self.outputs or bool(self.written)
+        return not (self.outputs and self.op.pure) or bool(self.written)
 
     @property
     def takes_arguments(self) -> bool:
@@ -80,10 +86,7 @@ class Node:
         return [*filter(None, self.inputs), *[slot for slot, _ in self.into if slot]]
 
     def runtime_values(self, arguments: Sequence[Any]) -> dict[str, Any]:
-        return {
-            name: arguments[value.position] if isinstance(value, Argument) else value
-            for name, value in self.runtime.items()
-        }
+        return {name: value_of(value, arguments) for name, value in self.runtime.items()}
 
     def out_and_req(self, values: Mapping[Slot | None, Tensor]) -> tuple[Any, Any]:
         """As the call takes them, with these arrays in the slots."""
@@ -111,16 +114,29 @@ class Graph:
     """Nodes in the order of their calls, which is also the order of their writes.
 
     `inputs` maps the position of each array among the function's arguments to its slot.
+    `numbers` is the arithmetic on the numbers among them, as functions with their operands.
+    With `exact_layouts`, whether a write is seen depends on whether some reshape is a view, so
+    every array must be laid out as NumPy would lay it out.
     """
 
     inputs: Mapping[int, Slot] = attrs.field(converter=_read_only)
     constants: Mapping[Slot, Tensor] = attrs.field(converter=_read_only)
     nodes: tuple[Node, ...]
     outputs: tuple[Slot, ...]
+    numbers: tuple[tuple[Callable[..., Any], tuple[Any, ...]], ...] = ()
+    exact_layouts: bool = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         handles = {slot: handle_of(array) for slot, array in self.constants.items()}
-        return _restored_graph, (dict(self.inputs), handles, self.nodes, self.outputs)
+        others = self.nodes, self.outputs, self.numbers, self.exact_layouts
+        return _restored_graph, (dict(self.inputs), handles, *others)
+
+    def with_numbers(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        """The arguments, and then the numbers that follow from them."""
+        extended = list(arguments)
+        for function, operands in self.numbers:
+            extended.append(function(*[value_of(each, extended) for each in operands]))
+        return extended
 
     def readers(self) -> dict[Slot, list[Node]]:
         """For each slot, the nodes that read it, once per use."""
@@ -143,11 +159,24 @@ class Graph:
         owners = self.owners()
         return {owners.get(slot, slot) for node in self.nodes for slot in node.written}
 
+    def private(self) -> set[Slot]:
+        """The results whose memory nothing shares but their declared views.
+
+        A user's operator may return its input, or keep it, without saying so.
+        """
+        owners, found = self.owners(), set[Slot]()
+        for node in self.nodes:
+            if not (node.op.built_in or node.op.derived):
+                found -= {owners.get(slot, slot) for slot in node.reads()}
+            elif not node.op.returns_view:
+                found.update(node.outputs)
+        return found
+
     def pruned(self) -> "Graph":
         """Without the nodes and constants that neither an output nor an effect depends on."""
         needed, kept = set(self.outputs), []
         for node in reversed(self.nodes):
-            if node.has_effects or not needed.isdisjoint(node.outputs):
+            if node.has_effects or node.op.guesses_shapes or not needed.isdisjoint(node.outputs):
                 needed.update(node.reads())
                 kept.append(node)
         constants = {slot: array for slot, array in self.constants.items() if slot in needed}

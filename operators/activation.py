@@ -20,20 +20,15 @@ ActivationType = Literal["relu", "sigmoid", "tanh", "softrelu", "softsign"]
 LeakyType = Literal["leaky", "elu", "selu", "gelu", "prelu", "rrelu"]
 
 
-@operator(name="Activation")
+@operator(name="Activation", derive=True)
 @checks.quiet
 def activation(data: Tensor, *, act_type: ActivationType) -> Tensor:
     """Apply an activation function to every element."""
+    checks.numbers(data=data)
     if act_type == "relu":
         return NONLINEARITIES[act_type].function(data, 0)
     result = NONLINEARITIES[act_type].function(checks.as_float(data), 0)
-    return np.asarray(result, checks.floating(data.dtype))
-
-
-@activation.infer_shape
-def _activation_shape(data: Spec, *, act_type: str) -> Spec:
-    checks.numbers(data=data)
-    return Spec(data.shape, data.dtype if act_type == "relu" else checks.floating(data.dtype))
+    return result.astype(checks.floating(data.dtype), copy=False)
 
 
 activation_rule = onednn_rule(lambda attrs: attrs["act_type"] != "softsign")
@@ -111,7 +106,7 @@ leaky_relu.add_samples(
 )
 
 
-@operator(name="_backward_Activation")
+@operator(name="_backward_Activation", derive=True)
 @checks.quiet
 def backward_activation(
     out_grad: Tensor, output: Tensor, data: Tensor | None = None, *, act_type: ActivationType
@@ -144,7 +139,7 @@ backward_activation.add_samples(
 )
 
 
-@twins.twin_of(leaky_relu, lambda attrs, _: 1 + (attrs["act_type"] == "prelu"))
+@twins.twin_of(leaky_relu, lambda attrs, _: 1 + (attrs["act_type"] == "prelu"), derive=True)
 def backward_leaky_relu(
     out_grad: Array, data: Array, gamma: Array | None = None, **attrs: Any
 ) -> Parts:
@@ -199,5 +194,4 @@ def softsign(data: Tensor) -> Tensor:
 @checks.quiet
 def hard_sigmoid(data: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     """`alpha * data + beta`, limited to the range from 0 to 1."""
-    line = scalar.plus_scalar(scalar.mul_scalar(data, scalar=alpha), scalar=beta)
-    return scalar.clip(line, a_min=0, a_max=1)
+    return scalar.clip(alpha * data + beta, a_min=0, a_max=1)

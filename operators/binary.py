@@ -37,6 +37,7 @@ def binary_operator(name: str, function: np.ufunc, served: Served, broadcasts: b
     shapes = "broadcast against each other" if broadcasts else "of one shape"
     body.__name__, body.__doc__ = name, f"`numpy.{function.__name__}` of two arrays {shapes}."
     op = operator(body)
+    definition_of(op).elementwise = lambda *operands: (function, operands)
 
     def storage_rule(query: StorageQuery) -> StorageAnswer:
         return (FCOMPUTE_EX, served[query.stypes]) if query.stypes in served else dense_rule(query)
@@ -188,6 +189,7 @@ def backward_add(out_grad: Tensor) -> tuple[Tensor, Tensor]:
     return out_grad, out_grad
 
 
+backward_add.gradient(lambda dy, y, out_grad: (elemwise_add(*dy),))
 backward_add.infer_shape(lambda out_grad: (out_grad, out_grad))
 backward_add.infer_storage(onednn_rule(sparse=lambda query: (FCOMPUTE_EX, query.stypes[0])))
 backward_add.add_samples(
@@ -211,7 +213,7 @@ broadcast_maximum = binary_operator("broadcast_maximum", np.maximum, {}, broadca
 broadcast_minimum = binary_operator("broadcast_minimum", np.minimum, {}, broadcasts=True)
 
 
-@operator(name="_backward_extremum")
+@operator(name="_backward_extremum", derive=True)
 def backward_extremum(
     out_grad: Tensor, lhs: Tensor, output: Tensor, *, of: Operand = "lhs"
 ) -> Tensor:

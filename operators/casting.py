@@ -121,7 +121,7 @@ cast.add_samples(
 )
 
 
-@operator(name="_backward_cast")
+@operator(name="_backward_cast", derive=True)
 def backward_cast(
     out_grad: Tensor, *, dtype: Literal["float16", "float32", "float64", "float128"]
 ) -> Tensor:

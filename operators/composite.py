@@ -1,15 +1,11 @@
 """Registering the built-in operators that are newer than the first release."""
 
 from collections.abc import Callable
-from typing import Any, Protocol, Unpack
+from typing import Protocol, Unpack
 
-from opswitch.dispatch import hooks
 from opswitch.dispatch.operator import Operator, OperatorOptions, P, definition_of, operator
-from opswitch.dispatch.request import Request
-from opswitch.dispatch.settings import current_flags
 from opswitch.registry.samples import Sample
-from opswitch.runtime.errors import OpswitchError
-from opswitch.storage import Spec, Tensor
+from opswitch.storage import Tensor
 
 
 class Register(Protocol):
@@ -29,32 +25,27 @@ def newer(*samples: Sample, **options: Unpack[OperatorOptions]) -> Register:
 
 
 def composite(*samples: Sample, **options: Unpack[OperatorOptions]) -> Register:
-    """For a body written in operator calls, from which its shape rule and gradient follow."""
+    """For another spelling of operator calls. A trace records those calls in its place."""
 
     def register(body: Callable[P, Tensor]) -> Operator[P, Tensor]:
+        options["derive"] = True
         op = newer(*samples, **options)(body)
-        definition_of(op).composite = True
-
-        @op.infer_shape
-        def shape_rule(*specs: Spec | None, **attrs: Any) -> Spec:
-            trace = _Shapes()
-            inputs = [spec and hooks.Traced(trace, Spec(spec.shape, spec.dtype)) for spec in specs]
-            try:
-                with hooks.tracing(trace):
-                    return hooks.described(definition_of(op).body(*inputs, **attrs))
-            except OpswitchError as error:
-                error.operator = None  # So that this operator's name goes before the message too.
-                raise
-
+        definition_of(op).inlined = always
         return op
 
     return register
 
 
-class _Shapes(hooks.Trace):
-    """Computes nothing, and gives each call's result as its shape rule describes it."""
+def always(*_: object) -> bool:
+    return True
 
-    def take_over(self, call: hooks.Call) -> Any:
-        op, specs = call.op, tuple(x if x is None else hooks.described(x) for x in call.inputs)
-        request = Request(op, specs, op.schema.static_attributes(call.attrs), current_flags())
-        return hooks.Traced(self, request.outputs[0])
+
+def primitive(*samples: Sample, **options: Unpack[OperatorOptions]) -> Register:
+    """For one of the few operators in which traced NumPy code is recorded."""
+
+    def register(body: Callable[P, Tensor]) -> Operator[P, Tensor]:
+        op = newer(*samples, **options)(body)
+        definition_of(op).primitive = True
+        return op
+
+    return register

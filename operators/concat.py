@@ -91,6 +91,15 @@ def _gradient(
     return twins.only_wanted(backward_concat, wanted or [True] * len(data), dy, *data, **attrs)
 
 
+@backward_concat.gradient
+def _joined_again(
+    dy: Any, y: Any, out_grad: Tensor, *data: Tensor, dim: int, **_: Any
+) -> list[Any]:
+    pairs = zip(dy, data, strict=True)
+    parts = [np.zeros(x.shape, out_grad.dtype) if part is None else part for part, x in pairs]
+    return [concat(*parts, dim=dim), *[None] * len(data)]
+
+
 backward_concat.infer_storage(onednn_rule())
 backward_concat.add_samples(
     Sample((2, 20, 4, 2), (2, 3, 4, 2), (2, 17, 4, 2)), Sample((3, 4), (1, 4), (2, 4), dim=0)

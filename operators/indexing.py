@@ -86,6 +86,7 @@ def _backward_take_shape(out_grad: Spec, indices: Spec, *, shape: Shape, **attrs
     return result
 
 
+backward_take.gradient(lambda dy, y, _, indices, shape, **attrs: (take(dy, indices, **attrs), None))
 backward_take.add_samples(Sample((3, 2, 5), _INDICES, shape=(4, 5)))
 
 

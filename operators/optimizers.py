@@ -16,7 +16,7 @@ from opswitch.storage import CSR, DENSE, ROW_SPARSE, Array, Spec, Tensor
 from opswitch.storage.row_sparse import RowSparse, find_rows, take_rows
 
 
-@operator(mutates=("weight",), num_outputs=0)
+@operator(mutates=("weight",), num_outputs=0, derive=True)
 def sgd_update(
     weight: Tensor,
     grad: Tensor,

@@ -49,7 +49,14 @@ def _sum_shape(out_grad: Spec, *, shape: Shape, axes: Axes, dtype: checks.DType,
     return Spec(shape, dtype)
 
 
-backward_sum.add_samples(Sample((3,), shape=(3, 4), axes=(1,), dtype="float32", divisor=4))
+@backward_sum.gradient
+def _sum_gradient(
+    dy: Tensor, y: Tensor, out_grad: Tensor, *, axes: Axes, divisor: int, **_: Any
+) -> Any:
+    return ((dy.sum(axes) / divisor).reshape(out_grad.shape),)
+
+
+backward_sum.add_samples(Sample((3,), shape=(3, 4), axes=(1,), dtype="float64", divisor=4))
 
 
 def _products_of_the_others(data: Array, axes: Sequence[int]) -> Array:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from opswitch.dispatch.operator import operator
+from opswitch.dispatch.operator import definition_of, operator
 from opswitch.operators import checks
 from opswitch.operators.composite import composite
 from opswitch.registry.facts import Int8, largest_input
@@ -56,7 +56,7 @@ def backward_reshape(out_grad: Tensor, *, shape: Sequence[int]) -> Tensor:
 
 
 @backward_reshape.infer_shape
-def _backward_shape(out_grad: Spec, *, shape: Shape) -> Spec:
+def same_size(out_grad: Spec, *, shape: Shape) -> Spec:
     result = Spec(shape, out_grad.dtype)
     if result.size != out_grad.size:
         raise InvalidOption(f"attribute 'shape' must have {out_grad.size} elements, got {shape}")
@@ -65,6 +65,10 @@ def _backward_shape(out_grad: Spec, *, shape: Shape) -> Spec:
 
 backward_reshape.gradient(lambda dy, y, data, shape: (backward_reshape(dy, shape=data.shape),))
 backward_reshape.add_samples(Sample((6, 4), shape=(2, 3, 4)))
+
+
+for _op in (flatten, reshape, backward_reshape):
+    definition_of(_op).may_copy = True
 
 
 def _in_int8(op: Callable[..., Tensor], _: Array | None, data: Int8, **attrs: Any) -> Int8:

@@ -1,25 +1,23 @@
 """Element-wise functions of one input and numbers that are attributes."""
 
 import math
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from opswitch.dispatch.operator import Operator, operator
+from opswitch.dispatch.operator import Operator, definition_of, operator
 from opswitch.operators import checks, signatures
-from opswitch.operators.binary import elemwise_div, elemwise_mul
-from opswitch.operators.unary import negative
-from opswitch.registry.modes import FALLBACK, FCOMPUTE, FCOMPUTE_EX, StorageAnswer, StorageQuery
+from opswitch.registry.modes import FCOMPUTE_EX, StorageAnswer, StorageQuery
 from opswitch.registry.rules import dense_rule, keeps_zero_rule
 from opswitch.registry.samples import Sample, Uniform
 from opswitch.runtime.errors import InvalidOption
-from opswitch.storage import Array, Spec, Tensor
+from opswitch.storage import Spec, Tensor
 
 _SPARSE_INPUTS = [Uniform((5, 6), stype=kind) for kind in ("csr", "row_sparse")]
 
 
-@operator(name="_backward_clip")
+@operator(name="_backward_clip", derive=True)
 def backward_clip(
     out_grad: Tensor, data: Tensor, *, a_min: int | float, a_max: int | float
 ) -> Tensor:
@@ -39,73 +37,52 @@ backward_clip.add_samples(Sample((3, 4), (3, 4), a_min=-0.5, a_max=1.0))
 
 
 @signatures.scalar
-def _scalar(
-    name: str,
-    formula: str,
-    function: Callable[[Array, Any], Array],
-    gradient: Callable[[Tensor, Tensor, Tensor, float], Tensor],
-    shifts: bool = False,
-) -> Operator[..., Tensor]:
-    """With `shifts`, a sparse kernel also serves the scalars that make the result dense."""
+def _scalar(name: str, formula: str, function: np.ufunc) -> Operator[..., Tensor]:
+    def call(data: Tensor, *, scalar: float) -> tuple[np.ufunc, tuple[Any, Any]]:
+        return function, (scalar, data) if formula.startswith("scalar") else (data, scalar)
 
     def body(data: Tensor, *, scalar: int | float) -> Tensor:
-        return function(data, scalar)
+        return function(*call(data, scalar=scalar)[1])
 
     body.__name__, body.__doc__ = name, f"`{formula}` for every element."
-    op = operator(body, name=f"_{name}")
+    op = operator(body, name=f"_{name}", derive=True)
+    definition_of(op).elementwise = call
 
-    @op.infer_storage
-    def storage_rule(query: StorageQuery) -> StorageAnswer:
-        if query.all_dense:
-            return FCOMPUTE
-        with np.errstate(all="ignore"):
-            keeps_zero = function(np.zeros(()), query.attrs["scalar"]) == 0
-        return keeps_zero_rule(query) if keeps_zero else FCOMPUTE_EX if shifts else FALLBACK
-
+    # It refuses complex data, and a scalar that the dtype cannot hold, as NumPy's would not.
     @op.infer_shape
     def shape_rule(data: Spec, *, scalar: float) -> Spec:
-        return Spec(data.shape, checks.result_dtype(lambda x: function(x, scalar), data=data))
+        return Spec(data.shape, checks.result_dtype(partial(body, scalar=scalar), data=data))
 
-    op.gradient(lambda dy, y, data, *, scalar: (gradient(dy, y, data, scalar),))
     op.add_samples(Sample(Uniform((3, 4), 0.5, 2), scalar=1.25))
     return op
 
 
-def _mul_gradient(dy: Tensor, y: Tensor, data: Tensor, scalar: float) -> Tensor:
-    return mul_scalar(dy, scalar=scalar)
+plus_scalar = _scalar("plus_scalar", "data + scalar", np.add)
+minus_scalar = _scalar("minus_scalar", "data - scalar", np.subtract)
+rminus_scalar = _scalar("rminus_scalar", "scalar - data", np.subtract)
+mul_scalar = _scalar("mul_scalar", "data * scalar", np.multiply)
+div_scalar = _scalar("div_scalar", "data / scalar", np.divide)
+rdiv_scalar = _scalar("rdiv_scalar", "scalar / data", np.divide)
+maximum_scalar = _scalar("maximum_scalar", "max(data, scalar)", np.maximum)
+minimum_scalar = _scalar("minimum_scalar", "min(data, scalar)", np.minimum)
 
 
-def _div_gradient(dy: Tensor, y: Tensor, data: Tensor, scalar: float) -> Tensor:
-    return div_scalar(dy, scalar=scalar)
+def _shift_rule(query: StorageQuery) -> StorageAnswer:
+    """A sparse kernel also serves the scalars that make the result dense."""
+    return keeps_zero_rule(query) if query.all_dense or not query.attrs["scalar"] else FCOMPUTE_EX
 
 
-def _rdiv_gradient(dy: Tensor, y: Tensor, data: Tensor, scalar: float) -> Tensor:
-    return negative(elemwise_div(elemwise_mul(dy, y), data))
+for _op in (plus_scalar, minus_scalar, rminus_scalar):
+    _op.infer_storage(_shift_rule)
 
+rdiv_scalar.infer_storage(dense_rule)
 
-plus_scalar = _scalar("plus_scalar", "data + scalar", np.add, lambda dy, *_: dy, shifts=True)
-minus_scalar = _scalar("minus_scalar", "data - scalar", np.subtract, lambda dy, *_: dy, shifts=True)
-rminus_scalar = _scalar(
-    "rminus_scalar",
-    "scalar - data",
-    lambda x, s: np.subtract(s, x),
-    lambda dy, *_: negative(dy),
-    shifts=True,
+# At a tie MXNet gives the data the whole gradient, where NumPy code gets a half.
+maximum_scalar.gradient(
+    lambda dy, y, x, scalar: (backward_clip(dy, x, a_min=scalar, a_max=math.inf),)
 )
-mul_scalar = _scalar("mul_scalar", "data * scalar", np.multiply, _mul_gradient)
-div_scalar = _scalar("div_scalar", "data / scalar", np.divide, _div_gradient)
-rdiv_scalar = _scalar("rdiv_scalar", "scalar / data", lambda x, s: np.divide(s, x), _rdiv_gradient)
-maximum_scalar = _scalar(
-    "maximum_scalar",
-    "max(data, scalar)",
-    np.maximum,
-    lambda dy, y, x, s: backward_clip(dy, x, a_min=s, a_max=math.inf),
-)
-minimum_scalar = _scalar(
-    "minimum_scalar",
-    "min(data, scalar)",
-    np.minimum,
-    lambda dy, y, x, s: backward_clip(dy, x, a_min=-math.inf, a_max=s),
+minimum_scalar.gradient(
+    lambda dy, y, x, scalar: (backward_clip(dy, x, a_min=-math.inf, a_max=scalar),)
 )
 
 for _op, _scalars in (
@@ -120,16 +97,13 @@ for _op, _scalars in (
     _op.add_samples(*(Sample(data, scalar=each) for data in _SPARSE_INPUTS for each in _scalars))
 
 
-@operator
+@operator(derive=True)
 def clip(data: Tensor, *, a_min: int | float, a_max: int | float) -> Tensor:
     """Limit every element to the range from `a_min` to `a_max`. NaN stays NaN."""
     return np.clip(data, a_min, a_max)
 
 
-@clip.infer_storage
-def _clip_rule(query: StorageQuery) -> StorageAnswer:
-    keeps_zero = query.attrs["a_min"] <= 0 <= query.attrs["a_max"]
-    return keeps_zero_rule(query) if keeps_zero else dense_rule(query)
+definition_of(clip).elementwise = lambda data, a_min, a_max: (np.clip, (data, a_min, a_max))
 
 
 @clip.infer_shape

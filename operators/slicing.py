@@ -94,7 +94,7 @@ slice_axis.add_samples(
 )
 
 
-@operator(name="_backward_slice_axis")
+@operator(name="_backward_slice_axis", derive=True)
 def backward_slice_axis(out_grad: Tensor, *, axis: int, begin: int, length: int) -> Tensor:
     """`out_grad` placed at `begin` among zeros, along an `axis` of `length`."""
     padding = [(0, 0)] * out_grad.ndim

@@ -28,7 +28,7 @@ def gradient_spec(spec: Spec) -> Spec:
 
 
 def as_gradient(values: Array, of: Array) -> Array:
-    return np.asarray(values, checks.floating(of.dtype))
+    return values.astype(checks.floating(of.dtype), copy=False)
 
 
 class Twin(Operator[P, Any]):
@@ -39,7 +39,9 @@ class Twin(Operator[P, Any]):
         def __call__(self, out_grad: Tensor, *args: P.args, **kwargs: P.kwargs) -> Any: ...  # type: ignore[override]
 
 
-def twin_of(forward: Operator[P, Any], num_outputs: Count = 0) -> Callable[[Function], Twin[P]]:
+def twin_of(
+    forward: Operator[P, Any], num_outputs: Count = 0, derive: bool = False
+) -> Callable[[Function], Twin[P]]:
     """Register `_backward_<name>`, whose `**attrs` are the attributes of `forward`.
 
     With `num_outputs`, the function returns `Parts`.
@@ -48,13 +50,15 @@ def twin_of(forward: Operator[P, Any], num_outputs: Count = 0) -> Callable[[Func
     def register(function: Function) -> Any:
         name, function = f"_backward_{forward.name}", attributes_of(forward)(function)
         if num_outputs:
-            return in_parts(name, num_outputs)(function)
-        return operator(checks.quiet(function), name=name)
+            return in_parts(name, num_outputs, derive)(function)
+        return operator(checks.quiet(function), name=name, derive=derive)
 
     return register
 
 
-def in_parts(name: str, num_outputs: Count) -> Callable[[Callable[P, Parts]], Operator[P, Any]]:
+def in_parts(
+    name: str, num_outputs: Count, derive: bool = False
+) -> Callable[[Callable[P, Parts]], Operator[P, Any]]:
     """Register a function that returns `Parts`, so that an output can be left uncomputed."""
 
     def register(parts_of: Callable[P, Parts]) -> Operator[P, Any]:
@@ -62,7 +66,7 @@ def in_parts(name: str, num_outputs: Count) -> Callable[[Callable[P, Parts]], Op
         def body(*inputs: P.args, **attrs: P.kwargs) -> tuple[Array, ...]:
             return tuple(part() for part in parts_of(*inputs, **attrs))
 
-        op = operator(checks.quiet(body), name=name, num_outputs=num_outputs)
+        op = operator(checks.quiet(body), name=name, num_outputs=num_outputs, derive=derive)
         kernel, priority = partial(_wanted_parts, parts_of), 2 * BUILT_IN_PRIORITY
         op.fcompute(kernel, name="wanted_parts", backend="numpy", prepared=True, priority=priority)
         return op

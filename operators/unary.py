@@ -9,7 +9,7 @@ import numpy as np
 from scipy import special
 from scipy.special import psi
 
-from opswitch.dispatch.operator import Operator, operator
+from opswitch.dispatch.operator import Operator, definition_of, operator
 from opswitch.operators import checks, signatures
 from opswitch.operators.nonlinearities import NONLINEARITIES
 from opswitch.registry.rules import keeps_zero_rule
@@ -24,12 +24,13 @@ Derivative = Callable[[Array, Array], Any]
 
 @attrs.frozen
 class Row:
-    """`domain` is where the function is defined."""
+    """`domain` is where the function is defined, and `ufunc` the one that it is, if any."""
 
     op: Operator[..., Tensor]
     derivative: Derivative
     domain: tuple[float, float]
     keeps_zero: bool
+    ufunc: np.ufunc | None
 
 
 TABLE: dict[str, Row] = {}
@@ -45,6 +46,7 @@ def _unary(
     derivative: Derivative,
     domain: tuple[float, float] = EVERYWHERE,
 ) -> Operator[[Tensor], Tensor]:
+    ufunc = function if isinstance(function, np.ufunc) else None
     function = _keeping_float16(function)
 
     def body(data: Tensor) -> Tensor:
@@ -54,7 +56,8 @@ def _unary(
     op = operator(body)
     with np.errstate(all="ignore"):
         keeps_zero = bool(function(np.zeros(1))[0] == 0)
-    TABLE[name] = Row(op, derivative, domain, keeps_zero)
+    TABLE[name] = Row(op, derivative, domain, keeps_zero, ufunc)
+    definition_of(op).elementwise = lambda data: (function, [data])
 
     op.infer_shape(lambda data: Spec(data.shape, checks.result_dtype(function, data=data)))
     op.gradient(lambda dy, y, data: (backward_unary(dy, data, y, function=name),))
@@ -66,11 +69,11 @@ def _unary(
     return op
 
 
-@operator(name="_backward_unary")
+@operator(name="_backward_unary", derive=True)
 @checks.quiet
 def backward_unary(out_grad: Tensor, data: Tensor, output: Tensor, *, function: str) -> Tensor:
     """The gradient of the unary operator named `function`, which made `output` from `data`."""
-    return np.asarray(out_grad * TABLE[function].derivative(data, output), output.dtype)
+    return (out_grad * TABLE[function].derivative(data, output)).astype(output.dtype, copy=False)
 
 
 @backward_unary.infer_shape
@@ -120,10 +123,10 @@ def _rsqrt(x: Array) -> Array:
 
 
 @signatures.unary
-def _nonlinearity(name: str) -> Operator[[Tensor], Tensor]:
+def _nonlinearity(name: str, ufunc: np.ufunc | None = None) -> Operator[[Tensor], Tensor]:
     """Another spelling of `Activation`, with NumPy's dtypes and a sparse kernel."""
     kind = NONLINEARITIES[name]
-    op = _unary(name, lambda x: kind.function(x, 0), lambda x, y: kind.derivative(y, 0))
+    op = _unary(name, ufunc or (lambda x: kind.function(x, 0)), lambda x, y: kind.derivative(y, 0))
     op.infer_bound(lambda data: kind.bound(data, 0))
     return op
 
@@ -157,12 +160,12 @@ negative = _unary("negative", np.negative, lambda x, y: -1)
 reciprocal = _unary("reciprocal", _reciprocal, lambda x, y: -y * y)
 relu = _nonlinearity("relu")
 rsqrt = _unary("rsqrt", _rsqrt, lambda x, y: -y / (2 * x), POSITIVE)
-sigmoid = _nonlinearity("sigmoid")
+sigmoid = _nonlinearity("sigmoid", special.expit)
 sign = _unary("sign", np.sign, _flat)
 sin = _unary("sin", np.sin, lambda x, y: np.cos(x))
 sinh = _unary("sinh", np.sinh, lambda x, y: np.cosh(x))
 sqrt = _unary("sqrt", np.sqrt, lambda x, y: 1 / (2 * y), POSITIVE)
 square = _unary("square", np.square, lambda x, y: 2 * x)
 tan = _unary("tan", np.tan, lambda x, y: 1 + y * y)
-tanh = _nonlinearity("tanh")
+tanh = _nonlinearity("tanh", np.tanh)
 trunc = _unary("trunc", np.trunc, _flat)

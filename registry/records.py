@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import attrs
 
-from opswitch.registry.modes import DispatchMode, StorageRule
+from opswitch.registry.modes import DispatchMode, StorageQuery, StorageRule
 from opswitch.registry.samples import Sample
 from opswitch.registry.schema import Schema
 from opswitch.storage import Device, Order, StorageType
@@ -81,6 +81,8 @@ class Kernel:
     prepared: bool = False
     unless: Objection | None = None
     slower: Objection | None = None
+    # For a storage-aware kernel: why the storage rule passed it over.
+    explain: Callable[[StorageQuery], str | None] | None = None
 
     def takes(self, stypes: Sequence[StorageType]) -> bool:
         """Whether the storage types fit. The last declared entry covers any further inputs."""
@@ -112,8 +114,22 @@ class Definition:
     # For a built-in linear layer: the operator that multiplies in 8 bits.
     int8_layer: Any = None
     samples: tuple[Sample, ...] = ()
-    # Its body is written in operator calls, which a trace records in its place.
-    composite: bool = False
+    # False if it is random or has effects, so that every call must run.
+    pure: bool = True
+    # Its body is traced, and the rules that nobody wrote follow from it.
+    derived: bool = False
+    # The fields that hold derived rules, which a rule written by hand may replace.
+    derived_rules: frozenset[str] = frozenset()
+    # Says, from a call's inputs and attributes, whether a trace records the body in its place.
+    inlined: Callable[[Sequence[Any], Attrs], bool] | None = None
+    # From its inputs and attributes to the element-wise NumPy function and operands that it is.
+    elementwise: Callable[..., tuple[Function, Sequence[Any]]] | None = None
+    # Its body is what a line of NumPy does, with NumPy's checks and handling of overlaps.
+    primitive: bool = False
+    # Its view is a copy for some layouts of the input.
+    may_copy: bool = False
+    # Its shape rule is a guess. The call must run, so that a wrong one shows.
+    guesses_shapes: bool = False
     # It is newer than the first release, so a user's operator may have its name.
     yields_name: bool = False
     # Some graph holds a call of it, which a new rule could change.
@@ -136,6 +152,8 @@ class Definition:
         return count(attributes, input_count) if callable(count) else count
 
     def mutated_positions(self, attributes: Attrs) -> tuple[int, ...]:
+        if not self.mutates:
+            return ()
         names = self.mutates(attributes) if callable(self.mutates) else self.mutates
         return tuple(self.schema.inputs.index(name) for name in names)
 

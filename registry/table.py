@@ -64,17 +64,19 @@ def add_backend(backend: backends.Backend) -> None:
 
 
 def set_rule(definition: Definition, field: str, rule: Callable[..., Any], replace: bool) -> None:
-    with changing(revises=replace or definition.was_traced or definition.composite):
-        if (old := getattr(definition, field)) is not None and not replace:
+    with changing(revises=replace or definition.was_traced or definition.derived):
+        old = None if field in definition.derived_rules else getattr(definition, field)
+        if old is not None and not replace:
             raise RegistrationError(
                 f"{definition.name}: the {field.replace('_', ' ')} is registered at "
                 f"{place_of(old)} and again at {place_of(rule)}; pass replace=True to replace it"
             )
         setattr(definition, field, rule)
+        definition.derived_rules -= {field}
 
 
 def add_kernel(definition: Definition, kernel: Kernel) -> None:
-    with changing(revises=definition.composite):
+    with changing(revises=definition.derived):
         namesakes = sum(old.name.partition("#")[0] == kernel.name for old in definition.kernels)
         if namesakes:
             kernel = attrs.evolve(kernel, name=f"{kernel.name}#{namesakes + 1}")

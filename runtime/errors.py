@@ -57,6 +57,14 @@ class LimitError(OpswitchError, MemoryError, ValueError):
     """The call is past a documented limit."""
 
 
+class TracingError(OpswitchError, TypeError):
+    """A traced function did something that cannot be recorded."""
+
+
+class GradientError(OpswitchError, RuntimeError):
+    """A gradient cannot be computed, or would be wrong."""
+
+
 class NativeError(OpswitchError, RuntimeError):
     """A native library failed, or cannot be loaded from the path that the user gave."""
 

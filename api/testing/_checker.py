@@ -67,8 +67,12 @@ def check_op(
         np.errstate(all="ignore"),
     ):
         for case, is_derived in _cases(definition, inputs, keywords, tolerance, rng):
+            if not definition.pure:
+                # Two calls need not agree, so only the rules can be held to the body.
+                _check_rules(case, _BAD_CALL)
+                continue
             _check_case(case, rng)
-            if (definition.gradient or definition.composite) and not is_derived:
+            if definition.gradient and not is_derived:
                 check_gradient(case, rng)
             check_compiled(case)
 

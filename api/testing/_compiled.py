@@ -21,7 +21,7 @@ _copy.fcompute(lambda _: lambda data, out: np.copyto(out, data), prepared=True, 
 
 
 def check_compiled(case: Case) -> None:
-    if not _shapes_are_known(case):
+    if not shapes_are_known(case):
         return
     present = [position for position, each in enumerate(case.inputs) if each is not None]
     _check(case, "the compiled call", present, between_steps=False)
@@ -30,7 +30,7 @@ def check_compiled(case: Case) -> None:
     _check(case, "the compiled call, between other steps,", changing, between_steps=True)
 
 
-def _shapes_are_known(case: Case) -> bool:
+def shapes_are_known(case: Case) -> bool:
     """Without a shape rule a graph runs the body on zeros, and refuses a call if that misleads."""
     try:
         planned = case.request.outputs

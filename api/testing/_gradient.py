@@ -8,16 +8,18 @@ import attrs
 import numpy as np
 
 from opswitch.dispatch.call import call
+from opswitch.graph.compiled import compile
 from opswitch.graph.gradients.transforms import vjp
 from opswitch.storage import DENSE, Array, Tensor
 from opswitch.storage.casts import map_buffers, to_dense
 from opswitch.storage.tensors import buffers, stype
 from opswitch.testing._case import Case, copied
 from opswitch.testing._compare import difference, largest
+from opswitch.testing._compiled import shapes_are_known
 
 __tracebackhide__ = True
 
-_CULPRIT = "the gradient"
+_CULPRIT, _TRACED = "the gradient", "the gradient, inside opswitch.compile,"
 _ELEMENTS_PER_INPUT = 64
 _JITTER = 1e-3
 
@@ -31,6 +33,8 @@ def check_gradient(case: Case, rng: np.random.Generator) -> None:
     # At a tie or a kink any subgradient is right, and such a point is seldom met twice.
     if mismatch and _Comparison(_jittered(case, rng), rng).mismatch():
         case.fail(_CULPRIT, mismatch)
+    if shapes_are_known(case) and (mismatch := _Comparison(case, rng).traced_mismatch()):
+        case.fail(_TRACED, mismatch)
 
 
 def _is_float(tensor: Tensor) -> bool:
@@ -95,6 +99,28 @@ class _Comparison:
                     )
         return None
 
+    def traced_mismatch(self) -> str | None:
+        """A rule that needs real arrays works until the day that someone compiles it."""
+        case, positions = self.case, self.positions
+        if not positions or all(each is None for each in self.weights):
+            return None
+
+        def gradients(inputs: list[Tensor], dy: list[Tensor]) -> Any:
+            def forward(*followed: Tensor) -> Any:
+                given = dict(enumerate(inputs)) | dict(zip(positions, followed, strict=True))
+                return case.op.operator(*given.values(), **case.attrs)
+
+            pullback = vjp(forward, *(inputs[at] for at in positions))[1]
+            return pullback(tuple(dy) if case.op.returns_tuple else dy[0])
+
+        expected = gradients(case.fresh(), [*map(copied, self.weights)])
+        with case.accusing(_TRACED):
+            found = compile(gradients)(case.fresh(), [*map(copied, self.weights)])
+        for position, ours, wanted in zip(positions, found, expected, strict=True):
+            if problem := difference(case, to_dense(ours), to_dense(wanted)):
+                return f"of {case.input_name(position)} {problem}"
+        return None
+
     def _gradients(self, positions: Sequence[int]) -> dict[int, Array]:
         """By `vjp`, but without the inputs for which the rule gives None, which claims nothing."""
         case, rule = self.case, self.case.op.gradient
@@ -123,7 +149,7 @@ class _Comparison:
         return {
             position: to_dense(gradient)
             for position, gradient in zip(positions, found, strict=True)
-            if rule is None or answers[position] is not None
+            if not answers or answers[position] is not None
         }
 
     def _directions(self, position: int) -> Iterator[tuple[str, Array]]:

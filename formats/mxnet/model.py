@@ -52,7 +52,9 @@ def load_network(
     parts = () if params is None else params if isinstance(params, list | tuple) else (params,)
     arrays = [part if isinstance(part, Mapping) else load_params(part) for part in parts]
     with citing(place):
-        return bind(steps, arrays, input_names)
+        network = bind(steps, arrays, input_names)
+    network.source = os.fsdecode(symbol)
+    return network
 
 
 def _names(argument: str, given: Names) -> Sequence[str] | None:

@@ -44,7 +44,9 @@ class InputType(NamedTuple):
 
 
 class Network:
-    """Runs the steps in order on its inputs."""
+    """Runs the steps in order on its inputs. A plan gives `source` as where they come from."""
+
+    source = "a checkpoint"
 
     def __init__(
         self,
@@ -69,10 +71,10 @@ class Network:
         whole = {name for name in self._inputs if _is_wide_integer(values[name].dtype)}
         for name, (dtype, whole_with) in self._inputs.items():
             if not (whole_with and whole.issuperset(whole_with)):
-                with citing(f"input {name!r}"), labelled(name=name):
+                with citing(f"input {name!r}"), labelled(name=name, source=self.source):
                     values[name] = as_dtype(values[name], dtype or _float_for(values[name].dtype))
         for position, step in enumerate(self._steps):
-            with citing(step.citation), labelled(name=step.name):
+            with citing(step.citation), labelled(name=step.name, source=self.source):
                 results = step.run(*(values[source] for source in step.inputs), **step.attrs)
             for number, result in enumerate(results if isinstance(results, tuple) else (results,)):
                 values[position, number] = result

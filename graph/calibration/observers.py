@@ -17,6 +17,7 @@ from opswitch.graph.passes.fusion import fuse
 from opswitch.graph.passes.int8.naming import value_names, weights_of
 from opswitch.graph.passes.int8.planning import is_plain
 from opswitch.graph.passes.int8.scales import Observed
+from opswitch.graph.passes.spelling import respell
 from opswitch.graph.tracing import trees
 from opswitch.graph.tracing.arguments import is_array, validated
 from opswitch.graph.tracing.function import TracedFunction
@@ -73,6 +74,7 @@ class Observer:
                 )
 
     def _program(self, traced: Graph, leaves: Sequence[Any]) -> Program:
+        traced = respell(traced)
         self.weights |= {id(handle): handle for handle in weights_of(traced)}
         self._names.update(value_names(traced, list(self.weights.values())))
         graph = self._fold(traced)

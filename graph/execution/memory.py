@@ -1,7 +1,7 @@
 """Planning memory: where each intermediate lives in one arena, and when each array is dropped."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from itertools import accumulate
 
 import attrs
@@ -30,12 +30,17 @@ class MemoryPlan:
     """A result for the caller has no block, nor has one that NumPy or SciPy allocates.
 
     reused: for an output written over an input that nothing needs again, that input.
+    recycled: the same for NumPy's own arrays: for a ufunc's output, the input that it takes.
+    held: the slots that must have their planned strides, as a kernel that was chosen for those
+        reads them. Any other keeps the layout that NumPy gave it.
     dropped: for each step, the slots that no later step reads.
     live_bytes: the largest set of intermediates that is live at once, with or without a block.
     """
 
     blocks: Mapping[Slot, Block]
     reused: Mapping[Slot, Slot]
+    recycled: Mapping[Slot, Slot]
+    held: Set[Slot]
     dropped: Mapping[int, list[Slot]]
     arena_bytes: int
     live_bytes: int
@@ -52,20 +57,28 @@ def plan_memory(schedule: Schedule) -> MemoryPlan:
     lives: dict[Slot, Block] = {}
     blocks: dict[Slot, Block] = {}
     reused: dict[Slot, Slot] = {}
+    recycled = {} if graph.exact_layouts else _recycled(schedule, last_use, handed_out)
+    # NumPy code that native kernels take part in then needs no more memory than it did.
+    outside = handed_out | {*recycled.values()} if recycled else handed_out
     for position, step in enumerate(steps):
         for slot in step.node.outputs:
             spec = schedule.specs[slot]
+            if slot in recycled and recycled[slot] in lives:
+                lives[slot] = lives[recycled[slot]]
+                lives[slot].last = last_use[slot]
+                continue
             if slot in handed_out or slot in owners or spec.stype is not DENSE:
                 continue
             source = _overwritable(step, owners)
-            if source in blocks and last_use[source] == position and schedule.specs[source] == spec:
+            is_spent = source in blocks and last_use[source] == position and slot not in outside
+            if source and is_spent and schedule.specs[source] == spec:
                 reused[slot], lives[slot] = source, blocks[source]
                 lives[slot].last = last_use[slot]
             else:
                 lives[slot] = Block(
                     -(-spec.nbytes // CACHE_LINE) * CACHE_LINE, position, last_use[slot]
                 )
-            if step.fills:
+            if step.fills and slot not in outside:
                 blocks[slot] = lives[slot]
 
     dropped = defaultdict(list)
@@ -73,7 +86,37 @@ def plan_memory(schedule: Schedule) -> MemoryPlan:
         if slot not in handed_out and slot not in blocks and slot not in graph.constants:
             dropped[position].append(slot)
     arena_bytes = _place(list(dict.fromkeys(blocks.values())))
-    return MemoryPlan(blocks, reused, dict(dropped), arena_bytes, _peak(set(lives.values())))
+    live_bytes = _peak(set(lives.values()))
+    return MemoryPlan(
+        blocks, reused, recycled, _held(schedule), dict(dropped), arena_bytes, live_bytes
+    )
+
+
+def _recycled(
+    schedule: Schedule, last_use: Mapping[Slot, int], handed_out: Set[Slot]
+) -> dict[Slot, Slot]:
+    found, free = {}, schedule.graph.private() - handed_out
+    for position, step in enumerate(schedule.steps):
+        # A layer keeps its place in the arena, to which its kernel is bound.
+        if step.fills and any(slot in schedule.graph.constants for slot in step.node.inputs):
+            free.difference_update(step.node.outputs)
+        if step.ufunc and not step.node.has_effects:
+            (output,) = step.node.outputs
+            for slot in step.node.inputs:
+                is_spent = slot in free and last_use[slot] == position
+                if slot and is_spent and schedule.specs[slot] == schedule.specs[output]:
+                    found[output] = slot
+                    break
+    return found
+
+
+def _held(schedule: Schedule) -> set[Slot]:
+    held: set[Slot] = set()
+    for step in reversed(schedule.steps):
+        node = step.node
+        if not step.runs_body or (node.op.returns_view and not held.isdisjoint(node.outputs)):
+            held.update(node.reads())
+    return held
 
 
 def _overwritable(step: Scheduled, owners: Mapping[Slot, Slot]) -> Slot | None:

@@ -13,10 +13,12 @@ from opswitch.dispatch.plan import UNWANTED
 from opswitch.dispatch.request import blaming
 from opswitch.dispatch.settings import overriding
 from opswitch.graph.execution.bounds import SCANNED, plan_scans
+from opswitch.graph.execution.direct import ARGUMENTS, direct_call, runtime_of
 from opswitch.graph.execution.memory import plan_memory
 from opswitch.graph.execution.merging import BoundStep, merged
 from opswitch.graph.execution.schedule import Schedule, zeros_like_spec
 from opswitch.graph.ir import Node, Slot
+from opswitch.graph.tracing.errors import at_line
 from opswitch.registry.records import Attrs
 from opswitch.runtime.errors import DispatchError, InvalidValue, OpswitchError, Unsupported
 from opswitch.runtime.pool import large_block
@@ -58,6 +60,9 @@ class Program:
         """`arguments` are the caller's, `given`, with the arrays among them validated."""
         for position in self._written_inputs:
             _require_in_place(given[position], arguments[position], position)
+            hooks.announce_writes([arguments[position]], "a compiled function")
+        if self.schedule.graph.numbers:
+            arguments = self.schedule.graph.with_numbers(arguments)
         try:
             frame = self._idle.pop()
         except IndexError:
@@ -105,7 +110,7 @@ class _Frame:
             )
         self.fixed: dict[Slot | None, Tensor] = {None: None}
         self.fixed.update((*schedule.graph.constants.items(), *self.planned.items()))
-        self.values = dict(self.fixed)
+        self.values: dict[Any, Tensor] = dict(self.fixed)
         self.single = [
             BoundStep(self._bind(program, at), at + 1) for at in range(len(schedule.steps))
         ]
@@ -115,9 +120,11 @@ class _Frame:
         step = program.schedule.steps[position]
         node, prepared = step.node, step.plan.prepared
         in_place = all(slot in self.fixed for slot in (*node.inputs, *node.outputs))
-        if not (
-            prepared and step.bindable and in_place and program.wanted.issuperset(node.outputs)
-        ):
+        if not (prepared and step.bindable):
+            held = [x for x in node.outputs if x in program.memory.held]
+            keep = partial(_in_layout, program.schedule.specs[held[0]]) if held else None
+            return direct_call(step, position, program.memory, self.values, keep)
+        if not (in_place and program.wanted.issuperset(node.outputs)):
             return None
         out = step.plan.package([self.planned[slot] for slot in node.outputs])
         arrays = *(self.fixed[slot] for slot in node.inputs), out
@@ -128,6 +135,7 @@ class _Frame:
     ) -> list[Tensor]:
         """A step is a bound call while the planned bounds hold, and otherwise runs by its plan."""
         schedule, values = program.schedule, self.values
+        values[ARGUMENTS] = arguments
         for position, slot in schedule.graph.inputs.items():
             values[slot] = arguments[position]
         # Only a plan reports to observers, so a watched call trusts nothing.
@@ -137,7 +145,7 @@ class _Frame:
             while (position := stop) < len(steps):
                 bound, stop = steps[position]
                 if visit:
-                    visit(position, *self._operands(schedule.steps[position].node, arguments))
+                    visit(position, *self._operands(schedule.steps[position].node))
                 for slot in program.scans[position]:
                     trusted = trusted and magnitude(values[slot]) < SCANNED
                 if bound and trusted:
@@ -147,7 +155,7 @@ class _Frame:
                     except Unsupported:
                         pass
                 stop = position + 1
-                trusted &= self._run_by_plan(program, position, arguments, trusted)
+                trusted &= self._run_by_plan(program, position, trusted)
         except OpswitchError as error:
             names = (step.node.op.name for step in schedule.steps[position:stop])
             error.blame(" or ".join(dict.fromkeys(names)))
@@ -157,18 +165,19 @@ class _Frame:
             values.popitem()
         return results
 
-    def _operands(self, node: Node, arguments: Sequence[Any]) -> tuple[list[Tensor], Attrs]:
-        runtime = node.runtime and node.op.schema.runtime_attributes(node.runtime_values(arguments))
+    def _operands(self, node: Node) -> tuple[list[Tensor], Attrs]:
+        runtime = node.runtime and runtime_of(node, self.values)
         return [self.values[slot] for slot in node.inputs], runtime
 
-    def _run_by_plan(
-        self, program: Program, position: int, arguments: Sequence[Any], trusted: bool
-    ) -> bool:
+    def _run_by_plan(self, program: Program, position: int, trusted: bool) -> bool:
         """Run one step, and return whether the planned kernel is what ran."""
         step = program.schedule.steps[position]
         node, plan, decision = step.node, step.plan, step.plan.decision
-        inputs, runtime = self._operands(node, arguments)
-        with overriding(node.settings) if node.settings else _AS_THEY_ARE:
+        inputs, runtime = self._operands(node)
+        with (
+            overriding(node.settings) if node.settings else _AS_THEY_ARE,
+            np.errstate(**node.errstate) if node.errstate else _AS_THEY_ARE,
+        ):
             if node.has_effects:
                 # A call that writes takes the general path, with its checks and announcements.
                 keywords = {**node.attrs, **runtime}
@@ -181,33 +190,36 @@ class _Frame:
                 ]
                 results, decision = call.run(plan, inputs, targets, runtime, trusted)
         for slot, result in zip(node.outputs, results, strict=True):
-            if slot in program.wanted and result is not self.planned.get(slot):
-                self._keep(node, slot, program.schedule.specs[slot], result)
+            is_wanted = slot in program.wanted or node.op.guesses_shapes
+            if is_wanted and result is not self.planned.get(slot):
+                self._keep(program, node, slot, result)
         for slot in program.memory.dropped.get(position, ()):
             self.values.pop(slot, None)
         return decision is plan.decision
 
-    def _keep(self, node: Node, slot: Slot, spec: Spec, result: Tensor) -> None:
-        """Hold a result to the layout that the later steps were prepared for."""
+    def _keep(self, program: Program, node: Node, slot: Slot, result: Tensor) -> None:
+        spec = program.schedule.specs[slot]
         if spec.device is Device.CPU and (result.shape != spec.shape or result.dtype != spec.dtype):
             raise DispatchError(
-                f"{node.name} ({node.source}) gave {spec_of(result)} where the graph expects "
-                f"{spec}; in a graph, a result's shape must follow from the inputs' shapes"
+                f"{node.name} gave {spec_of(result)} where the graph expects {spec}; in a graph, a "
+                "result's shape must follow from the inputs' shapes, so make this call outside"
+                f"{at_line(node.source)}"
             )
         if slot in self.planned:
             self.planned[slot][...] = result
             return
-        if type(result) is np.ndarray and not _has_strides(result, spec):
-            result, source = zeros_like_spec(spec), result
-            result[...] = source
-        elif not node.op.returns_view and may_overlap(result, self.arena):
+        if type(result) is np.ndarray and slot in program.memory.held:
+            result = _in_layout(spec, result)
+        if not node.op.returns_view and may_overlap(result, self.arena):
             result = map_buffers(result, lambda array: array.copy("K"))
         self.values[slot] = result
 
 
-def _has_strides(array: Array, spec: Spec) -> bool:
-    """Along an axis of length 1, any stride will do."""
-    if array.strides == spec.strides or not array.size:
-        return True
+def _in_layout(spec: Spec, array: Array) -> Array:
+    """With the strides that later steps expect. Along an axis of length 1, any will do."""
     steps = zip(array.shape, array.strides, spec.strides, strict=True)
-    return all(length == 1 or got == wanted for length, got, wanted in steps)
+    if not array.size or all(length == 1 or got == wanted for length, got, wanted in steps):
+        return array
+    copy = zeros_like_spec(spec)
+    copy[...] = array
+    return copy

@@ -1,7 +1,10 @@
 """What `plan(x)` returns: every step of a compiled function, as text, HTML, DOT or plain data."""
 
 import html
+import os
+import textwrap
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 import attrs
@@ -21,8 +24,11 @@ _COLUMNS = (
     "implementation",
     "output",
     "memory",
+    "source",
     "note",
 )
+_PRINTED = ("#", "operators", "mode", "backend", "output", "source")
+_WIDTH = 100
 
 
 @attrs.frozen
@@ -33,6 +39,7 @@ class Step:
     reads: for each input that is not a constant, the number of its step or its argument's name.
     memory: the size of its outputs, and where they live.
     note: why its chain stopped short, or why it stayed float32.
+    source: the file and line of the user's code that it comes from.
     """
 
     name: str
@@ -42,6 +49,7 @@ class Step:
     outputs: tuple[Spec, ...]
     memory: str
     note: str | None
+    source: str = ""
 
 
 @attrs.frozen(repr=False)
@@ -63,21 +71,35 @@ class GraphPlan:
                 step.decision.implementation or step.decision.kernel,
                 ", ".join(map(str, step.outputs)),
                 step.memory,
+                os.path.basename(step.source),
                 step.note or "",
             )
             for number, step in enumerate(self.steps)
         ]
 
     def _summary(self) -> str:
+        on_numpy = sum(step.decision.backend == "numpy" for step in self.steps)
         return (
-            f"{len(self.steps)} steps. Planned memory: {format_bytes(self.arena_bytes)}. "
-            f"Most intermediates live at once: {format_bytes(self.live_bytes)}."
+            f"{len(self.steps)} steps, {on_numpy} on NumPy. "
+            f"Planned memory: {format_bytes(self.arena_bytes)}. "
+            f"Most live at once: {format_bytes(self.live_bytes)}."
         )
 
     def __repr__(self) -> str:
+        """Each step has a row, and under it its name, implementation, memory and note."""
         rows = [tuple(map(_printable, row)) for row in (_COLUMNS, *self._rows())]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        table = [[row[_COLUMNS.index(name)] for name in _PRINTED] for row in rows]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        while sum(widths) + 2 * (len(widths) - 1) > _WIDTH:
+            widths[widths.index(max(widths))] -= 1
+        lines, indent = [], " " * (widths[0] + 4)
+        for number, (cells, row) in enumerate(zip(table, rows, strict=True)):
+            for parts in zip_longest(*map(textwrap.wrap, cells, widths), fillvalue=""):
+                lines.append("  ".join(map(str.ljust, parts, widths)).rstrip())
+            _, name, _, _, _, implementation, _, memory, _, note = row
+            details = f"{name}  {'; '.join(filter(None, (implementation, memory, note)))}"
+            wrapped = textwrap.wrap(details, _WIDTH - len(indent)) if number else ()
+            lines += [indent + line for line in wrapped]
         return "\n".join([*lines, self._summary()])
 
     def _repr_html_(self) -> str:
@@ -95,8 +117,9 @@ class GraphPlan:
         for number, name in enumerate(arguments):
             lines.append(f"  argument{number} [shape=ellipse, label={_dot_label(name)}];")
         for number, (step, row) in enumerate(zip(self.steps, self._rows(), strict=True)):
-            _, name, ops, mode, backend, implementation, output, _, note = row
-            label = _dot_label(name, ops, f"{mode} on {backend}: {implementation}", output, note)
+            _, name, ops, mode, backend, implementation, output, _, line, note = row
+            kernel = f"{mode} on {backend}: {implementation}"
+            label = _dot_label(name, ops, kernel, output, line, note)
             lines.append(f"  step{number} [label={label}];")
             for source in step.reads:
                 tail = (
@@ -125,6 +148,7 @@ class GraphPlan:
                 ],
                 "memory": step.memory,
                 "note": step.note,
+                "source": step.source,
             }
             for step in self.steps
         ]
@@ -151,8 +175,8 @@ def report(program: Program, argument_names: Sequence[str]) -> GraphPlan:
 
     def place(slot: Slot) -> str:
         spec = schedule.specs[slot]
-        if slot in memory.reused:
-            where = f"over step {sources[memory.reused[slot]]}"
+        if taken := memory.reused.get(slot) or memory.recycled.get(slot):
+            where = f"over step {sources[taken]}"
         elif slot in memory.blocks:
             where = f"at {memory.blocks[slot].offset:#x}"
         else:
@@ -170,7 +194,13 @@ def report(program: Program, argument_names: Sequence[str]) -> GraphPlan:
                 reads=tuple(sources[slot] for slot in node.reads() if slot in sources),
                 outputs=tuple(schedule.specs[slot] for slot in node.outputs),
                 memory=", ".join(map(place, node.outputs)) or "in place",
-                note=node.note,
+                note=node.note
+                or (
+                    "runs on NumPy as one step"
+                    if "calls" in node.attrs and node.op.primitive
+                    else None
+                ),
+                source=node.source,
             )
         )
         sources |= dict.fromkeys((*node.outputs, *node.written), number)

@@ -45,6 +45,22 @@ class Scheduled:
         )
 
     @property
+    def runs_body(self) -> bool:
+        """Whether it runs the operator's NumPy body, on dense arrays, which takes any layout."""
+        plan = self.plan
+        is_dense = plan.request.all_dense and set(plan.decision.out_stypes) <= {DENSE}
+        return is_dense and plan.kernel is self.node.op.kernels[-1]
+
+    @property
+    def ufunc(self) -> tuple[np.ufunc, Sequence[Any]] | None:
+        """The ufunc that the body is, if it runs, and its operands, with slots for the arrays."""
+        node = self.node
+        if not (node.op.elementwise and self.runs_body):
+            return None
+        function, operands = node.op.elementwise(*node.inputs, **node.attrs)
+        return (function, operands) if isinstance(function, np.ufunc) else None
+
+    @property
     def bindable(self) -> bool:
         """Whether running it is nothing but running its kernel."""
         return self.fills and self.plan.decision.mode is not FALLBACK and not self.node.runtime

@@ -1,264 +1,310 @@
-"""The trace behind `vjp`: it lets each call run, notes it, and later walks the notes backwards."""
+"""The trace behind `vjp`: it lets each call run, and notes it for the backward pass."""
 
-import inspect
 import itertools
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import Any
 
 import attrs
 import numpy as np
-from scipy.sparse import csr_array
 
 from opswitch.dispatch import hooks
 from opswitch.dispatch.hooks import described
 from opswitch.dispatch.keys import snapshot
-from opswitch.dispatch.queries import invoke
-from opswitch.dispatch.request import blaming
-from opswitch.graph.tracing.values import TracingError, Value
-from opswitch.registry.records import Definition, Function
-from opswitch.runtime.errors import DispatchError, OpswitchError
+from opswitch.dispatch.operator import definition_of
+from opswitch.dispatch.outputs import Destination, per_output
+from opswitch.graph.gradients.backward import Entry, Gradients, Number, View, usable
+from opswitch.graph.gradients.saved import SavedValues, innermost, overlap
+from opswitch.graph.tracing.captures import Captures
+from opswitch.graph.tracing.errors import ORDINARY_ARRAY
+from opswitch.graph.tracing.lowering.steps import changed_copy
+from opswitch.graph.tracing.lowering.subscripts import without_masks
+from opswitch.graph.tracing.scalars import concrete
+from opswitch.graph.tracing.tracer import GraphValue, without_layout
+from opswitch.graph.tracing.values import Value
+from opswitch.operators.primitives.calls import (
+    Calls,
+    NumPyCall,
+    Operand,
+    evaluated,
+    numpy_call,
+    numpy_write_call,
+)
+from opswitch.operators.primitives.indexing import ARRAY, numpy_write
+from opswitch.operators.primitives.spelling import spelling
+from opswitch.runtime.callers import users_line
+from opswitch.runtime.errors import GradientError, TracingError
 from opswitch.storage import Tensor
-from opswitch.storage.casts import map_buffers, to_dense
-from opswitch.storage.row_sparse import RowSparse
-from opswitch.storage.tensors import as_tensor, buffers
-
-# The number of a value on a tape.
-Number: TypeAlias = int
-
-
-class GradientError(OpswitchError, RuntimeError):
-    """A gradient cannot be computed, or would be wrong."""
 
 
 class Taped(Value):
-    """A value that depends on what is differentiated. `primal` is what it stands for."""
+    """A value that depends on what is differentiated. `primal` is what it stands for.
+
+    A view has the value that it was taken of, and the number that this had when `node` was set.
+    """
+
+    base_value: "Taped | None" = None
+    view: View
+    base_node: Number
 
     def __init__(self, tape: "Tape", primal: Tensor, node: Number) -> None:
         super().__init__(tape, described(primal))
         self.primal, self.node = primal, node
 
+    @property
+    def owner(self) -> object:
+        return self.primal.owner if isinstance(self.primal, Value) else self
 
-@attrs.define(eq=False)
-class _Entry:
-    """One call. It holds no `Taped` value of its own tape, which would close a reference cycle."""
+    def lifted(self, value: Tensor) -> Tensor:
+        tape, inner = self.trace, self.primal
+        assert isinstance(tape, Tape)
+        if type(value) is Taped and value.trace.level > tape.level:
+            value.primal = self.lifted(value.primal)
+            return value
+        primal = tape.primal_of(value)
+        primal = inner.lifted(primal) if type(inner) is Taped else primal
+        value = value if tape.owns(value) else tape.follow(primal)
+        value.primal = primal
+        return value
 
-    op: Definition
-    inputs: list[Tensor]
-    sources: list[Number | None]
-    attrs: Mapping[str, Any]
-    outputs: Sequence[Tensor]
-    nodes: list[Number]
-    # What was changed in place since the call, and by which operator.
-    spoiled: str | None = None
+    def contents(self, converted_to: type) -> Any:
+        array = innermost(self)
+        is_free = converted_to in (bool, int, str) or not carries_gradient(self)
+        return array if is_free and type(array) is np.ndarray else None
 
 
 class Tape(hooks.Trace):
     def __init__(self) -> None:
         super().__init__()
-        self.recording = True
-        self._entries: list[_Entry] = []
+        self.saved = SavedValues()
+        self.arguments: list[Tensor] = []
+        self._entries: list[Entry] = []
         self._nodes = itertools.count()
-        # Each value that a gradient may read, with the call that saved it and its name there.
-        # Traced values are filed by the owner of their memory, and arrays under None.
-        self._saved: dict[object, list[tuple[Tensor, _Entry, str]]] = defaultdict(list)
-        hooks.listen_to_writes(self)
+        self._captures = Captures()
 
     def follow(self, primal: Tensor) -> Taped:
         return Taped(self, primal, next(self._nodes))
 
     def owns(self, value: object) -> bool:
-        return isinstance(value, Taped) and value.trace is self
+        return type(value) is Taped and value.trace is self
 
     def primal_of(self, value: Any) -> Any:
         return value.primal if self.owns(value) else value
 
+    def kept(self, array: Tensor) -> Tensor:
+        outer = hooks.trace_for(())
+        return outer.kept(array) if outer else self._captures.copy_of(array)
+
+    def node_of(self, value: Taped) -> Number:
+        """A view whose memory has been written is noted again, as taken of the new contents."""
+        if (
+            value.base_value is not None
+            and (base := self.node_of(value.base_value)) != value.base_node
+        ):
+            entry, position = value.view
+            value.node, value.base_node = next(self._nodes), base
+            nodes = [value.node if at == position else -1 for at in range(len(entry.nodes))]
+            sources = [base, *[None] * len(entry.sources[1:])]
+            self._entries.append(attrs.evolve(entry, sources=sources, nodes=nodes))
+        return value.node
+
+    def _source(self, value: Any) -> Number | None:
+        return self.node_of(value) if self.owns(value) and carries_gradient(value) else None
+
     def take_over(self, call: hooks.Call) -> Any:
-        op = call.op
-        attributes = self._checked_attributes(call)
-        if call.expands and op.gradient is None:
+        op, attributes = call.op, self._checked_attributes(call)
+        if call.out is not None:
+            return self._into(call)
+        if op.operator is numpy_write:
+            return self._write(*call.inputs, **attributes)
+        if op.operator is numpy_write_call:
+            return self._write_as_one_step(*call.inputs, **attributes)
+        is_update = bool(op.mutated_positions(attributes)) and op.gradient is None
+        if (call.expands and (op.gradient is None or "gradient" in op.derived_rules)) or (
+            is_update and op.derived and not op.built_in
+        ):
             return call.expanded()
+        if is_update:
+            raise TracingError(
+                "no gradient follows this update in place, so it cannot take values that are "
+                "differentiated; use the result that an operator returns"
+            )
+        sources = [*map(self._source, call.inputs)]
         given = [self.primal_of(value) for value in call.inputs]
-        result = op.operator(*given, **call.attrs, req=call.req)
-        sources = [
-            value.node if self.owns(value) and is_differentiable(value) else None
-            for value in call.inputs
-        ]
-        if result is None or all(source is None for source in sources):
+        result = _run(call, given, attributes)
+        is_followed = any(source is not None for source in sources)
+        if result is None or not (is_followed or op.primitive):
             return result
-        outputs = result if op.returns_tuple else (result,)
+        outputs = list(result if op.returns_tuple else (result,))
         values = [None if output is None else self.follow(output) for output in outputs]
-        nodes = [-1 if value is None else value.node for value in values]
-        self._note(_Entry(op, [*map(usable, given)], sources, attributes, outputs, nodes))
+        if is_followed:
+            nodes = [-1 if value is None else value.node for value in values]
+            entry = Entry(
+                op, [*map(usable, given)], sources, attributes, outputs, nodes, users_line()
+            )
+            self._note(entry, call.inputs[0], values)
         return tuple(values) if op.returns_tuple else values[0]
+
+    def _note(self, entry: Entry, first: Any, values: Sequence[Taped | None]) -> None:
+        if any(x is not None and x.dtype.kind == "c" for x in (*entry.inputs, *entry.outputs)):
+            entry.op = attrs.evolve(entry.op, gradient=_refuse_complex)
+        self._entries.append(entry)
+        self.saved.add(entry)
+        if not entry.op.returns_view or (base := entry.sources[0]) is None:
+            return
+        for position, value in enumerate(values):
+            if value is not None and _is_view(innermost(value), innermost(first)):
+                value.base_value, value.view, value.base_node = first, View(entry, position), base
 
     def _checked_attributes(self, call: hooks.Call) -> dict[str, Any]:
         """Every attribute with its default filled in, if the call is one that can be taped."""
         schema = call.op.schema
-        if not self.recording:
+        if not self.saved.is_recording:
             raise TracingError(
                 "a traced value was used after the function given to vjp had returned; "
                 "return it from that function instead of storing it"
             )
         if taped := [name for name, value in call.attrs.items() if self.owns(value)]:
             raise TracingError(f"attribute {taped[0]!r} must not be a value that is differentiated")
-        attributes = {k: snapshot(v) for k, v in schema.static_attributes(call.attrs).items()}
-        if call.out is not None or (call.op.mutated_positions(attributes) and not call.op.gradient):
-            raise TracingError(
-                "no gradient follows a write in place, so values that are differentiated cannot "
-                "be used with out= or in an update; use the result that an operator returns"
-            )
+        static = {k: concrete(v) for k, v in call.attrs.items() if k not in schema.runtime}
+        attributes = {k: snapshot(v) for k, v in schema.static_attributes(static).items()}
         for name in schema.runtime:
             attributes[name] = call.attrs.get(name, schema.attributes[name].default)
         return attributes
 
-    def _note(self, entry: _Entry) -> None:
-        self._entries.append(entry)
-        # What the call itself changes, such as moving statistics, is state and not an operand.
-        state = entry.op.mutated_positions(entry.attrs)
-        named = [
-            (value, f"input {entry.op.schema.input_name(position)!r}")
-            for position, value in enumerate(entry.inputs)
-            if value is not None and position not in state
-        ]
-        for value, name in [*named, *((value, "the result") for value in entry.outputs)]:
-            value = innermost(value)
-            self._saved[_traced_owner(value)].append((value, entry, name))
+    def _into(self, call: hooks.Call) -> Any:
+        """`out=` is the call and then a write."""
+        op = call.op
+        result = op.operator(*call.inputs, **call.attrs)
+        results = result if op.returns_tuple else (result,)
+        delivered = []
+        for (out, req), each in zip(
+            per_output(op, call.out, call.req, len(results)), results, strict=True
+        ):
+            if out is not None and req != "null":
+                Destination(out, out, req).check(described(each))
+                numpy_write(self._target(out), out + each if req == "add" else each, key=(...,))
+            delivered.append(each if out is None and req != "null" else out)
+        return tuple(delivered) if op.returns_tuple else delivered[0]
 
-    def written(self, array: Tensor, operator: str) -> None:
-        for value, entry, name in self._saved.get(_traced_owner(array), ()):
-            if entry.spoiled is None and _overlap(value, array):
-                entry.spoiled = f"{name} was changed in place by {operator}"
+    def _target(self, target: Any) -> Taped:
+        if not self.owns(target):
+            raise TracingError(
+                "a differentiated value cannot be stored, by assignment or with out=, in an array "
+                f"that does not come from one. {ORDINARY_ARRAY.rpartition(', or')[0]}"
+            )
+        found: Taped = target
+        return found
 
-    def saved_values(self) -> Iterator[Tensor]:
-        return (value for saved in self._saved.values() for value, _, _ in saved)
+    def _write(self, target: Any, value: Any, *indices: Any, key: Any, function: Any) -> None:
+        if not self.owns(target) and self._source(value) is None:
+            numpy_write(target, *map(self.primal_of, (value, *indices)), key=key, function=function)
+            return
+        target = self._target(target)
+        known = (
+            without_masks(target.shape, key, list(indices))
+            if carries_gradient(target)
+            else (key, indices)
+        )
+        if known is None:
+            _write_through_mask(target, value, indices, key, function)
+            return
+        key, indices = known[0], tuple(map(self.primal_of, known[1]))
+        source, root, views = self._source(value), target, list[View]()
+        while root.base_value is not None:
+            root, views = root.base_value, [root.view, *views]
+        self._require_unshared(root)
+        given = [target.primal, self.primal_of(value), *indices]
+        numpy_write(*given, key=key, function=function)
+        if carries_gradient(target):
+            sources, root.node = [root.node, source], next(self._nodes)
+            op, attributes = definition_of(numpy_write), {"key": key, "function": function}
+            entry = Entry(
+                op, [*map(usable, given)], sources, attributes, [], [root.node], users_line(), views
+            )
+            self._entries.append(entry)
+            self.saved.add(entry)
+
+    def _require_unshared(self, root: Taped) -> None:
+        if any(each is root.primal for each in self.arguments):
+            memory = innermost(root)
+            if sum(overlap(memory, innermost(each)) for each in self.arguments) > 1:
+                raise GradientError(
+                    "an argument that shares memory with another is changed in place, so their "
+                    "gradients cannot be told apart; pass a copy"
+                )
+
+    def _write_as_one_step(self, target: Any, *inputs: Any, calls: Any) -> None:
+        if self._target(target).contents(bool) is not None:
+            evaluated(calls, (target, *inputs))
+        else:
+            _write_by_copy(target, inputs, calls)
 
     def pull(
         self, seeds: Sequence[tuple[Number, Tensor]], consume: bool = False
     ) -> dict[Number, Tensor]:
         """The gradients that reach the followed arguments. `consume` frees entries as it goes."""
-        gradients: dict[Number, Tensor] = {}
+        gradients, entries = Gradients(), self._entries.copy()
         for node, seed in seeds:
-            _accumulate(gradients, node, seed)
-        entries = self._entries.copy()
+            gradients.add(node, seed)
         if consume:
-            self._entries, self._saved = [], defaultdict(list)
+            self._entries = []
+            self.saved.clear()
         while entries:
-            _step_back(entries.pop(), gradients)
-        return gradients
+            gradients.step_back(entries.pop())
+        return gradients.found
+
+
+def _run(call: hooks.Call, given: list[Any], attributes: dict[str, Any]) -> Any:
+    """On real arrays, a primitive runs as the operator that has native kernels."""
+    if call.op.primitive and hooks.trace_for(given) is None:
+        specs = [described(usable(each)) for each in given if each is not None]
+        if found := spelling(call.op, specs, attributes):
+            return found.op(*given, **found.attrs)
+    return call.op.operator(*given, **call.attrs, req=call.req)
+
+
+def _write_through_mask(target: Taped, value: Any, indices: Any, key: Any, function: Any) -> None:
+    mask = indices[0]
+    if all(type(innermost(each)) is np.ndarray for each in indices):
+        # The one known mask that is not a list of positions is one without axes.
+        if key != (ARRAY,):
+            raise GradientError("no gradient follows a write through True or False; use np.where")
+        numpy_write(target[None], value, mask[None], key=key, function=function)
+    elif key == (ARRAY,) and function is None and value.ndim <= target.ndim - mask.ndim:
+        target[...] = np.where(mask[(..., *[None] * (target.ndim - mask.ndim))], value, target)
+    else:
+        operands = [Operand(at) for at in range(len(indices) + 2)]
+        write = NumPyCall(_write, tuple(operands), {"key": key, "function": function})
+        _write_by_copy(target, (value, *indices), [write])
+
+
+def _write(*operands: Tensor, key: Any, function: Any) -> None:
+    numpy_write(*operands, key=key, function=function)
+
+
+def _write_by_copy(target: Taped, inputs: Sequence[Any], calls: Sequence[NumPyCall]) -> None:
+    """A step that gives a new array has a gradient, which is found when its masks are known."""
+    operands = [Operand(at) for at in range(len(inputs) + 1)]
+    copy = NumPyCall(changed_copy, (Calls(tuple(calls)), *operands), {})
+    (target[...],) = numpy_call(
+        target, *inputs, calls=[copy], results=[without_layout(target.spec)]
+    )
+
+
+def _refuse_complex(*_: Any, **__: Any) -> None:
+    raise GradientError("no gradient passes through complex numbers; write the step in real ones")
 
 
 def is_differentiable(value: Tensor) -> bool:
     return described(value).dtype.kind == "f"
 
 
-def usable(value: Any) -> Tensor:
-    """Whatever an operator accepts as an input, as something with a shape and a dtype."""
-    known = value is None or isinstance(value, hooks.Traced | csr_array | RowSparse)
-    return value if known else as_tensor(value)
+def carries_gradient(value: Taped) -> bool:
+    """A complex value counts, so that a gradient that reaches it is refused and not lost."""
+    return value.dtype.kind in "fc"
 
 
-def in_dtype(value: Tensor, dtype: np.dtype[Any]) -> Tensor:
-    if described(value).dtype == dtype:
-        return value
-    if isinstance(value, hooks.Traced):
-        return invoke("_backward_cast", value, dtype=dtype.name)
-    if dtype == np.float16 and isinstance(value, csr_array):
-        value = to_dense(value)  # SciPy has no float16 arrays.
-    values = buffers(value)[0]
-    return map_buffers(value, lambda part: part.astype(dtype) if part is values else part)
-
-
-def innermost(value: Tensor) -> Tensor:
-    """What a value stands for, through any number of tapes."""
-    return innermost(value.primal) if isinstance(value, Taped) else value
-
-
-def _traced_owner(value: Tensor) -> object:
-    return value.owner if isinstance(value, Value) else None
-
-
-def _overlap(saved: Tensor, written: Tensor) -> bool:
-    if saved is written:
-        return True
-    if type(saved) is type(written) is np.ndarray:
-        # The second test tells apart views that interleave, such as two columns of a matrix.
-        return np.may_share_memory(saved, written) and np.shares_memory(saved, written)
-    if isinstance(saved, Value):
-        return True  # It was found under the same owner.
-    return any(_overlap(part, values) for part in buffers(saved) for values in buffers(written)[:1])
-
-
-def _accumulate(gradients: dict[Number, Tensor], node: Number, gradient: Tensor) -> None:
-    # Never in place: one array may be the gradient of several values.
-    earlier = gradients.get(node)
-    gradients[node] = gradient if earlier is None else invoke("elemwise_add", earlier, gradient)
-
-
-def _step_back(entry: _Entry, gradients: dict[Number, Tensor]) -> None:
-    arrived = [gradients.pop(node, None) for node in entry.nodes]
-    if all(gradient is None for gradient in arrived):
-        return
-    with blaming(entry.op):
-        results = _apply_rule(entry, arrived)
-        for position, (source, result) in enumerate(zip(entry.sources, results, strict=False)):
-            if source is not None and result is not None:
-                _accumulate(gradients, source, _checked_result(entry, position, usable(result)))
-
-
-def _apply_rule(entry: _Entry, arrived: Sequence[Tensor]) -> Sequence[Tensor]:
-    op = entry.op
-    if op.gradient is None:
-        raise GradientError(_how_to_add_a_gradient(op))
-    if entry.spoiled:
-        raise GradientError(
-            f"{entry.spoiled} between the forward pass and the pullback, so the gradient would be "
-            "wrong; call the pullback first, or change a copy"
-        )
-    keywords = dict(entry.attrs)
-    if _takes_wanted(op.gradient) and "wanted" not in keywords:
-        keywords["wanted"] = tuple(source is not None for source in entry.sources)
-    dy = [
-        np.zeros(output.shape, output.dtype) if found is None and output is not None else found
-        for found, output in zip(arrived, entry.outputs, strict=True)
-    ]
-    dy_and_y = (tuple(dy), tuple(entry.outputs)) if op.returns_tuple else (dy[0], entry.outputs[0])
-    results = op.gradient(*dy_and_y, *entry.inputs, **keywords)
-    results = results if isinstance(results, tuple | list) else (results,)
-    left_out = entry.inputs[len(results) :]
-    if len(results) > len(entry.inputs) or any(value is not None for value in left_out):
-        raise DispatchError(
-            f"the gradient must return a tuple of {len(entry.inputs)}, an array or None for each "
-            f"input, got {len(results)}"
-        )
-    return results
-
-
-def _checked_result(entry: _Entry, position: int, gradient: Tensor) -> Tensor:
-    value = entry.inputs[position]
-    if tuple(gradient.shape) != tuple(value.shape):
-        raise DispatchError(
-            f"the gradient of input {entry.op.schema.input_name(position)!r} must have its shape, "
-            f"{value.shape}, got {gradient.shape}"
-        )
-    return gradient if gradient.dtype == value.dtype else in_dtype(gradient, value.dtype)
-
-
-@lru_cache(maxsize=1024)
-def _takes_wanted(rule: Function) -> bool:
-    parameter = inspect.signature(rule).parameters.get("wanted")
-    return parameter is not None and parameter.kind is parameter.KEYWORD_ONLY
-
-
-def _how_to_add_a_gradient(op: Definition) -> str:
-    schema, name = op.schema, op.body.__name__
-    parameters = ["dy", "y", *schema.inputs]
-    if schema.variadic or schema.attributes:
-        parameters += [f"*{schema.variadic or ''}", *schema.attributes]
-    return (
-        "the operator has no gradient. Add one, written in operator calls:\n\n"
-        f"    @{name}.gradient\n"
-        f"    def {name}_gradient({', '.join(parameters)}):\n"
-        "        return (...,)  # an array or None for each input"
-    )
+def _is_view(result: Tensor, source: Tensor) -> bool:
+    if isinstance(result, GraphValue):
+        return result.trace.reshapes.seems_a_view(result.slot)
+    return type(result) is type(source) is np.ndarray and np.may_share_memory(result, source)

@@ -1,24 +1,27 @@
 """Reverse-mode gradients: `vjp` and `value_and_grad`."""
 
 import functools
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 from scipy.sparse import csr_array, issparse
 
 from opswitch.dispatch.hooks import described
 from opswitch.dispatch.queries import invoke
-from opswitch.graph.gradients.tape import (
-    Number,
-    Tape,
-    in_dtype,
-    innermost,
-    is_differentiable,
-    usable,
-)
+from opswitch.graph.gradients.backward import Number, in_dtype, usable
+from opswitch.graph.gradients.saved import innermost
+from opswitch.graph.gradients.tape import Tape, is_differentiable
+from opswitch.graph.tracing import trees
+from opswitch.graph.tracing.errors import located
+from opswitch.graph.tracing.lowering.matrices import as_kind, kind_of
+from opswitch.graph.tracing.lowering.steps import Deferred
+from opswitch.graph.tracing.lowering.subscripts import as_stored
 from opswitch.graph.tracing.trees import flatten, unflatten
 from opswitch.graph.tracing.values import Value
+from opswitch.operators.primitives.elementwise import numpy_astype
 from opswitch.runtime.errors import InvalidOption, InvalidType, InvalidValue, citing
 from opswitch.storage import CSR, DENSE, Spec, Tensor
 from opswitch.storage.casts import map_buffers
@@ -34,19 +37,72 @@ def vjp(
     """Run `fn(*arguments, **keywords)`, and return its result and its pullback.
 
     `pullback(dy)` takes the gradient of the result and gives a tuple with the gradient of each
-    argument. Arguments and results may be nested in tuples, lists and dicts. Float arrays, dense
+    argument. Arguments and results may be nested in containers and objects. Float arrays, dense
     or sparse, get a gradient; everything else, integer arrays included, gets None.
     """
-    function, tape = _callable(fn), Tape()
-    given, structure = flatten(arguments)
-    followed = [_follow(tape, leaf) for leaf in given]
+    return _vjp(_callable(fn), arguments, keywords, of_numbers=False)
+
+
+def _vjp(
+    function: Function, arguments: tuple[Any, ...], keywords: dict[str, Any], of_numbers: bool
+) -> tuple[Any, "_Pullback"]:
+    tape, originals, copies = Tape(), list[Any](), list[Any]()
+    closed = {id(each) for each in arguments if _is_opaque(each, of_numbers)}
+    given, structure = flatten(arguments, lambda node: id(node) in closed, originals)
+    followed = [_follow(tape, leaf, of_numbers) for leaf in given]
+    tape.arguments = [leaf.primal for leaf in followed if tape.owns(leaf)]
+    starts = [_Followed(leaf.node, leaf.spec) if tape.owns(leaf) else None for leaf in followed]
+    arguments = unflatten(structure, followed)
+    flatten(arguments, lambda node: id(node) in closed, copies)
+    changes = trees.Changes(copies)
     try:
-        result = function(*unflatten(structure, followed), **keywords)
+        with located():
+            result = function(*arguments, **keywords)
     finally:
-        tape.recording = False
-    leaves, result_structure = flatten(result)
-    primal = unflatten(result_structure, map(tape.primal_of, leaves))
-    return primal, _Pullback(tape, unflatten(structure, followed), result)
+        tape.saved.is_recording = False
+    known = {id(copy): original for copy, original in zip(copies, originals, strict=True)}
+    known |= {id(x): leaf for x, leaf in zip(followed, given, strict=True) if tape.owns(x)}
+    for number, new in changes.found().items():
+        leaves, of_new = flatten(new, lambda node: id(node) in known)
+        leaves = [known[id(x)] if id(x) in known else _exported(tape, x) for x in leaves]
+        trees.refill(originals[number], unflatten(of_new, leaves))
+    leaves, of_result = flatten(result, functools.partial(_is_opaque, of_numbers=False))
+    ends = [_Followed(tape.node_of(x), x.spec) if tape.owns(x) else x for x in leaves]
+    visible = [*tape.arguments, *map(tape.primal_of, leaves)]
+    pullback = _Pullback(tape, starts, structure, unflatten(of_result, ends), visible)
+    return unflatten(of_result, [_exported(tape, leaf) for leaf in leaves]), pullback
+
+
+def gradients_of(function: Function, arguments: Sequence[Tensor], dy: Any) -> list[Tensor | None]:
+    """For a gradient rule: each may share memory with `dy`, and is None where it is zero."""
+    return _vjp(function, tuple(arguments), {}, of_numbers=False)[1].arrived(dy, consume=True)[0]
+
+
+@attrs.frozen
+class _Followed:
+    node: Number
+    spec: Spec
+
+
+def _is_opaque(node: Any, of_numbers: bool) -> bool:
+    """An object that holds nothing to differentiate is passed on as it is."""
+    return trees.is_record(node) and not any(
+        _is_float_array(leaf) or (of_numbers and _is_float(leaf)) for leaf in flatten(node)[0]
+    )
+
+
+def _is_float_array(leaf: Any) -> bool:
+    return _is_array(leaf) and is_differentiable(usable(leaf))
+
+
+def _is_float(leaf: Any) -> bool:
+    return isinstance(leaf, float | np.floating)
+
+
+def _exported(tape: Tape, leaf: Any) -> Any:
+    if type(leaf) is Deferred:
+        raise leaf.returned()
+    return as_kind(leaf.primal, leaf.kind) if tape.owns(leaf) else leaf
 
 
 def value_and_grad(
@@ -82,17 +138,17 @@ def _value_and_grad(
         replaced = dict(zip(positions, chosen, strict=True))
         return fn(*(replaced.get(at, value) for at, value in enumerate(given)), **keywords)
 
-    result, pullback = vjp(of_chosen, *(_all_floats(given[at], at) for at in positions))
+    chosen = tuple(_all_floats(given[at], at) for at in positions)
+    result, pullback = _vjp(of_chosen, chosen, {}, of_numbers=True)
     if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
         raise InvalidType(f"with has_aux the function must return a pair, got {_kind(result)}")
     value = result[0] if has_aux else result
-    if not _is_array(value) or not is_differentiable(value) or described(value).size != 1:
+    if not (_is_float_array(value) or isinstance(value, np.floating)) or np.prod(value.shape) != 1:
         raise InvalidOption(
             f"the function must return a scalar, a float array of one element, got {_kind(value)}; "
-            "reduce it with ops.sum or ops.mean, or use vjp"
+            "reduce it with a sum or a mean, or use vjp"
         )
     one = np.ones(value.shape, value.dtype)
-    assert isinstance(pullback, _Pullback)
     gradients = pullback.pull((one, None) if has_aux else one, consume=True)
     return result, gradients[0] if bare else gradients
 
@@ -100,40 +156,56 @@ def _value_and_grad(
 class _Pullback:
     """Takes the gradient of the result, and returns a tuple with that of each argument."""
 
-    def __init__(self, tape: Tape, arguments: tuple[Any, ...], result: Any) -> None:
-        self._tape, self._arguments, self._result = tape, arguments, result
+    def __init__(
+        self,
+        tape: Tape,
+        arguments: list[_Followed | None],
+        structure: trees.Structure,
+        result: Any,
+        visible: list[Any],
+    ) -> None:
+        self._tape, self._arguments, self._structure = tape, arguments, structure
+        self._result, self._visible = result, visible
 
     def __call__(self, dy: Any) -> tuple[Any, ...]:
         if dy is None:
             raise InvalidType(f"'dy' must be like the result, {_kind(self._result)}, got None")
         return self.pull(dy, consume=False)
 
-    def pull(self, dy: Any, consume: bool) -> tuple[Any, ...]:
+    def arrived(self, dy: Any, consume: bool) -> tuple[list[Tensor | None], list[Tensor]]:
+        """What reaches each argument's leaf, and the arrays that others can see."""
         tape, seeds = self._tape, self._seeds("dy", self._result, dy)
-        leaves, structure = flatten(self._arguments)
         # Nothing else can see what a consumed tape saved, and holding it would keep its memory.
-        visible = map(tape.primal_of, flatten((self._arguments, self._result))[0])
-        taken = [seed for _, seed in seeds] + [*visible, *(() if consume else tape.saved_values())]
+        taken = [seed for _, seed in seeds] + [*self._visible, *(() if consume else tape.saved)]
         found = tape.pull(seeds, consume)
+        return [leaf and found.get(leaf.node) for leaf in self._arguments], taken
+
+    def pull(self, dy: Any, consume: bool) -> tuple[Any, ...]:
+        found, taken = self.arrived(dy, consume)
         gradients = [
-            None if not tape.owns(leaf) else found[leaf.node] if leaf.node in found
-            else _zeros(leaf.spec)
-            for leaf in leaves
-        ]  # fmt: skip
-        return tuple(unflatten(structure, _unshared(gradients, taken)))
+            _zeros(leaf.spec) if leaf and gradient is None else gradient
+            for leaf, gradient in zip(self._arguments, found, strict=True)
+        ]
+        return tuple(unflatten(self._structure, _unshared(gradients, taken)))
 
     def _seeds(self, name: str, result: Any, dy: Any) -> list[tuple[Number, Tensor]]:
         """Each followed part of the result with its part of `dy`, in which None means zero."""
         if dy is None:
             return []
-        if type(result) is dict:
+        if trees.is_record(result) and not isinstance(result, dict | list):
+            result, dy = (
+                trees.contents(result)[0],
+                trees.contents(dy)[0] if type(dy) is type(result) else dy,
+            )
+        if isinstance(result, dict):
             keys, fits = list(result), isinstance(dy, dict) and dy.keys() == result.keys()
-        elif isinstance(result, tuple | list):
+        elif isinstance(result, tuple | list | deque):
             keys = list(range(len(result)))
-            fits = isinstance(dy, tuple | list) and len(dy) == len(result)
+            fits = isinstance(dy, tuple | list | deque) and len(dy) == len(result)
         else:
-            seed = _checked_seed(name, result, dy) if _is_array(result) else None
-            return [(result.node, seed)] if self._tape.owns(result) else []
+            is_followed = type(result) is _Followed
+            seed = _checked_seed(name, result, dy) if is_followed or _is_array(result) else None
+            return [(result.node, seed)] if is_followed else []
         if not fits:
             raise InvalidOption(f"{name!r} must be {_kind(result)}, as the result, got {_kind(dy)}")
         return [s for key in keys for s in self._seeds(f"{name}[{key!r}]", result[key], dy[key])]
@@ -142,7 +214,7 @@ class _Pullback:
 def _checked_seed(name: str, result: Tensor, dy: Any) -> Tensor:
     with citing(repr(name)):
         seed = usable(dy)
-    got, wanted = described(seed), described(usable(result))
+    got, wanted = described(seed), _spec(result)
     if got.shape != wanted.shape:
         raise InvalidValue(
             f"{name!r} must have the shape of the result, {wanted.shape}, got {got.shape}"
@@ -164,34 +236,38 @@ def _is_array(value: object) -> bool:
     return isinstance(value, Value | RowSparse) or issparse(value) or hasattr(value, "__dlpack__")
 
 
+def _spec(value: Any) -> Spec:
+    return value.spec if type(value) is _Followed else described(usable(value))
+
+
 def _kind(value: Any) -> str:
-    if _is_array(value):
-        return str(described(usable(value)))
+    if type(value) is _Followed or _is_array(value):
+        return str(_spec(value))
     if isinstance(value, dict):
         return f"a dict with the keys {list(value)}"
     length = f" of {len(value)}" if isinstance(value, tuple | list) else ""
     return f"a {type(value).__name__}{length}"
 
 
-def _follow(tape: Tape, leaf: Any) -> Any:
+def _follow(tape: Tape, leaf: Any, of_numbers: bool) -> Any:
+    if of_numbers and _is_float(leaf):
+        return as_kind(tape.follow(as_stored(leaf, np.dtype(float))), np.generic)
     if not _is_array(leaf):
         return leaf
     array = usable(leaf)
     if described(array).dtype.kind == "c":
         raise InvalidType(f"gradients are taken of real arrays, got the argument {_kind(array)}")
-    return tape.follow(array) if is_differentiable(array) else leaf
+    return as_kind(tape.follow(array), kind_of(leaf)) if is_differentiable(array) else leaf
 
 
 def _all_floats(argument: Any, position: int) -> Any:
-    leaves, structure = flatten(argument)
-    leaves = [np.asarray(x) if isinstance(x, float | np.floating) else x for x in leaves]
-    for leaf in leaves:
-        if leaf is not None and not (_is_array(leaf) and is_differentiable(usable(leaf))):
+    for leaf in flatten(argument)[0]:
+        if leaf is not None and not (_is_float_array(leaf) or _is_float(leaf)):
             raise InvalidType(
                 f"argument {position} is differentiated, so it must hold float arrays, alone or in "
-                f"tuples, lists and dicts, got {_kind(leaf)}"
+                f"containers, got {_kind(leaf)}"
             )
-    return unflatten(structure, leaves)
+    return argument
 
 
 def _zeros(spec: Spec) -> Tensor:
@@ -224,7 +300,10 @@ def _unshared(gradients: Iterable[Tensor], taken: Iterable[Any]) -> list[Tensor]
     for gradient in gradients:
         owners = _owners(gradient)
         if isinstance(gradient, Value):
-            gradient = gradient * 1 if owners & used else gradient
+            if gradient.kind or owners & used:
+                gradient = (
+                    numpy_astype(gradient) if gradient.stype is DENSE else np.multiply(gradient, 1)
+                )
         elif (parts := buffers(gradient)) and (owners & used or not parts[0].flags.writeable):
             gradient = map_buffers(gradient, lambda part: part.copy("K"))
         used |= owners

@@ -152,6 +152,8 @@ class _Pass:
 
 
 def _unfit(node: Node) -> str | None:
+    if not node.op.pure:
+        return f"{node.name} is not pure"
     if node.has_effects:
         return f"{node.name} changes an array in place"
     if len(node.outputs) > 1:

@@ -1,7 +1,4 @@
-"""Every pass, in the order in which it is applied. Each is a function from one `Graph` to another.
-
-`gradient.py` has one more, which `vjp` applies call by call while a function is traced.
-"""
+"""Every pass, in the order in which it is applied. Each takes a `Graph` and gives one."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,6 +8,7 @@ from opswitch.graph.passes.folding import Folder
 from opswitch.graph.passes.fusion import fuse
 from opswitch.graph.passes.int8.lowering import to_int8
 from opswitch.graph.passes.int8.naming import Calibration
+from opswitch.graph.passes.spelling import respell
 from opswitch.graph.tracing.function import in_float32
 
 Pass = Callable[[Graph], Graph]
@@ -26,6 +24,7 @@ class Pipeline:
         return [self.fold, partial(fuse, quantized=for_int8), self.fold]
 
     def __call__(self, traced: Graph) -> Graph:
+        traced = respell(traced)
         if self.calibration is None or in_float32.get():
             return applied(self.in_float32(for_int8=False), traced)
         lower = partial(to_int8, traced=traced, calibration=self.calibration)

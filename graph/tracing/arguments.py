@@ -3,29 +3,39 @@
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.sparse import issparse
 
 from opswitch.dispatch import hooks
 from opswitch.graph.tracing import trees
+from opswitch.graph.tracing.lowering.matrices import kind_of
+from opswitch.graph.tracing.scalars import Number
 from opswitch.runtime.errors import InvalidType, OpswitchError
 from opswitch.storage import Spec
 from opswitch.storage.row_sparse import RowSparse
 from opswitch.storage.tensors import as_tensor
 
+_PLAIN = frozenset([np.ndarray, int, float, bool, str, type(None)])
+
 
 def is_array(value: object) -> bool:
+    if type(value) in _PLAIN or type(value) is Number:
+        return type(value) is np.ndarray
     if isinstance(value, np.ndarray | RowSparse | Spec | hooks.Traced) or issparse(value):
         return True
-    return hasattr(value, "__dlpack_device__") or (
-        hasattr(value, "__array__") and not isinstance(value, np.generic | float)
-    )
+    if isinstance(value, type | np.generic):
+        return False
+    return hasattr(value, "__dlpack_device__") or hasattr(value, "__array__")
 
 
-def is_float(leaf: object) -> bool:
-    return isinstance(leaf, float | np.floating)
+class Form(NamedTuple):
+    """How the leaves of a call are arranged, and which arrays have a `Traced.kind`."""
+
+    structure: trees.Structure
+    kinds: tuple[tuple[int, type], ...] = ()
 
 
 class Parameters:
@@ -33,7 +43,7 @@ class Parameters:
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         if not callable(fn):
-            raise InvalidType(f"compile takes a function of operator calls, got {fn!r}")
+            raise InvalidType(f"compile takes a function, got {fn!r}")
         self._model: Any = fn if hasattr(fn, "input_names") else None
         self.signature: inspect.Signature | None = None
         with suppress(ValueError):
@@ -42,30 +52,45 @@ class Parameters:
         positional = [each.name for each in listed if each.kind <= each.POSITIONAL_OR_KEYWORD]
         self.names: tuple[str, ...] = tuple(getattr(fn, "input_names", None) or positional)
 
-    def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Sequence[Any], Any]:
-        """The leaves of a call. If all are by position, or can be, the structure is their count."""
+    def normalized(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """The same call, with as many arguments by position as can be."""
         if args and hasattr(self._model, "called_by_position"):
             self._model.called_by_position()
         names, rest = self.names, dict(kwargs)
-        while len(args) < len(names) and names[len(args)] in rest:
+        while rest and len(args) < len(names) and names[len(args)] in rest:
             args = (*args, rest.pop(names[len(args)]))
         if self._model is not None and (rest or len(args) != len(names)):
             raise InvalidType(
                 f"the model takes the inputs {', '.join(map(repr, names))}, each once, "
                 f"got {len(args)} of them{f' and {list(rest)}' if rest else ''}"
             )
-        if not rest and all(type(each) is np.ndarray for each in args):
-            return args, len(args)
-        leaves, structure = trees.flatten((args, dict(sorted(rest.items()))))
-        return leaves, len(leaves) if structure == as_tree(len(leaves)) else structure
+        return args, rest
 
-    def name(self, position: int, structure: Any) -> str:
-        is_named = isinstance(structure, int) and position < len(self.names)
+    def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Sequence[Any], Any]:
+        return flattened(*self.normalized(args, kwargs))
+
+    def name(self, position: int, form: Any) -> str:
+        is_named = isinstance(form, int) and position < len(self.names)
         return self.names[position] if is_named else f"argument {position}"
 
 
-def as_tree(structure: Any) -> trees.Structure:
-    return trees.flatten(((None,) * structure, {}))[1] if isinstance(structure, int) else structure
+def flattened(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Sequence[Any], Form | int]:
+    """The leaves of a call and their form, which is their count if they are the arguments."""
+    if not kwargs and _PLAIN.issuperset(map(type, args)):
+        return args, len(args)
+    leaves, structure = trees.flatten((args, kwargs))
+    odd = [(at, leaf) for at, leaf in enumerate(leaves) if type(leaf) not in _PLAIN]
+    form = Form(structure, tuple([(at, kind) for at, leaf in odd if (kind := kind_of(leaf))]))
+    return leaves, len(leaves) if len(args) == len(leaves) and form == as_form(len(args)) else form
+
+
+@lru_cache(maxsize=64)
+def _by_position(count: int) -> Form:
+    return Form(trees.flatten(((None,) * count, {}))[1])
+
+
+def as_form(form: Form | int) -> Form:
+    return _by_position(form) if isinstance(form, int) else form
 
 
 def validated(given: Sequence[Any], dry_run: bool = False) -> list[Any]:

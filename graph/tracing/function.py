@@ -4,7 +4,7 @@ import logging
 import pickle
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from typing import Any, NamedTuple
@@ -13,15 +13,15 @@ import attrs
 
 from opswitch.dispatch import hooks
 from opswitch.dispatch.keys import value_key
-from opswitch.graph.ir import Graph, Slot
 from opswitch.graph.tracing import trees
-from opswitch.graph.tracing.arguments import Parameters, as_tree, is_array, is_float
+from opswitch.graph.tracing.arguments import Parameters, as_form, is_array
 from opswitch.graph.tracing.captures import Captures
-from opswitch.graph.tracing.scalars import FloatArgument, concrete
-from opswitch.graph.tracing.tracer import GraphValue, Tracer, without_layout
+from opswitch.graph.tracing.recording import Recording, record
+from opswitch.graph.tracing.scalars import concrete, is_number
+from opswitch.graph.tracing.tracer import without_layout
 from opswitch.registry import plugins, table
 from opswitch.runtime import locks
-from opswitch.runtime.errors import InvalidType
+from opswitch.runtime.errors import InvalidType, LimitError
 from opswitch.storage import Spec, Tensor
 from opswitch.storage.constants import handle_of
 
@@ -31,31 +31,6 @@ MAX_SIGNATURES = 32
 in_float32: ContextVar[bool] = ContextVar("opswitch.in_float32", default=False)
 
 logger = logging.getLogger("opswitch.compile")
-
-
-class _Array:
-    """Marks the place of an array among a function's results."""
-
-
-class Recording(NamedTuple):
-    """One trace. `leaves` are the call's, with a `Spec` for each array."""
-
-    graph: Graph
-    leaves: list[Any]
-    structure: Any
-    results: list[Any]
-    result_structure: trees.Structure
-    in_float32: bool
-
-    @property
-    def call(self) -> tuple[list[Any], Any, bool]:
-        return self.leaves, self.structure, self.in_float32
-
-    def result(self, arrays: Iterable[Tensor]) -> Any:
-        """What the function returns, with these arrays as the graph's outputs."""
-        remaining = iter(arrays)
-        leaves = [next(remaining) if leaf is _Array else leaf for leaf in self.results]
-        return trees.unflatten(self.result_structure, leaves)
 
 
 class TracedFunction:
@@ -68,8 +43,8 @@ class TracedFunction:
     def __init__(self, fn: Callable[..., Any]) -> None:
         self.fn, self.parameters = fn, Parameters(fn)
         self.lock = locks.PerProcess()
-        #: Positions of the float arguments whose values a trace has depended on.
-        self.baked_in: set[int] = set()
+        #: By the form of a call: the positions of the numbers on whose values a trace depended.
+        self.baked_in: dict[Any, frozenset[int]] = {}
         self.recordings: dict[tuple[Any, ...], Recording] = {}
         self._captures = Captures()
         self._received: list[Recording] = []
@@ -80,19 +55,22 @@ class TracedFunction:
         self.carrier.__module__ = getattr(fn, "__module__", __name__)
         self.carrier.__qualname__ = f"{getattr(fn, '__qualname__', '')}._function.carrier"
 
-    def key(self, leaves: Sequence[Any], describe: Callable[[Any], object]) -> tuple[Any, ...]:
-        return tuple(
+    def key(
+        self, leaves: Sequence[Any], form: Any, describe: Callable[[Any], object]
+    ) -> tuple[Any, ...]:
+        baked_in = self.baked_in.get(form, ())
+        return form, *[
             describe(leaf)
             if is_array(leaf)
             else type(leaf)
-            if is_float(leaf) and position not in self.baked_in
-            else (value_key(leaf),)
+            if is_number(leaf) and position not in baked_in
+            else (value_key(frozenset(leaf) if type(leaf) is set else leaf),)
             for position, leaf in enumerate(leaves)
-        )
+        ]
 
-    def trace(self, given: Sequence[Any], structure: Any) -> Recording:
+    def trace(self, given: Sequence[Any], form: Any) -> Recording:
         leaves = [without_layout(hooks.described(x)) if is_array(x) else x for x in given]
-        call = leaves, structure, in_float32.get()
+        call = leaves, form, in_float32.get()
         with self.lock():
             plugins.load()
             revision = table.revision
@@ -104,8 +82,13 @@ class TracedFunction:
                     del self.recordings[next(iter(self.recordings))]
             return found
 
-    def _filed_under(self, revision: int, leaves: Sequence[Any], *others: Any) -> Any:
-        return revision, self.key(leaves, lambda spec: spec), *others
+    def as_traced(self, given: Sequence[Any], form: Any) -> list[Any]:
+        """For `replay` in an outer trace, which must bake in the numbers that this one has."""
+        baked_in = self.baked_in.get(form, ())
+        return [concrete(leaf) if at in baked_in else leaf for at, leaf in enumerate(given)]
+
+    def _filed_under(self, revision: int, leaves: Sequence[Any], form: Any, float32: bool) -> Any:
+        return revision, self.key(leaves, form, lambda spec: spec), float32
 
     def _retraced(self, *call: Any) -> Recording:
         """A new trace, with the sender's arrays if this function came out of a pickle."""
@@ -119,40 +102,44 @@ class TracedFunction:
         }
         return made._replace(graph=attrs.evolve(made.graph, constants=constants))
 
-    def _record(self, leaves: list[Any], structure: Any, float32: bool) -> Recording:
+    def _record(self, leaves: list[Any], form: Any, float32: bool) -> Recording:
+        self._check_signature(leaves, form)
+        baked_in = self.baked_in.get(form, frozenset())
+        numbers = frozenset(at for at, leaf in enumerate(leaves) if is_number(leaf))
+        recording = None
+        if not numbers <= baked_in:
+            try:
+                recording, more = self._attempt(leaves, form, float32, baked_in)
+            except LimitError:
+                raise
+            except Exception as error:
+                # Compiled code in other libraries may take only real numbers.
+                logger.debug("%s is traced again, with its numbers as they are: %s", self, error)
+        if recording is None:
+            recording, more = self._attempt(leaves, form, float32, numbers)[0], set(numbers)
+        if more:
+            self.baked_in[form] = baked_in | more
+        return recording._replace(in_float32=float32)
+
+    def _attempt(
+        self, leaves: list[Any], form: Any, float32: bool, baked_in: frozenset[int]
+    ) -> tuple[Recording, set[int]]:
         # In a context of its own, so that no Ctrl-C leaves a tracer or a setting in force.
         context = copy_context()
         context.run(in_float32.set, float32)
         self._captures.start_trace()
         try:
-            graph, *results = context.run(self._call, leaves, as_tree(structure))
+            return context.run(record, self.fn, leaves, form, self._captures, baked_in)
         finally:
             self._captures.end_trace()
-        return Recording(graph, leaves, structure, results[0], results[1], float32)
 
-    def _call(self, leaves: list[Any], structure: trees.Structure) -> tuple[Any, ...]:
-        tracer, paths = Tracer(self._captures), trees.paths(structure)
-        inputs = {at: Slot(leaf, paths[at]) for at, leaf in enumerate(leaves) if is_array(leaf)}
-        stand_ins = [
-            GraphValue(tracer, inputs[at])
-            if at in inputs
-            else FloatArgument(leaf, at, self.baked_in)
-            if is_float(leaf)
-            else leaf
-            for at, leaf in enumerate(leaves)
-        ]
-        args, kwargs = trees.unflatten(structure, stand_ins)
+    def _check_signature(self, leaves: list[Any], form: Any) -> None:
         if self.parameters.signature is not None:
+            args, kwargs = trees.unflatten(as_form(form).structure, leaves)
             try:
                 self.parameters.signature.bind(*args, **kwargs)
             except TypeError as error:
                 raise InvalidType(f"<compiled {self}>: {error}") from None
-        with tracer.recording():
-            returned, result_structure = trees.flatten(self.fn(*args, **kwargs))
-            outputs = tuple(tracer.slot_of(leaf) for leaf in concrete(returned) if is_array(leaf))
-        graph = Graph(inputs, tracer.constants, tuple(tracer.nodes), (*outputs, *tracer.guessed))
-        results = [_Array if is_array(leaf) else leaf for leaf in concrete(returned)]
-        return graph.pruned(), results, result_structure
 
     def _match_arrays(self, sent: Recording) -> None:
         """Trace a call that the sender traced. Both read the same arrays, in the same order."""
@@ -183,7 +170,9 @@ class TracedFunction:
             sent = {key: each for key, each in self.recordings.items() if self._can_send(each)}
             current = [each for key, each in sent.items() if key[0] == table.revision]
             to_match = self._received or self._as_of_now([*sent.values()])
-            return _received, (fn, set(self.baked_in), current, list(to_match))
+            forms = {each.form for each in sent.values()}
+            baked_in = {form: at for form, at in self.baked_in.items() if form in forms}
+            return _received, (fn, baked_in, current, list(to_match))
 
     def _as_of_now(self, recordings: list[Recording]) -> list[Recording]:
         """Traces that show which arrays a new signature would get, as names may be bound anew."""
@@ -200,7 +189,7 @@ class TracedFunction:
     def _can_send(self, recording: Recording) -> bool:
         attributes = [(node.attrs, node.runtime) for node in recording.graph.nodes]
         try:
-            pickle.dumps((recording[1:], attributes))
+            pickle.dumps((recording[1:], recording.graph.numbers, attributes))
         except Exception as error:
             if recording.graph.constants:
                 logger.warning("A copy of %s will read its arrays anew: %s", self, error)
@@ -216,7 +205,10 @@ class _Carried(NamedTuple):
 
 
 def _received(
-    fn: Any, baked_in: set[int], recordings: list[Recording], to_match: list[Recording]
+    fn: Any,
+    baked_in: dict[Any, frozenset[int]],
+    recordings: list[Recording],
+    to_match: list[Recording],
 ) -> TracedFunction:
     plugins.load()
     function = TracedFunction(fn.carrier() if isinstance(fn, _Carried) else fn)

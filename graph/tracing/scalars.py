@@ -1,4 +1,4 @@
-"""Float arguments of a compiled function, which feed `Runtime` attributes without a new trace."""
+"""Numbers among a function's arguments. Arithmetic with them needs no new trace."""
 
 import math
 import operator
@@ -7,16 +7,58 @@ from typing import Any
 
 import numpy as np
 
+from opswitch.graph.ir import Argument
+from opswitch.graph.tracing import trees
+from opswitch.operators.primitives.indexing import numpy_view
+from opswitch.runtime.errors import InvalidValue
 
-class FloatArgument:
-    """Acts as the float that it stands for, and notes that the trace then depends on its value."""
 
-    def __init__(self, value: float, position: int, baked_in: set[int]) -> None:
-        self.value, self.position = value, position
-        self._baked_in = baked_in
+def is_number(leaf: object) -> bool:
+    """True and False are left out: they are for choosing a branch."""
+    return type(leaf) in (int, float) or issubclass(type(leaf), np.integer | np.floating)
 
-    def bake_in(self) -> float:
-        self._baked_in.add(self.position)
+
+class Arithmetic:
+    """What one trace does with its numbers.
+
+    baked_in: the positions of the arguments on whose values the trace has come to depend.
+    steps: what a graph has to compute from the arguments, as `Graph.numbers`.
+    """
+
+    def __init__(self, argument_count: int = 0) -> None:
+        self.baked_in: set[int] = set()
+        self.steps: list[tuple[Callable[..., Any], tuple[Any, ...]]] = []
+        self.is_open, self._first = True, argument_count
+
+    def reference(self, number: Any) -> Any:
+        """An `Argument` for a number that changes from call to call, and else its value."""
+        if type(number) is not Number or number.arithmetic is not self:
+            return concrete(number)
+        pending = [number]
+        while pending:
+            last = pending[-1]
+            if waiting := [x for x in last.operands if type(x) is Number and x.position is None]:
+                pending += waiting
+            elif pending.pop().position is None:
+                last.position = self._first + len(self.steps)
+                self.steps.append((last.function, tuple(map(self.reference, last.operands))))
+                last.operands = ()
+        assert number.position is not None
+        return Argument(number.position)
+
+
+class Number:
+    """Acts as the number that it stands for. Any use but arithmetic bakes its value in."""
+
+    function: Callable[..., Any]
+    operands: tuple[Any, ...] = ()
+
+    def __init__(self, value: Any, arithmetic: Arithmetic, position: int | None = None) -> None:
+        self.value, self.arithmetic, self.position = value, arithmetic, position
+        self.sources = frozenset([] if position is None else [position])
+
+    def bake_in(self) -> Any:
+        self.arithmetic.baked_in.update(self.sources)
         return self.value
 
     @property  # type: ignore[misc]
@@ -33,31 +75,126 @@ class FloatArgument:
         return np.asarray(self.bake_in(), dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
-        # As a Python float it keeps float32 arrays float32; as a 0-d array it would not.
-        return getattr(ufunc, method)(*map(concrete, inputs), **keywords)
+        if any(isinstance(each, Lowered) for each in (*inputs, *keywords.get("out", ()))):
+            return NotImplemented
+        if method == "__call__" and not keywords and ufunc.nout == 1 and not ufunc.signature:
+            return _computed(ufunc, *inputs)
+        return getattr(ufunc, method)(*concrete(inputs), **concrete(keywords))
+
+    def __deepcopy__(self, memo: object = None) -> "Number":
+        return self
+
+    __copy__ = __deepcopy__
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return operator.pos, (self.bake_in(),)
+
+
+class Lowered:
+    """The base of the stand-ins for arrays, which take over arithmetic with a `Number`."""
 
 
 def concrete(value: Any) -> Any:
-    if type(value) is tuple or type(value) is list:
-        return type(value)(map(concrete, value))
-    return value.bake_in() if type(value) is FloatArgument else value
+    """`value` with each `Number` in it baked in."""
+    kind: Any = type(value)
+    if kind is Number:
+        return value.bake_in()
+    if kind is tuple or kind is list:
+        return kind(map(concrete, value))
+    if kind is slice:
+        return slice(*concrete((value.start, value.stop, value.step)))
+    if isinstance(value, dict | tuple) or trees.is_record(value):
+        leaves, structure = trees.flatten(value)
+        if any(type(leaf) is Number for leaf in leaves):
+            return trees.unflatten(structure, map(concrete, leaves))
+    return value
 
 
-def _delegate(name: str, function: Callable[..., Any], reflected: bool = False) -> None:
+def plain(value: Any) -> Any:
+    """The value of a `Number` in this call, for a use on which the trace does not depend."""
+    return value.value if type(value) is Number else value
+
+
+def _computed(function: Callable[..., Any], *operands: Any) -> Any:
+    numbers = [each for each in operands if type(each) is Number]
+    arithmetic = numbers[0].arithmetic
+    if not arithmetic.is_open or any(each.arithmetic is not arithmetic for each in numbers):
+        return function(*concrete(operands))
+    if not all(is_number(plain(each)) for each in operands):
+        return _with_an_array(function, operands)
+    result = function(*map(plain, operands))
+    if not is_number(result):
+        return function(*concrete(operands))
+    made = Number(result, arithmetic)
+    made.function, made.operands = function, operands
+    made.sources = frozenset().union(*(each.sources for each in numbers))
+    return made
+
+
+def _with_an_array(function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
+    """A float makes a traced array of an ordinary one. An integer may be meant for an index."""
+    floats = [x for x in operands if type(x) is Number and isinstance(x, float | np.floating)]
+    if not floats or not any(type(each) is np.ndarray for each in operands):
+        return function(*concrete(operands))
+    return function(*(numpy_view(x, key=(...,)) if type(x) is np.ndarray else x for x in operands))
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    result = base**exponent
+    if type(result) is complex:
+        raise InvalidValue(
+            f"{base} ** {exponent} is complex, and the function was traced for a real"
+        )
+    return result
+
+
+def _raised(base: Any, exponent: Any) -> Any:
+    if not (is_number(plain(base)) and is_number(plain(exponent))):
+        return _computed(operator.pow, base, exponent)
+    # Between Python's integers, the sign of the exponent decides the type.
+    if type(plain(base)) is type(plain(exponent)) is int:
+        exponent = concrete(exponent)
+    if type(plain(base) ** plain(exponent)) is complex or Number not in (
+        type(base),
+        type(exponent),
+    ):
+        return concrete(base) ** concrete(exponent)
+    return _computed(_power, base, exponent)
+
+
+def _define(name: str, function: Callable[..., Any], reflected: bool = False) -> None:
     def method(*operands: Any) -> Any:
-        return function(*map(concrete, operands[::-1] if reflected else operands))
+        if any(isinstance(each, Lowered) for each in operands):
+            return NotImplemented
+        return function(*(operands[::-1] if reflected else operands))
 
-    setattr(FloatArgument, f"__{name}__", method)
+    setattr(Number, f"__{'r' * reflected}{name}__", method)
 
 
-for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
-    _delegate(_name, getattr(operator, _name))
-    _delegate(f"r{_name}", getattr(operator, _name), reflected=True)
-for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs"):
-    _delegate(_name, getattr(operator, _name))
+def _baking(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *operands: function(*concrete(operands))
+
+
+def _computing(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *operands: _computed(function, *operands)
+
+
+for _reflected in (False, True):
+    for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod"):
+        _define(_name, _computing(getattr(operator, _name)), _reflected)
+    for _name in ("and", "or", "xor", "lshift", "rshift"):
+        _define(_name, _baking(getattr(operator, f"__{_name}__")), _reflected)
+    _define(
+        "pow", lambda *both: _raised(*both) if len(both) == 2 else pow(*concrete(both)), _reflected
+    )
+    _define("divmod", _baking(divmod), _reflected)
+for _name in ("neg", "pos", "abs"):
+    _define(_name, _computing(getattr(operator, _name)))
+for _name in ("eq", "ne", "lt", "le", "gt", "ge", "invert", "index"):
+    _define(_name, _baking(getattr(operator, _name)))
 _CONVERSIONS: tuple[Callable[..., Any], ...] = (
-    *(bool, int, float, str, repr, format, hash, round),
+    *(bool, int, float, complex, str, repr, format, hash, round),
     *(math.floor, math.ceil, math.trunc),
 )
 for _conversion in _CONVERSIONS:
-    _delegate(_conversion.__name__, _conversion)
+    _define(_conversion.__name__, _baking(_conversion))

@@ -1,13 +1,13 @@
-"""Recording operator calls as nodes, and making a graph's calls again."""
+"""Recording operator calls as nodes."""
 
-import re
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
+import numpy as np
 
 from opswitch.dispatch import hooks, settings
 from opswitch.dispatch.call import checked_inputs
@@ -16,13 +16,20 @@ from opswitch.dispatch.outputs import Destination, per_output
 from opswitch.dispatch.request import Request
 from opswitch.graph.ir import Argument, Graph, Node, Slot
 from opswitch.graph.tracing.captures import Captures
-from opswitch.graph.tracing.scalars import FloatArgument, concrete
-from opswitch.graph.tracing.values import TracingError, Value
-from opswitch.registry.records import Definition
+from opswitch.graph.tracing.errors import at_line
+from opswitch.graph.tracing.reshapes import Reshapes
+from opswitch.graph.tracing.scalars import Arithmetic, concrete, plain
+from opswitch.graph.tracing.values import Value
+from opswitch.operators.primitives.calls import NumPyCall, Operand, numpy_call
+from opswitch.operators.primitives.spelling import spelling
+from opswitch.registry.records import Attrs, Definition
 from opswitch.runtime.callers import users_line
+from opswitch.runtime.errors import GradientError, LimitError, TracingError
 from opswitch.runtime.scoping import Assigned
-from opswitch.storage import Spec, Tensor
+from opswitch.storage import Array, Spec, Tensor
 from opswitch.storage.tensors import spec_of
+
+MAX_NODES = 100_000
 
 _labels: ContextVar[Mapping[str, Any] | None] = ContextVar("opswitch.labels", default=None)
 
@@ -48,11 +55,21 @@ def without_layout(spec: Spec) -> Spec:
     return Spec(spec.shape, spec.dtype, spec.stype, spec.device)
 
 
+class _Checked(NamedTuple):
+    """What equal calls share. A plan lists the step as `title`, and numbers it after `stem`."""
+
+    request: Request
+    stem: str
+    title: str
+
+
 class Tracer(hooks.Trace):
     """Inside `recording()`, every operator call becomes a node and gives a `GraphValue`."""
 
-    def __init__(self, captures: Captures | None = None) -> None:
+    def __init__(self, captures: Captures | None = None, argument_count: int = 0) -> None:
         super().__init__()
+        self.arithmetic = Arithmetic(argument_count)
+        self.exact_layouts = False
         self.nodes: list[Node] = []
         self.constants: dict[Slot, Tensor] = {}
         self.owners: dict[Slot, Slot] = {}
@@ -60,9 +77,11 @@ class Tracer(hooks.Trace):
         self.guessed: list[Slot] = []
         self._captures = captures or Captures()
         self._slots: dict[int, Slot] = {}
-        self._requests: dict[Hashable, Request] = {}
+        self._requests: dict[Hashable, _Checked] = {}
+        self.reshapes = Reshapes(self.owners)
         self._calls: Counter[str] = Counter()
         self._outer_settings = settings.scope.get().overrides
+        self._outer_errstate = np.geterr()
         self._open = False
 
     @contextmanager
@@ -72,12 +91,15 @@ class Tracer(hooks.Trace):
             with hooks.tracing(self), Assigned(_labels, None):
                 yield
         finally:
-            self._open = False
+            self._open = self.arithmetic.is_open = False
 
     def in_place_of(self, graph: Graph, nodes: Sequence[Node] | None = None) -> Graph:
         """The graph with the recorded nodes, or with these, and the constants that they need."""
         constants, made = {**graph.constants, **self.constants}, nodes or self.nodes
         return attrs.evolve(graph, nodes=tuple(made), constants=constants)
+
+    def kept(self, array: Tensor) -> Tensor:
+        return self._captures.copy_of(array)
 
     def slot_of(self, value: Any) -> Slot:
         """The slot of a traced value, or of a copy of an array that the function closes over."""
@@ -94,41 +116,65 @@ class Tracer(hooks.Trace):
     def take_over(self, call: hooks.Call) -> Any:
         if not self._open:
             raise TracingError("a traced value was kept after its trace ended; return it instead")
+        if len(self.nodes) >= MAX_NODES:
+            raise LimitError(
+                f"a trace takes at most {MAX_NODES:,} calls, and Python's loops are unrolled. "
+                "Compile the loop's body, and call that in the loop"
+            )
         op, given = call.op, concrete(call.inputs)
-        checked_inputs(op, [None if isinstance(each, hooks.Traced) else each for each in given])
+        if not all(type(each) is GraphValue for each in given):
+            checked_inputs(op, [None if isinstance(x, hooks.Traced) else x for x in given])
         # A kernel that someone has added to a composite operator must get its turn.
-        if call.expands and len(op.kernels) == 1:
+        if call.expands and all(kernel.explain for kernel in op.kernels[:-1]):
             return call.expanded()
-        inputs = tuple(None if each is None else self.slot_of(each) for each in given)
-        request = self._request(op, tuple(slot and slot.spec for slot in inputs), call.attrs)
+        inputs = tuple([None if each is None else self.slot_of(each) for each in given])
+        specs = tuple([slot and slot.spec for slot in inputs])
+        request, stem, title = self._checked(op, specs, call.attrs)
         outputs = tuple(map(Slot, request.outputs))
         into = per_output(op, call.out, call.req, len(outputs))
-        described = {"name": f"{op.operator.__name__}{self._calls[op.name]}", "members": (op.name,)}
+        errstate = np.geterr()
+        labels: dict[str, Any] = {"name": f"{stem}{self._calls[stem]}", "members": (title,)}
         node = Node(
             op=op,
             inputs=inputs,
             outputs=outputs,
             attrs=request.attrs,
-            runtime=_runtime_attributes(op, call.attrs) if op.schema.runtime else {},
-            into=tuple((None if out is None else self.slot_of(out), req) for out, req in into),
+            runtime=self._runtime_attributes(op, call.attrs) if op.schema.runtime else {},
+            into=tuple([(None if out is None else self.slot_of(out), req) for out, req in into]),
             settings=self._inner_settings(),
-            **{**described, "source": users_line(), **(_labels.get() or {})},
+            errstate=None if errstate == self._outer_errstate else errstate,
+            **{**labels, "source": users_line(), **(_labels.get() or {})},
         )
+        self._calls[stem] += 1
+        for slot in node.reads():
+            self.read(slot)
         if node.written:
             self._check_writes(node, [given[at] for at in request.mutated], into)
-        self._calls[op.name] += 1
         self.nodes.append(node)
         if request.shapes_depend_on_values:
             self.guessed += outputs
         if op.returns_view and inputs[0]:
             self.owners |= dict.fromkeys(outputs, self.owners.get(inputs[0], inputs[0]))
+        self.reshapes.note(node)
         results = [
             GraphValue(self, slot) if out is None and req != "null" else out
             for slot, (out, req) in zip(outputs, into, strict=True)
         ]
         return tuple(results) if op.returns_tuple else next(iter(results), None)
 
-    def _request(self, op: Definition, specs: tuple[Any, ...], given: Mapping[str, Any]) -> Request:
+    def read(self, slot: Slot) -> None:
+        """Make each reshape on which the slot's contents depend do what NumPy's does."""
+        for node in self.reshapes.that_matter(slot):
+            source, result = node.inputs[0], node.outputs[0]
+            assert source is not None
+            # The views of an argument have their layouts from the caller anyway.
+            self.exact_layouts |= node.op.primitive and self.owners[result].name is None
+            if (guess := self.reshapes.guesses.get(result)) is not None and result.spec.size:
+                check = NumPyCall(_check_guess, (Operand(0), Operand(1), guess, node.source), {})
+                pair = GraphValue(self, result), GraphValue(self, source)
+                numpy_call(*pair, calls=[check], results=[Spec((), bool)])
+
+    def _checked(self, op: Definition, specs: tuple[Any, ...], given: Attrs) -> _Checked:
         """Loops repeat their calls, so each distinct one is checked once."""
         static = {k: concrete(v) for k, v in given.items() if k not in op.schema.runtime}
         flags = settings.current_flags()
@@ -141,8 +187,16 @@ class Tracer(hooks.Trace):
             pass
         op.was_traced = True
         checked = {k: snapshot(v) for k, v in op.schema.static_attributes(static).items()}
-        request = self._requests[key] = Request(op, specs, checked, flags)
-        return request
+        request = Request(op, specs, checked, flags)
+        self._requests[key] = _Checked(request, *_names(request))
+        return self._requests[key]
+
+    def _runtime_attributes(self, op: Definition, given: Attrs) -> dict[str, Any]:
+        runtime = {k: v for k, v in given.items() if k in op.schema.runtime}
+        fed = {k: self.arithmetic.reference(v) for k, v in runtime.items()}
+        values = {k: plain(v) if type(fed[k]) is Argument else fed[k] for k, v in runtime.items()}
+        checked = {k: snapshot(v) for k, v in op.schema.runtime_attributes(values).items()}
+        return checked | {name: each for name, each in fed.items() if type(each) is Argument}
 
     def _inner_settings(self) -> dict[str, Any]:
         now = settings.scope.get().overrides
@@ -160,28 +214,25 @@ class Tracer(hooks.Trace):
         hooks.announce_writes([*mutated, *written], node.op.name)
 
 
-def _runtime_attributes(op: Definition, given: Mapping[str, Any]) -> dict[str, Any]:
-    fed = {k: v for k, v in given.items() if k in op.schema.runtime and type(v) is FloatArgument}
-    values = {k: fed[k].value if k in fed else concrete(v) for k, v in given.items()}
-    checked = {k: snapshot(v) for k, v in op.schema.runtime_attributes(values).items()}
-    return checked | {name: Argument(argument.position) for name, argument in fed.items()}
+def _names(request: Request) -> tuple[str, str]:
+    """A primitive goes by the operator that will run it, or else by its NumPy function."""
+    op, attributes = request.op, request.attrs
+    if not op.primitive:
+        return op.operator.__name__, op.name
+    if found := spelling(op, request.present, attributes):
+        return found.op.__name__, found.op.name
+    name = op.name.lstrip("_")
+    if "calls" in attributes:
+        name = attributes["calls"][-1].name
+    elif function := attributes.get("function"):
+        name = function.__name__.lstrip("_") + {"reduce": ".reduce", "write": ".at"}.get(name, "")
+    return name, name
 
 
-def replay(graph: Graph, arguments: Sequence[Any]) -> list[Tensor]:
-    """Make the graph's calls on these arguments, so that an outer trace or a tape sees them."""
-    values: dict[Slot | None, Tensor] = {None: None}
-    values.update(graph.constants.items())
-    values.update((slot, arguments[at]) for at, slot in graph.inputs.items())
-    for node in graph.nodes:
-        labels = {"members": node.members, "source": node.source, "note": node.note}
-        # Numbered names are numbered again, so that they stay distinct.
-        if not re.fullmatch(rf"{re.escape(node.op.operator.__name__)}\d+", node.name):
-            labels["name"] = node.name
-        inputs, (out, req) = [values[slot] for slot in node.inputs], node.out_and_req(values)
-        keywords = {**node.attrs, **node.runtime_values(arguments)}
-        with settings.overriding(node.settings), labelled(**labels):
-            result = node.op.operator(*inputs, **keywords, out=out, req=req)
-        values.update(
-            zip(node.outputs, result if node.op.returns_tuple else [result], strict=False)
+def _check_guess(result: Array, source: Array, is_view: bool, line: str) -> bool:
+    if np.may_share_memory(result, source) != is_view:
+        raise GradientError(
+            "the gradient of a later write depends on whether this reshape is a view, and it was "
+            f"traced for C order. Call .copy() on the array before it is reshaped{at_line(line)}"
         )
-    return [values[slot] for slot in graph.outputs]
+    return True

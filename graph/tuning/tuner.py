@@ -37,7 +37,8 @@ class Tuner:
             stored = store.load(self._path) if self._path else None
             self._machine, self._choices, self._saves = here, stored or {}, stored is not None
         plain = schedule(graph, leaves)
-        unknown = {signature(step.plan) for step in plain.steps} - self._choices.keys()
+        unknown = {signature(step.plan) for step in plain.steps if not step.node.op.primitive}
+        unknown -= self._choices.keys()
         if unknown and all(slot.spec.device is Device.CPU for slot in graph.inputs.values()):
             with hooks.unwatched(), np.errstate(all="ignore"):
                 self._choices |= fastest(plain, leaves, _stand_ins(plain, leaves), unknown)

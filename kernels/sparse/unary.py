@@ -34,15 +34,6 @@ for _row in TABLE.values():
         # The operator and not its body, so that the values reach MKL.
         sparse_kernel(_row.op, SPARSE)(partial(_on_values, _row.op))
 
-for _op in (
-    scalars.clip,
-    scalars.mul_scalar,
-    scalars.div_scalar,
-    scalars.maximum_scalar,
-    scalars.minimum_scalar,
-):
-    sparse_kernel(_op, SPARSE)(partial(_on_values, definition_of(_op).body))
-
 for _op, _combine in (
     (scalars.plus_scalar, np.add),
     (scalars.minus_scalar, np.add),

@@ -26,7 +26,8 @@ from tests.differential.dice import (
 )
 
 osw.ops  # noqa: B018 - registers the built-in operators
-OPERATORS = table.definitions()
+# The primitives' attributes are NumPy's functions and indices, which `programs.py` draws.
+OPERATORS = [op for op in table.definitions() if not op.primitive]
 
 
 def weight(op):

@@ -243,9 +243,7 @@ def pullback(name, seed):
     return name
 
 
-@pytest.mark.parametrize(
-    "op", [op for op in OPERATORS if op.gradient or op.composite], ids=lambda op: op.name
-)
+@pytest.mark.parametrize("op", [op for op in OPERATORS if op.gradient], ids=lambda op: op.name)
 def test_a_pullback_gives_what_it_gives_on_the_reference_bodies(op):
     assert run_cases(pullback, 0.015 * weight(op) + 0.02, op.name)[op.name]
 

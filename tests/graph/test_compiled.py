@@ -124,27 +124,6 @@ def test_pythons_operators_work_on_traced_values():
         assert_close(got, wanted)
 
 
-@pytest.mark.parametrize(
-    ("misuse", "message"),
-    [
-        (lambda x: x if x else -x, "Python bool"),
-        (lambda x: x if ops.sum(x) > 0 else -x, "compared"),
-        (lambda x: np.asarray(x), "NumPy"),
-        (lambda x: np.exp(x), "NumPy"),
-        (lambda x: np.concatenate([x, x]), "NumPy"),
-        (lambda x: x[0], "indexed"),
-        (lambda x: x if x == 0 else -x, "compared"),
-        (lambda x: x**2, "ops.square"),
-        (lambda x: x.reshape(3, 1), "ops.reshape"),
-        (lambda x: ops.negative(x, out=np.zeros(3)), "closes over"),
-        (lambda x: ops.sgd_update(np.zeros(3), x, lr=0.1), "closes over"),
-    ],
-)
-def test_what_cannot_be_traced_is_a_clear_error(misuse, message):
-    with pytest.raises(osw.OpswitchError, match=message):
-        osw.compile(misuse)(np.ones(3))
-
-
 def test_a_traced_value_that_escapes_is_refused():
     kept = []
     osw.compile(lambda x: kept.append(x) or -x)(X)
@@ -299,15 +278,9 @@ def hostile_plan():
 
 
 def test_a_plan_shows_each_decision_and_why_a_chain_stopped(hostile_plan):
-    heading, first, second, summary = str(hostile_plan).splitlines()
-    assert heading.split()[2:8] == [
-        "operators",
-        "mode",
-        "backend",
-        "implementation",
-        "output",
-        "memory",
-    ]
+    heading, *rows, summary = str(hostile_plan).splitlines()
+    assert heading.split() == ["#", "operators", "mode", "backend", "output", "source"]
+    first, second = " ".join(" ".join(rows[:-2]).split()), rows[-2]
     for part in ("Convolution", "float32[2, 16, 4, 4]", "2.0 KiB", "is an output of the graph"):
         assert part in first
     assert "relu" in second and summary.startswith("2 steps")

@@ -11,7 +11,7 @@ import pytest
 import opswitch as osw
 from opswitch import ops
 from opswitch.graph.ir import Graph
-from opswitch.graph.tracing.tracer import replay
+from opswitch.graph.tracing.replay import replay
 from tests.robustness.processes import ROOT
 from tests.support import assert_close, normal, run_python
 

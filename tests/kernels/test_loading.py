@@ -78,5 +78,7 @@ def test_without_the_kernels_folder_every_recorded_value_still_holds():
             for row in read_rows("values.jsonl"):
                 result = osw.to_dense(osw.invoke(row["op"], *inputs_of(row), **attributes_of(row)))
                 assert_close(result.ravel(), array(row["outputs"][0]["key"]).ravel())
-        assert {call.backend for call in calls} == {"numpy"}
+        # A derived sparse path runs the body, on the stored values.
+        derived = {call.op for call in calls if call.backend != "numpy"}
+        assert all(name.endswith(("_scalar", "clip")) for name in derived), derived
     """)

@@ -1,0 +1,116 @@
+"""Giving an operator the rules that follow from its body."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from opswitch.dispatch.operator import OperatorOptions, derivers
+from opswitch.graph.derivation import sparse
+from opswitch.graph.derivation.body import body_of
+from opswitch.graph.gradients import rules as _gradient_rules  # noqa: F401 - the primitives' gradients
+from opswitch.graph.gradients.backward import usable
+from opswitch.graph.tracing.errors import at_line
+from opswitch.graph.tracing.scalars import concrete
+from opswitch.registry import table
+from opswitch.registry.modes import FCOMPUTE_EX
+from opswitch.registry.records import BUILT_IN_PRIORITY, Attrs, Definition, Kernel
+from opswitch.runtime.errors import OpswitchError, TracingError
+from opswitch.storage import CSR, DENSE, ROW_SPARSE, Spec, Tensor
+from opswitch.storage.tensors import stype
+
+
+def _shape_rule(op: Definition, /, *specs: Spec | None, **attributes: Any) -> Any:
+    try:
+        recording = body_of(op).traced(specs, attributes)
+    except OpswitchError as error:
+        error.operator = None  # So that this operator's name goes before the message too.
+        raise
+    returned = recording.described()
+    results = (
+        returned if isinstance(returned, tuple | list) else [returned] * (returned is not None)
+    )
+    if not all(isinstance(each, Spec) for each in results):
+        raise TracingError(f"the body must return arrays, got {returned!r}{at_line(op.place)}")
+    if "num_outputs" in op.derived_rules:
+        is_single = len(results) == 1 and results is returned
+        op.num_outputs, op.derived_rules = (
+            _one if is_single else len(results),
+            op.derived_rules - {"num_outputs"},
+        )
+    return returned
+
+
+def _one(*_: Any) -> int:
+    return 1
+
+
+def _gradient(
+    op: Definition,
+    dy: Any,
+    y: Any,
+    /,
+    *inputs: Tensor,
+    wanted: Sequence[bool] = (),
+    **attributes: Any,
+) -> list[Tensor]:
+    wanted = wanted or [each is not None and each.dtype.kind == "f" for each in inputs]
+    return body_of(op).gradient(dy, inputs, attributes, wanted)
+
+
+def _is_inlined(op: Definition, inputs: Sequence[Any], given: Attrs) -> bool:
+    """A step of its own could not give a view, nor draw the same numbers again for its gradient."""
+    if op.mutates or any(stype(each) is not DENSE for each in inputs):
+        return False
+    static = {k: concrete(v) for k, v in given.items() if k not in op.schema.runtime}
+    graph = body_of(op).traced([*map(usable, inputs)], op.schema.static_attributes(static)).graph
+    owners, given_slots = graph.owners(), set(graph.inputs.values())
+    gives_view = any(owners.get(slot, slot) in given_slots for slot in graph.outputs)
+    return gives_view or not all(node.op.pure for node in graph.nodes)
+
+
+def _derive(op: Definition, rules: dict[str, Any]) -> None:
+    rules = {
+        field: partial(rule, op) for field, rule in rules.items() if getattr(op, field) is None
+    }
+    for field, rule in rules.items():
+        setattr(op, field, rule)
+    op.derived_rules |= rules.keys()
+    if "storage_rule" in rules:
+        kernel = Kernel(
+            name=f"sparse_{op.body.__name__}",
+            function=partial(sparse.on_stored_values, op),
+            mode=FCOMPUTE_EX,
+            backend="sparse",
+            stypes=(frozenset([CSR, ROW_SPARSE]),)
+            if len(op.schema.inputs) == 1 and not op.schema.variadic
+            else None,
+            priority=BUILT_IN_PRIORITY - 1,
+            unless=partial(sparse.objection, op),
+            explain=partial(sparse.why_dense, op),
+        )
+        op.kernels = tuple(sorted((*op.kernels, kernel), key=lambda each: -each.priority))
+
+
+def _rules(op: Definition, has_sparse_path: bool) -> dict[str, Any]:
+    rules: dict[str, Any] = {"shape_rule": _shape_rule}
+    if op.pure and not op.mutates:
+        rules |= {"gradient": _gradient} | (
+            {"storage_rule": sparse.storage_rule} if has_sparse_path else {}
+        )
+    return rules
+
+
+def _derive_users(op: Definition, options: OperatorOptions) -> None:
+    if not op.built_in:
+        _derive(op, _rules(op, True) | ({"inlined": _is_inlined} if op.pure else {}))
+        op.derived_rules |= {"num_outputs"} - options.keys()
+
+
+def derive_built_ins() -> None:
+    """Once all are defined. MXNet has sparse paths only for those that are one NumPy function."""
+    for op in table.built_ins.values():
+        if op.derived:
+            _derive(op, _rules(op, op.elementwise is not None))
+
+
+derivers.append(_derive_users)

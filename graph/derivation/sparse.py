@@ -1,0 +1,196 @@
+"""The sparse path of an element-wise body that keeps zero at zero: it runs on the stored values."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import attrs
+import numpy as np
+
+from opswitch.dispatch import hooks
+from opswitch.graph.derivation.body import body_of
+from opswitch.graph.ir import Graph, Node
+from opswitch.graph.tracing.replay import replay
+from opswitch.operators.primitives.elementwise import numpy_astype, numpy_full_like, numpy_number
+from opswitch.operators.primitives.indexing import ARRAY, numpy_write
+from opswitch.registry.modes import FALLBACK, FCOMPUTE, FCOMPUTE_EX, StorageAnswer, StorageQuery
+from opswitch.registry.records import Attrs, Definition
+from opswitch.runtime.errors import OpswitchError, Unsupported
+from opswitch.storage import CSR, DENSE, Array, Spec, Tensor
+from opswitch.storage.csr import flat_positions, index_dtype, stored_rows, trusted_csr
+from opswitch.storage.row_sparse import trusted_row_sparse
+from opswitch.storage.tensors import buffers, stype
+
+# A storage rule is not told shapes and values, so it tries these for the dense inputs. The kernel
+# checks the real ones.
+_DENSE_VALUES = np.array([[-3.25, -1.5, -0.25], [0.75, 2.5, 7.0]])
+
+
+def storage_rule(op: Definition, query: StorageQuery) -> StorageAnswer:
+    if query.all_dense:
+        return FCOMPUTE
+    if why_dense(op, query):
+        return FALLBACK
+    return FCOMPUTE_EX, next(each for each in query.stypes if each is not DENSE)
+
+
+def why_dense(op: Definition, query: StorageQuery) -> str | None:
+    if query.all_dense:
+        return "the inputs are dense"
+    if len(set(query.stypes) - {DENSE}) > 1:
+        return "the sparse inputs differ in storage type"
+    absent = [None] * (len(op.schema.inputs) - len(query.stypes))
+    for dtype in (np.float64, np.int64):
+        inputs = [(_DENSE_VALUES * (each is DENSE)).astype(dtype) for each in query.stypes]
+        try:
+            specs = [*map(hooks.described, inputs), *absent]
+            reason = _not_elementwise(op, specs, query.attrs)
+            results = [] if reason else _quietly(op, specs, [*inputs, *absent], query.attrs)
+        except (OpswitchError, ValueError, TypeError, IndexError):
+            continue
+        # NaN beside zeros says only that a trial value was outside the body's domain.
+        found = [x[x == x] if DENSE in query.stypes and (x == 0).any() else x for x in results]
+        return reason or _not_zero(found)
+    return "the body is not element-wise: it takes only some shapes"
+
+
+def _not_elementwise(op: Definition, specs: Sequence[Spec | None], attributes: Attrs) -> str | None:
+    if op.elementwise:
+        return None
+    graph = body_of(op).traced(specs, attributes).graph
+    for node in graph.nodes:
+        if not _is_elementwise(node):
+            return f"the body is not element-wise: {node.members[0]} at {node.source}"
+    if any(slot.spec.ndim for slot in graph.constants):
+        return "the body is not element-wise: it has arrays of its own"
+    return None
+
+
+def _is_elementwise(node: Node) -> bool:
+    op, specs = node.op, [slot.spec if slot else None for slot in node.inputs]
+    if op.operator is numpy_write:
+        target, value, *masks = (slot.spec for slot in node.inputs if slot)
+        is_masked = node.attrs["key"] == (ARRAY,) and masks[0] == Spec(target.shape, bool)
+        return is_masked and not (value.ndim or node.attrs["function"])
+    if op.operator is numpy_full_like:
+        return bool(specs[0] and node.attrs["shape"] == specs[0].shape)
+    if op.derived and op.pure and not (op.elementwise or op.mutates):
+        return _not_elementwise(op, specs, node.attrs) is None
+    return bool(op.elementwise) or op.operator in (numpy_astype, numpy_number)
+
+
+def _not_zero(results: Sequence[Array]) -> str | None:
+    for result in results:
+        if (others := result[result != 0]).size:
+            return f"the body does not keep zero at zero: it gives {others[0]} there"
+    return None
+
+
+def _evaluated(
+    op: Definition, specs: Sequence[Spec | None], values: Sequence[Any], attributes: Attrs
+) -> list[Array]:
+    """What the body does for inputs like `specs`, done to `values`, which have one other shape."""
+    if op.elementwise:
+        return [np.asarray(op.body(*values, **attributes))]
+    body, shape = body_of(op), next(each.shape for each in values if each is not None)
+    graph: Graph = body.traced(specs, attributes).graph
+    nodes = [
+        attrs.evolve(node, attrs={**node.attrs, "shape": shape})
+        if node.op.operator is numpy_full_like
+        else node
+        for node in graph.nodes
+    ]
+    with hooks.unwatched():
+        results = replay(
+            attrs.evolve(graph, nodes=tuple(nodes)), [*values, *body.attributes(attributes)]
+        )
+    return [np.asarray(each) for each in results]
+
+
+_quietly = np.errstate(all="ignore")(_evaluated)
+
+
+def objection(op: Definition, /, *specs: Spec | None, **attributes: Any) -> str | None:
+    sparse = {(each.stype, each.shape) for each in specs if each and each.stype is not DENSE}
+    if len(sparse) != 1:
+        return (
+            "the sparse inputs differ in shape or storage type"
+            if sparse
+            else "the inputs are dense"
+        )
+    if op.elementwise:
+        return None
+    ((storage, shape),) = sparse
+    results = [slot.spec for slot in body_of(op).traced(specs, attributes).graph.outputs]
+    if storage is CSR and any(each.dtype == np.float16 for each in results):
+        return "SciPy has no float16 arrays"
+    reason = _not_elementwise(op, specs, attributes)
+    if reason is None and any(each.shape != shape for each in results):
+        return "the result does not have the shape of the sparse input"
+    return reason
+
+
+def on_stored_values(op: Definition, /, *inputs: Tensor, **attributes: Any) -> Any:
+    specs = [None if each is None else hooks.described(each) for each in inputs]
+    sparse = [each for each in inputs if each is not None and stype(each) is not DENSE]
+    dense = [each for each in inputs if type(each) is np.ndarray]
+    shape = np.broadcast_shapes(*(each.shape for each in dense))
+    at_zero = [
+        each
+        if each is None
+        else np.broadcast_to(each if stype(each) is DENSE else each.dtype.type(0), shape)
+        for each in inputs
+    ]
+    if reason := _not_zero(_quietly(op, specs, at_zero, attributes)):
+        raise Unsupported(reason)
+    union = _Union(sparse)
+    values = [None if each is None else union.values_of(each) for each in inputs]
+    results = [union.holding(each, values) for each in _evaluated(op, specs, values, attributes)]
+    return tuple(results) if op.returns_tuple else results[0]
+
+
+class _Union:
+    """The places at which any of some sparse arrays, of one kind and shape, stores a value."""
+
+    def __init__(self, arrays: Sequence[Tensor]) -> None:
+        self._first, self._places = arrays[0], None
+        self._pattern = self._first
+        if not all(map(self._has_same_places, arrays[1:])):
+            self._places = reduce(np.union1d, map(self._places_of, arrays))
+            self._pattern = self._of_places(self._places)
+
+    def _has_same_places(self, array: Tensor) -> bool:
+        return all(map(np.array_equal, buffers(array)[1:], buffers(self._first)[1:]))
+
+    def _places_of(self, array: Tensor) -> Array:
+        places: Array = flat_positions(array) if stype(array) is CSR else array.indices
+        return places
+
+    def _of_places(self, places: Array) -> Tensor:
+        shape = self._first.shape
+        if stype(self._first) is not CSR:
+            return trusted_row_sparse(np.empty((len(places), *shape[1:]), bool), places, shape)
+        rows, columns = np.divmod(places, shape[1])
+        index_type = index_dtype(shape, len(places))
+        starts = np.searchsorted(rows, np.arange(shape[0] + 1)).astype(index_type)
+        return trusted_csr(np.empty(len(places), bool), columns.astype(index_type), starts, shape)
+
+    def values_of(self, array: Tensor) -> Array:
+        pattern = self._pattern
+        if stype(array) is DENSE:
+            rows = (stored_rows(pattern),) if stype(pattern) is CSR else ()
+            found: Array = np.broadcast_to(array, pattern.shape)[(*rows, pattern.indices)]
+            return found
+        if self._places is None:
+            return buffers(array)[0]
+        values = np.zeros(buffers(pattern)[0].shape, array.dtype)
+        values[np.searchsorted(self._places, self._places_of(array))] = buffers(array)[0]
+        return values
+
+    def holding(self, values: Array, inputs: Sequence[Array | None]) -> Tensor:
+        """A sparse array in memory of its own."""
+        if any(each is not None and np.may_share_memory(values, each) for each in inputs):
+            values = values.copy()
+        indices = [each.copy() for each in buffers(self._pattern)[1:]]
+        make: Any = trusted_csr if stype(self._pattern) is CSR else trusted_row_sparse
+        return make(values, *indices, self._pattern.shape)

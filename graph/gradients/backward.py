@@ -1,0 +1,249 @@
+"""The backward pass: applying each noted call's rule, and adding up what arrives."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeAlias
+
+import attrs
+import numpy as np
+from scipy.sparse import csr_array
+
+from opswitch.dispatch import hooks
+from opswitch.dispatch.hooks import described
+from opswitch.dispatch.request import blaming
+from opswitch.graph.tracing.errors import add_line
+from opswitch.graph.tracing.lowering.table import leaves_of
+from opswitch.graph.tracing.tracer import labelled
+from opswitch.operators.binary import elemwise_add, summed_for
+from opswitch.operators.casting import backward_cast
+from opswitch.operators.primitives.derivatives import no_gradient
+from opswitch.operators.primitives.elementwise import (
+    numpy_astype,
+    numpy_elementwise,
+    numpy_full_like,
+)
+from opswitch.operators.primitives.indexing import ARRAY, Placed, index_of
+from opswitch.registry.records import Definition, Function
+from opswitch.runtime.errors import DispatchError, GradientError
+from opswitch.storage import DENSE, Tensor
+from opswitch.storage.casts import map_buffers, to_dense
+from opswitch.storage.row_sparse import RowSparse
+from opswitch.storage.tensors import as_tensor, buffers, stype
+
+# The number of a value on a tape. An array gets a new one each time that it is written.
+Number: TypeAlias = int
+
+
+@attrs.define(eq=False)
+class Entry:
+    """One call. It holds no `Taped` value of its own tape, which would close a reference cycle.
+
+    A write has the sources (the array that owns the memory, the value), and `views` leads from
+    that array to its target.
+    """
+
+    op: Definition
+    inputs: list[Tensor]
+    sources: list[Number | None]
+    attrs: Mapping[str, Any]
+    outputs: list[Tensor]
+    nodes: list[Number]
+    line: str
+    views: Sequence["View"] | None = None
+    # What was changed in place since the call, and by which operator.
+    spoiled: str | None = None
+
+
+class View(NamedTuple):
+    """The call that made a view, and which of its outputs that is."""
+
+    entry: Entry
+    position: int
+
+
+def usable(value: Any) -> Tensor:
+    """Whatever an operator accepts as an input, as something with a shape and a dtype."""
+    known = value is None or isinstance(value, hooks.Traced | csr_array | RowSparse)
+    return value if known else as_tensor(value)
+
+
+def in_dtype(value: Tensor, dtype: np.dtype[Any]) -> Tensor:
+    if described(value).dtype == dtype:
+        return value
+    if isinstance(value, hooks.Traced):
+        name: Any = dtype.name
+        return backward_cast(value, dtype=name)
+    if dtype == np.float16 and isinstance(value, csr_array):
+        value = to_dense(value)  # SciPy has no float16 arrays.
+    values = buffers(value)[0]
+    return map_buffers(value, lambda part: part.astype(dtype) if part is values else part)
+
+
+def _traces(value: Any) -> set[hooks.Trace]:
+    """Those that see what is done with this value."""
+    found = set()
+    while isinstance(value, hooks.Traced):
+        found.add(value.trace)
+        value = getattr(value, "primal", None)
+    return found
+
+
+class Gradients:
+    """What has arrived at each value so far."""
+
+    def __init__(self) -> None:
+        self.found: dict[Number, Tensor] = {}
+        # One array may be the gradient of several values. These are not, so they can be written.
+        self._private: set[Number] = set()
+
+    def add(self, node: Number, gradient: Tensor) -> None:
+        earlier = self.found.get(node)
+        self.found[node] = gradient if earlier is None else elemwise_add(earlier, gradient)
+        if earlier is not None and stype(self.found[node]) is DENSE:
+            self._private.add(node)
+
+    def place(self, node: Number, part: Placed, array: Tensor) -> None:
+        """Add to a part of the gradient of `array`, without touching the rest."""
+        values = in_dtype(part.values, array.dtype)
+        total = self._writable(node, array, (values, part.at))
+        if part.may_repeat:
+            np.add.at(total, part.at, values)
+        else:
+            total[part.at] += values
+
+    def _writable(self, node: Number, like: Tensor, others: Any) -> Tensor:
+        """The node's gradient as a dense array of its own, into which `others` can be written."""
+        total = self.found.get(node)
+        # An array that a trace does not see cannot take that trace's values.
+        unseen = [x for x in leaves_of(others) if not _traces(x) <= _traces(total)]
+        if node not in self._private or unseen:
+            seen_by_most = max([like, *unseen], key=lambda each: len(_traces(each)))
+            options = {"shape": like.shape, "dtype": like.dtype, "order": "C"}
+            total = numpy_full_like(seen_by_most if unseen else like, total, **options)
+        self._private.add(node)
+        self.found[node] = total
+        return total
+
+    def step_back(self, entry: Entry) -> None:
+        if not any(node in self.found for node in entry.nodes):
+            return
+        with blaming(entry.op), labelled(source=entry.line):
+            if entry.spoiled:
+                raise GradientError(
+                    f"{entry.spoiled} between the forward pass and the pullback, so the gradient "
+                    "would be wrong; call the pullback first, or change a copy"
+                )
+            try:
+                (self._apply if entry.views is None else self._undo_write)(entry)
+            except GradientError as error:
+                add_line(error, entry.line)
+                raise
+
+    def _apply(self, entry: Entry) -> None:
+        results = _by_rule(entry, [self.found.pop(node, None) for node in entry.nodes])
+        for position, (source, result) in enumerate(zip(entry.sources, results, strict=False)):
+            if source is not None and isinstance(result, Placed):
+                self.place(source, result, entry.inputs[position])
+            elif source is not None and result is not None:
+                self.add(source, _checked_result(entry, position, usable(result)))
+
+    def _undo_write(self, entry: Entry) -> None:
+        """The part that was written goes to the value, and the rest to the array as it was."""
+        (before, source), (node,) = entry.sources, entry.nodes
+        assert before is not None and entry.views is not None
+        _, value, *indices = entry.inputs
+        total = self._writable(node, self.found[node], indices)
+        del self.found[node]
+        taken = _through(total, entry.views, lambda part: _taken(part, indices, **entry.attrs))
+        is_first = before not in self.found
+        self.add(before, total)
+        self._private |= {before} if is_first else set()
+        if source is not None:
+            taken = taken.reshape((1,) * (value.ndim - taken.ndim) + taken.shape)
+            self.add(source, in_dtype(summed_for(value, usable(taken)), value.dtype))
+
+
+def _through(array: Tensor, views: Sequence[View], change: Callable[[Tensor], Tensor]) -> Tensor:
+    """Change the part of `array` that these views lead to."""
+    if not views:
+        return change(array)
+    (entry, position), *rest = views
+    if entry.op.may_copy:
+        part = array.copy().reshape(entry.outputs[position].shape)
+        result = _through(part, rest, change)
+        array[...] = part.reshape(array.shape)
+        return result
+    part = entry.op.operator(array, *entry.inputs[1:], **entry.attrs)
+    return _through(part[position] if entry.op.returns_tuple else part, rest, change)
+
+
+def _taken(gradient: Tensor, indices: list[Tensor], key: Any, function: Any) -> Tensor:
+    index = index_of(key, indices)
+    taken = gradient[index].copy()
+    if function is not None:
+        if function not in (np.add, np.subtract):
+            raise GradientError(no_gradient(f"{function.__name__}.at"))
+        return taken if function is np.add else -taken
+    gradient[index] = 0
+    if ARRAY not in key:
+        return taken
+    # Where an index repeats, only the last of its values was kept.
+    order = np.arange(taken.size).reshape(taken.shape)
+    latest = np.zeros_like(gradient, np.int64)
+    latest[index] = order
+    return np.where(latest[index] == order, taken, 0)
+
+
+def _by_rule(entry: Entry, arrived: Sequence[Tensor]) -> Sequence[Tensor]:
+    op = entry.op
+    if op.gradient is None:
+        raise GradientError(_how_to_add_a_gradient(op))
+    keywords = dict(entry.attrs)
+    if _takes_wanted(op.gradient) and "wanted" not in keywords:
+        keywords["wanted"] = tuple(source is not None for source in entry.sources)
+    dy = [
+        np.zeros(output.shape, output.dtype) if found is None and output is not None else found
+        for found, output in zip(arrived, entry.outputs, strict=True)
+    ]
+    if op.primitive and op.operator is not numpy_elementwise:
+        dy = [each if stype(each) is DENSE else numpy_astype(each) for each in dy]
+    dy_and_y = (tuple(dy), tuple(entry.outputs)) if op.returns_tuple else (dy[0], entry.outputs[0])
+    results = op.gradient(*dy_and_y, *entry.inputs, **keywords)
+    results = results if isinstance(results, tuple | list) else (results,)
+    left_out = entry.inputs[len(results) :]
+    if len(results) > len(entry.inputs) or any(value is not None for value in left_out):
+        raise DispatchError(
+            f"the gradient must return a tuple of {len(entry.inputs)}, an array or None for each "
+            f"input, got {len(results)}"
+        )
+    return results
+
+
+def _checked_result(entry: Entry, position: int, gradient: Tensor) -> Tensor:
+    value = entry.inputs[position]
+    if tuple(gradient.shape) != tuple(value.shape):
+        raise DispatchError(
+            f"the gradient of input {entry.op.schema.input_name(position)!r} must have its shape, "
+            f"{value.shape}, got {gradient.shape}"
+        )
+    return gradient if gradient.dtype == value.dtype else in_dtype(gradient, value.dtype)
+
+
+@lru_cache(maxsize=1024)
+def _takes_wanted(rule: Function) -> bool:
+    parameter = inspect.signature(rule).parameters.get("wanted")
+    return parameter is not None and parameter.kind is parameter.KEYWORD_ONLY
+
+
+def _how_to_add_a_gradient(op: Definition) -> str:
+    schema, name = op.schema, op.body.__name__
+    parameters = ["dy", "y", *schema.inputs]
+    if schema.variadic or schema.attributes:
+        parameters += [f"*{schema.variadic or ''}", *schema.attributes]
+    return (
+        "the operator has no gradient. Add one, written in NumPy or operator calls:\n\n"
+        f"    @{name}.gradient\n"
+        f"    def {name}_gradient({', '.join(parameters)}):\n"
+        "        return (...,)  # an array or None for each input"
+    )

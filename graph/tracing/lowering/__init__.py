@@ -1,0 +1,1 @@
+"""From NumPy's calls on traced values to calls of operators."""

@@ -1,0 +1,314 @@
+"""Making arrays, and giving them another shape or dtype."""
+
+import inspect
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from opswitch.dispatch.hooks import Traced
+from opswitch.graph.tracing.lowering.subscripts import as_stored
+from opswitch.graph.tracing.lowering.table import as_array, lowers, mapped, scalar_if_0d
+from opswitch.graph.tracing.scalars import concrete
+from opswitch.operators.concat import concat
+from opswitch.operators.primitives.elementwise import numpy_astype, numpy_full_like
+from opswitch.operators.primitives.indexing import numpy_broadcast, numpy_reshape, numpy_view
+from opswitch.operators.slicing import transpose
+from opswitch.runtime.errors import InvalidType, InvalidValue, TracingError
+from opswitch.storage import Shape, Tensor
+
+_ALL = (None, None, None)
+
+
+def _shape(given: Any) -> Shape:
+    return tuple(map(operator.index, given if np.iterable(given) else [given]))
+
+
+def _is_scalar(value: Any) -> bool:
+    return getattr(value, "kind", None) is np.generic
+
+
+def _like(source: Tensor, result: Tensor) -> Tensor:
+    """What a method of a scalar gives is a scalar again, or else a new array."""
+    return scalar_if_0d(numpy_astype(result)) if _is_scalar(source) else result
+
+
+def _blank(value: Any) -> Any:
+    if not isinstance(value, Traced):
+        return concrete(value)
+    return (
+        value.dtype.type(0)
+        if _is_scalar(value)
+        else np.broadcast_to(value.dtype.type(0), value.shape)
+    )
+
+
+def _from_shapes_and_dtypes(function: Callable[..., Any]) -> None:
+    lowers(function)(lambda *args, **kwargs: function(*mapped(_blank, args), **kwargs))
+
+
+def _as_numpy_writes_it(function: Callable[..., Any]) -> None:
+    """NumPy's own code for these only calls methods and indexes."""
+    lowers(function)(inspect.unwrap(function))
+
+
+_function: Any
+for _function in (
+    *(np.shape, np.ndim, np.size, np.result_type, np.can_cast, np.common_type),
+    *(np.iscomplexobj, np.isrealobj, np.tril_indices_from, np.triu_indices_from),
+    np.diag_indices_from,
+):
+    _from_shapes_and_dtypes(_function)
+for _function in (
+    *(np.moveaxis, np.rollaxis, np.flip, np.split, np.array_split, np.hsplit, np.vsplit, np.dsplit),
+    *filter(None, [getattr(np, "unstack", None)]),
+):
+    _as_numpy_writes_it(_function)
+
+
+@lowers(np.shares_memory, np.may_share_memory, np.array_repr, np.array_str, np.array2string)
+@lowers(np.save, np.savez, np.savez_compressed, np.savetxt)
+def _needs_real_arrays(*_: Any, **__: Any) -> None:
+    raise TracingError("this NumPy function needs real arrays; call it outside the traced function")
+
+
+@lowers(np.full_like)
+def _full_like(
+    a: Tensor, fill_value: Any, dtype: Any = None, order: Any = "K", subok: bool = True,
+    shape: Any = None, *, device: Any = None,
+) -> Tensor:  # fmt: skip
+    dtype = a.dtype if dtype is None else np.dtype(dtype)
+    value = None if fill_value is None else as_stored(fill_value, dtype)
+    shape = a.shape if shape is None else _shape(shape)
+    return numpy_full_like(a, value, shape=shape, dtype=dtype, order=order or "K")
+
+
+lowers(np.zeros_like, np.empty_like)(
+    lambda a, *args, **kwargs: _full_like(a, None, *args, **kwargs)
+)
+lowers(np.ones_like)(lambda a, *args, **kwargs: _full_like(a, 1, *args, **kwargs))
+
+
+def created_like(like: Tensor, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor:
+    """For `numpy.zeros(shape, like=x)` and its kin."""
+    made = function(*concrete(args), **concrete(kwargs))
+    order = "F" if np.isfortran(made) else "C"
+    value = None if function in (np.zeros, np.empty) else made
+    return _full_like(like, value, made.dtype, order, shape=made.shape)
+
+
+@lowers(np.asarray, np.asanyarray)
+def _asarray(a: Any, dtype: Any = None) -> Tensor:
+    array = numpy_astype(a) if _is_scalar(a) else as_array(a)
+    return array if dtype is None else array.astype(dtype, copy=False)
+
+
+lowers(np.array)(lambda a, dtype=None: numpy_astype(as_array(a), dtype=dtype))
+
+
+@lowers("astype")
+def _astype(
+    a: Tensor, dtype: Any, order: Any = "K", casting: Any = "unsafe", subok: bool = True,
+    copy: bool = True,
+) -> Tensor:  # fmt: skip
+    if not np.can_cast(a.dtype, dtype := np.dtype(dtype), casting):
+        raise InvalidType(f"{a.dtype} cannot be cast to {dtype} by the rule {casting!r}")
+    if not copy and dtype == a.dtype:
+        return a if order == "K" else NotImplemented
+    result = numpy_astype(a, dtype=dtype, order=order)
+    return scalar_if_0d(result) if _is_scalar(a) else result
+
+
+lowers(np.astype)(lambda x, dtype, copy=True, device=None: _astype(x, dtype, copy=copy))
+lowers(np.copy)(lambda a, order="K", subok=False: numpy_astype(a, order=order))
+lowers("copy")(lambda a, order="C": _astype(a, a.dtype, order))
+lowers(np.real)(lambda val: val if val.dtype.kind != "c" else NotImplemented)
+
+
+@lowers("view")
+def _view(a: Tensor, dtype: Any = None) -> Tensor:
+    if dtype is np.matrix:
+        matrix = _viewed(np.atleast_2d(a))
+        matrix.kind = np.matrix
+        return matrix
+    return _viewed(a) if dtype is None or dtype is np.ndarray else NotImplemented
+
+
+def _viewed(a: Tensor) -> Tensor:
+    return _like(a, numpy_view(a, key=(...,)))
+
+
+@lowers(np.reshape)
+def _reshape(a: Tensor, shape: Any, order: Any = "C", *, copy: bool | None = None) -> Tensor:
+    if order == "F" and not copy:
+        return _reshape(a.T, _shape(shape)[::-1]).T
+    if order != "C" or copy is False:
+        return NotImplemented
+    try:
+        shape = np.empty(a.shape, []).reshape(_shape(shape)).shape
+    except ValueError as error:
+        raise InvalidValue(str(error)) from None
+    a = a.copy() if copy else a
+    if [n for n in a.shape if n != 1] != [n for n in shape if n != 1]:
+        return _like(a, numpy_reshape(a, shape=shape))
+    # Only axes of length 1 come or go, which any layout allows.
+    squeezed = (
+        numpy_view(a, key=(*(0 if n == 1 else _ALL for n in a.shape), ...)) if 1 in a.shape else a
+    )
+    return _like(a, numpy_view(squeezed, key=(*(None if n == 1 else _ALL for n in shape), ...)))
+
+
+@lowers("reshape")
+def _reshape_method(a: Tensor, *shape: Any, **options: Any) -> Tensor:
+    return _reshape(a, shape[0] if len(shape) == 1 else shape, **options)
+
+
+@lowers(np.ravel)
+def _ravel(a: Tensor, order: Any = "C") -> Tensor:
+    if order not in ("C", "F"):
+        return NotImplemented
+    return _like(a, numpy_reshape(a.T if order == "F" else a, shape=(a.size,), contiguous=True))
+
+
+lowers("flatten")(lambda a, order="C": _ravel(numpy_astype(a, order=order), order))
+
+
+@lowers(np.transpose)
+def _transpose(a: Tensor, axes: Any = None) -> Tensor:
+    return _like(a, transpose(a, axes=None if axes is None else _shape(axes)))
+
+
+@lowers("transpose")
+def _transpose_method(a: Tensor, *axes: Any) -> Tensor:
+    return _transpose(a, axes[0] if len(axes) == 1 else axes or None)
+
+
+@lowers(np.swapaxes)
+def _swapaxes(a: Tensor, axis1: int, axis2: int) -> Tensor:
+    first, second = (normalize_axis_index(each, a.ndim) for each in (axis1, axis2))
+    swapped = {first: second, second: first}
+    return _transpose(a, [swapped.get(axis, axis) for axis in range(a.ndim)])
+
+
+lowers(np.matrix_transpose, np.linalg.matrix_transpose)(lambda x: _swapaxes(x, -1, -2))
+
+
+@lowers(np.expand_dims)
+def _expand_dims(a: Tensor, axis: Any) -> Tensor:
+    return _reshape(_asarray(a), np.expand_dims(_blank(a), concrete(axis)).shape)
+
+
+lowers(np.squeeze)(lambda a, axis=None: _reshape(a, np.squeeze(_blank(a), concrete(axis)).shape))
+
+
+def _at_least(function: Callable[..., Any]) -> None:
+    @lowers(function)
+    def lowering(*arrays: Any) -> Any:
+        found = [
+            _reshape(_asarray(x), function(_blank(x)).shape)
+            if isinstance(x, Traced)
+            else function(x)
+            for x in map(as_array, arrays)
+        ]
+        return found[0] if len(found) == 1 else tuple(found)
+
+
+for _function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
+    _at_least(_function)
+
+
+@lowers(np.broadcast_to)
+def _broadcast_to(array: Tensor, shape: Any, subok: bool = False) -> Tensor:
+    return numpy_broadcast(array, shape=_shape(shape))
+
+
+@lowers(np.broadcast_arrays)
+def _broadcast_arrays(*args: Any, subok: bool = False) -> tuple[Tensor, ...]:
+    arrays = [_asarray(each) for each in args]
+    shape = np.broadcast_shapes(*(each.shape for each in arrays))
+    return tuple(x if x.shape == shape else np.broadcast_to(x, shape) for x in arrays)
+
+
+@lowers(np.meshgrid)
+def _meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
+    shapes = np.meshgrid(*map(_blank, map(as_array, xi)), sparse=True, indexing=indexing)  # type: ignore[call-overload]
+    grids = [_asarray(x).reshape(each.shape) for x, each in zip(xi, shapes, strict=True)]
+    return tuple(x.copy() if copy else x for x in (grids if sparse else _broadcast_arrays(*grids)))
+
+
+@lowers(np.concatenate)
+def _concatenate(arrays: Any, axis: int | None = 0, *, dtype: Any = None) -> Any:
+    if dtype is not None or (axis is None and not all(hasattr(x, "dtype") for x in arrays)):
+        return NotImplemented
+    parts = [as_array(each).ravel() if axis is None else as_array(each) for each in arrays]
+    return concat(*parts, dim=axis or 0)
+
+
+@lowers(np.stack)
+def _stack(arrays: Any, axis: int = 0) -> Tensor:
+    return _concatenate([np.expand_dims(as_array(each), axis) for each in arrays], axis)
+
+
+@lowers(np.hstack)
+def _hstack(tup: Any) -> Tensor:
+    parts = [np.atleast_1d(as_array(each)) for each in tup]
+    return _concatenate(parts, int(parts[0].ndim > 1))
+
+
+lowers(np.vstack)(lambda tup: _concatenate([np.atleast_2d(as_array(each)) for each in tup], 0))
+lowers(np.dstack)(lambda tup: _concatenate([np.atleast_3d(as_array(each)) for each in tup], 2))
+
+
+@lowers(np.column_stack)
+def _column_stack(tup: Any) -> Tensor:
+    return _concatenate([x if x.ndim > 1 else x.reshape(-1, 1) for x in map(as_array, tup)], 1)
+
+
+@lowers(np.append)
+def _append(arr: Any, values: Any, axis: int | None = None) -> Tensor:
+    return _concatenate([as_array(arr), as_array(values)], axis)
+
+
+def along(array: Tensor, axis: int, part: slice) -> Tensor:
+    return array[(slice(None),) * normalize_axis_index(axis, array.ndim) + (part,)]
+
+
+@lowers(np.roll)
+def _roll(a: Tensor, shift: Any, axis: Any = None) -> Any:
+    if not isinstance(shift, int) or not (isinstance(axis, int) or (axis is None and a.ndim == 1)):
+        return NotImplemented
+    axis = normalize_axis_index(axis or 0, a.ndim)
+    cut = -operator.index(shift) % (a.shape[axis] or 1)
+    return _concatenate([along(a, axis, slice(cut, None)), along(a, axis, slice(cut))], axis)
+
+
+@lowers(np.diff)
+def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
+    a = as_array(a)
+    if a.dtype == bool or n < 1 or not a.ndim:
+        return NotImplemented
+    edge = along(_blank(a), axis, slice(1)).shape
+    parts = [as_array(each) for each in (prepend, a, append) if each is not None]
+    if len(parts) > 1:
+        a = _concatenate([x if x.ndim else np.broadcast_to(x, edge) for x in parts], axis)
+    for _ in range(n):
+        a = along(a, axis, slice(1, None)) - along(a, axis, slice(-1))
+    return a
+
+
+@lowers(np.pad)
+def _pad(array: Tensor, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Any:
+    if not array.ndim:
+        return numpy_astype(array)
+    if mode != "constant" or np.ndim(_blank(constant_values)) or isinstance(pad_width, dict):
+        return NotImplemented
+    widths: Sequence[Any] = np.broadcast_to(concrete(pad_width), (array.ndim, 2)).tolist()
+    if np.min(widths) < 0 or np.asarray(widths).dtype.kind != "i":
+        return NotImplemented
+    spans = list(zip(widths, array.shape, strict=True))
+    shape = [before + length + after for (before, after), length in spans]
+    result = _full_like(array, constant_values, order="A", shape=shape)
+    result[tuple(slice(before, before + length) for (before, _), length in spans)] = array
+    return result

@@ -1,0 +1,188 @@
+"""Sparse arrays, and the matrix classes, for which `*` is the matrix product."""
+
+import operator
+from typing import Any, NoReturn
+
+import numpy as np
+from scipy.sparse import csr_matrix, issparse, spmatrix
+
+from opswitch.dispatch.hooks import Traced, described
+from opswitch.dispatch.operator import definition_of
+from opswitch.graph.tracing.lowering.products import matmul
+from opswitch.graph.tracing.lowering.table import as_array, scalar_if_0d
+from opswitch.graph.tracing.scalars import concrete, plain
+from opswitch.operators import reductions, unary
+from opswitch.operators.casting import cast, cast_storage
+from opswitch.operators.dot import dot
+from opswitch.operators.primitives.elementwise import NUMBER, numpy_elementwise, numpy_number
+from opswitch.operators.primitives.indexing import numpy_view
+from opswitch.operators.primitives.spelling import spelling
+from opswitch.runtime.errors import TracingError
+from opswitch.storage import DENSE, Tensor
+from opswitch.storage.row_sparse import RowSparse
+from opswitch.storage.tensors import stype
+
+
+def kind_of(array: Any) -> type | None:
+    """See `Traced.kind`."""
+    if isinstance(array, Traced):
+        return array.kind
+    return (
+        np.matrix
+        if isinstance(array, np.matrix)
+        else csr_matrix
+        if isinstance(array, spmatrix)
+        else None
+    )
+
+
+def as_kind(array: Tensor, kind: type | None) -> Tensor:
+    """A result as the class that the plain call gives. A traced one must be new."""
+    if isinstance(array, Traced):
+        array.kind = kind or array.kind
+        return array
+    return array if kind is None else array[()] if kind is np.generic else kind(array, copy=False)
+
+
+def is_matrix(leaf: Any) -> bool:
+    if isinstance(leaf, Traced):
+        return leaf.kind is np.matrix or leaf.stype is not DENSE
+    return type(leaf) is not np.ndarray and (
+        isinstance(leaf, np.matrix | RowSparse) or issparse(leaf)
+    )
+
+
+def _refuse(function: Any) -> NoReturn:
+    raise TracingError(
+        f"{getattr(function, '__name__', function)} is not traced for sparse arrays and np.matrix, "
+        "which take arithmetic, `@`, `.T @`, `.sum()` and `.mean()`. Use opswitch's operators, or "
+        "a dense ndarray: `.toarray()` and `.A` give one"
+    )
+
+
+def _bare(operand: Any) -> Any:
+    """As an ndarray or a sparse array."""
+    if kind_of(operand) is np.matrix:
+        return (
+            numpy_view(operand, key=(...,)) if isinstance(operand, Traced) else np.asarray(operand)
+        )
+    return operand if isinstance(operand, NUMBER) else as_array(operand)
+
+
+def lowered(function: Any, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+    kinds = [kind_of(each) for each in args]
+    has_matrix_class = np.matrix in kinds or csr_matrix in kinds
+    if function is operator.mul:
+        is_product = has_matrix_class and all(
+            np.shape(plain(each)) if not is_matrix(each) else True for each in args
+        )
+        function = np.matmul if is_product else np.multiply
+    if function in (np.shape, np.ndim):
+        return getattr(args[0], function.__name__)
+    if function in (np.sum, np.mean) and np.matrix not in kinds:
+        return _reduced(function, *args, **kwargs)
+    if function in ("transpose", np.transpose) and len(args) == 1:
+        return (
+            _Transposed(args[0])
+            if stype(args[0]) is not DENSE
+            else as_kind(_bare(args[0]).T, np.matrix)
+        )
+    if function in ("astype", "copy") and stype(args[0]) is not DENSE and not kwargs:
+        return as_kind(cast(args[0], dtype=(*args, args[0].dtype)[1]), kinds[0])
+    if function in (np.matmul, np.dot) and not kwargs:
+        result = _product(*args)
+    elif (
+        type(function) is np.ufunc or (function is operator.pow and not has_matrix_class)
+    ) and not kwargs:
+        result = _elementwise(function, *map(_bare, args))
+    else:
+        _refuse(function)
+    if out is not None:
+        return _in_place(out[0] if isinstance(out, tuple) else out, result, function)
+    if stype(result) is not DENSE:
+        return as_kind(result, csr_matrix if csr_matrix in kinds else None)
+    gives_matrix = np.matrix in kinds or (has_matrix_class and function in (np.add, np.subtract))
+    return as_kind(np.atleast_2d(result), np.matrix) if gives_matrix else result
+
+
+def _in_place(out: Any, result: Tensor, function: Any) -> Any:
+    if not isinstance(out, Traced) or (out.stype is DENSE and result.shape != out.shape):
+        _refuse(function)
+    # SciPy has few operations in place, and Python then binds the name to a new array.
+    if out.stype is not DENSE:
+        is_rebound = function in (np.add, np.subtract) or result.spec != out.spec
+        return result if is_rebound else cast(result, dtype=out.dtype, out=out)
+    np.copyto(_bare(out), result if stype(result) is DENSE else cast_storage(result, stype=DENSE))
+    return out
+
+
+def _product(lhs: Any, rhs: Any) -> Tensor:
+    if not (np.shape(plain(lhs)) and np.shape(plain(rhs))):
+        return _elementwise(np.multiply, _bare(lhs), _bare(rhs))
+    if stype(lhs) is not DENSE and stype(rhs) is not DENSE:
+        return dot(lhs, rhs, forward_stype="csr" if stype(lhs) is stype(rhs) else "default")
+    return matmul(_bare(lhs), _bare(rhs))
+
+
+def _elementwise(function: Any, *operands: Any) -> Tensor:
+    if all(stype(each) is DENSE for each in operands):
+        return function(*operands)
+    if function is operator.pow and isinstance(operands[1], NUMBER) and operands[1] == 2:
+        return unary.square(operands[0])
+    operands = tuple(_scale(function, operands, each) for each in operands)
+    numbers = [(at, each) for at, each in enumerate(operands) if isinstance(each, NUMBER)]
+    arrays = [each for each in operands if not isinstance(each, NUMBER)]
+    attributes = {"function": function, "numbers": numbers}
+    found = spelling(definition_of(numpy_elementwise), [*map(described, arrays)], attributes)
+    return found.op(*arrays, **found.attrs) if found else _refuse(function)
+
+
+def _scale(function: Any, operands: tuple[Any, ...], operand: Any) -> Any:
+    """A factor that changes between calls, or that has a dtype, as an array without axes."""
+    is_factor = function is np.multiply or (function is np.divide and operand is operands[1])
+    if not (is_factor and isinstance(operand, NUMBER)) or type(operand) in (int, float):
+        return operand.item() if isinstance(operand := concrete(operand), np.generic) else operand
+    dtype = np.result_type(*(plain(x) if isinstance(x, NUMBER) else x.dtype for x in operands))
+    return numpy_number(value=operand, dtype=dtype)
+
+
+def _reduced(function: Any, array: Tensor, axis: Any = None, dtype: Any = None) -> Tensor:
+    result = (reductions.sum if function is np.sum else reductions.mean)(
+        array, axis=axis, dtype=dtype, keepdims=array.kind is csr_matrix and axis is not None
+    )
+    return as_kind(result, np.matrix) if result.ndim == array.ndim else scalar_if_0d(result)
+
+
+class _Transposed:
+    """`sparse.T`, which a product reads without forming it."""
+
+    __array_ufunc__ = None
+
+    def __init__(self, array: Tensor) -> None:
+        self.T, self.shape, self.dtype, self.ndim = array, array.shape[::-1], array.dtype, 2
+
+    def __matmul__(self, other: Any) -> Tensor:
+        return dot(self.T, other, transpose_a=True, forward_stype="default")
+
+    def __rmatmul__(self, other: Any) -> Tensor:
+        return dot(other, self.T, transpose_b=True, forward_stype="default")
+
+    dot = __matmul__
+
+    def _other_use(self, *_: Any, **__: Any) -> NoReturn:
+        _refuse("any use of `.T` but `@`")
+
+    __array__ = __getitem__ = __mul__ = __rmul__ = __add__ = __radd__ = __neg__ = _other_use
+
+
+class MatrixMethods:
+    """The methods of SciPy's arrays and of `numpy.matrix` that an ndarray lacks."""
+
+    def __getattr__(self: Any, name: str) -> Any:
+        if name == "A" and self.kind is np.matrix:
+            return _bare(self)
+        if name == "toarray" and self.stype is not DENSE:
+            return lambda: cast_storage(self, stype=DENSE)
+        if name == "multiply" and self.stype is not DENSE:
+            return lambda other: lowered(np.multiply, self, other)
+        return super().__getattr__(name)  # type: ignore[misc]

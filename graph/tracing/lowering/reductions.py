@@ -1,0 +1,150 @@
+"""Reductions, and the statistics and norms that are made of them."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from opswitch.graph.tracing.lowering.table import as_array, lowers, scalar_if_0d
+from opswitch.graph.tracing.scalars import Lowered, concrete
+from opswitch.operators import reductions
+from opswitch.operators.primitives.reduction import numpy_reduce
+from opswitch.storage import Tensor
+
+_REDUCED_BY: dict[Any, Any] = {
+    **{np.sum: np.add, np.prod: np.multiply, np.any: np.logical_or, np.all: np.logical_and},
+    **{np.max: np.maximum, np.amax: np.maximum, np.min: np.minimum, np.amin: np.minimum},
+}
+
+
+def _axes(array: Tensor, axis: Any) -> tuple[int, ...] | None:
+    """None where only NumPy knows: some functions take an axis of an array that has none."""
+    if axis is None:
+        return tuple(range(array.ndim))
+    if not array.ndim and axis != ():
+        return None
+    return tuple(sorted(normalize_axis_tuple(concrete(axis), array.ndim)))
+
+
+@lowers("ufunc.reduce")
+def _reduce(
+    ufunc: np.ufunc, array: Any, axis: Any = 0, dtype: Any = None, *, keepdims: bool = False,
+    initial: Any = None, where: Any = True,
+) -> Any:  # fmt: skip
+    array = as_array(array)
+    axes = () if not array.ndim and axis in (0, -1) else _axes(array, axis)
+    if ufunc not in _REDUCED_BY.values() or axes is None or isinstance(initial, Lowered):
+        return NotImplemented
+    if where is not True:
+        neutral = concrete(initial) if ufunc.identity is None else ufunc.identity
+        if neutral is None or array.dtype.kind != "f":
+            return NotImplemented
+        array = np.where(np.broadcast_to(where, array.shape), array, array.dtype.type(neutral))
+    options = {"keepdims": bool(keepdims), "dtype": dtype, "initial": concrete(initial)}
+    if ufunc is np.add and array.dtype.char in "fd" and dtype is initial is None:
+        return scalar_if_0d(reductions.sum(array, axis=axes, **options))
+    return scalar_if_0d(numpy_reduce(array, function=ufunc, axes=axes, **options))
+
+
+def _as_reduction(function: Callable[..., Any], ufunc: np.ufunc) -> None:
+    @lowers(function)
+    def lowering(
+        a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, initial: Any = None,
+        where: Any = True,
+    ) -> Any:  # fmt: skip
+        # For the others, what comes after the axis is `out`.
+        if dtype is not None and function not in (np.sum, np.prod):
+            return NotImplemented
+        dtype = bool if function in (np.any, np.all) else dtype
+        return _reduce(ufunc, a, axis, dtype, keepdims=keepdims, initial=initial, where=where)
+
+
+for _function, _ufunc in _REDUCED_BY.items():
+    _as_reduction(_function, _ufunc)
+
+
+def _of_floats(lowering: Callable[..., Any], *functions: Callable[..., Any]) -> None:
+    """For floats, which have gradients. NumPy's own rules for other dtypes are left to it."""
+
+    @lowers(*functions)
+    def guarded(a: Any, axis: Any = None, *, keepdims: bool = False, **options: Any) -> Any:
+        axes = _axes(a := as_array(a), axis)
+        if options.get("dtype") is not None and np.dtype(options["dtype"]).kind == "f":
+            a = a.astype(options["dtype"], copy=False) if a.dtype.kind == "f" else a
+        if options.get("dtype") is None or a.dtype == options["dtype"]:
+            options.pop("dtype", None)
+        known = lowering.__kwdefaults__ or {}
+        if a.dtype.char not in "fd" or axes is None or not options.keys() <= known.keys():
+            return NotImplemented
+        return lowering(a, axes, bool(keepdims), **options)
+
+
+def _count(a: Tensor, axes: tuple[int, ...]) -> int:
+    return math.prod(a.shape[axis] for axis in axes)
+
+
+def _mean(a: Tensor, axes: Any, keepdims: bool) -> Tensor:
+    return scalar_if_0d(reductions.mean(a, axis=axes, keepdims=keepdims))
+
+
+def _var(a: Tensor, axes: Any, keepdims: bool, *, ddof: Any = 0, correction: Any = 0) -> Tensor:
+    squares = np.square(a - _mean(a, axes, True)).sum(axes, keepdims=keepdims)
+    return squares / float(max(_count(a, axes) - ddof - correction, 0))
+
+
+def _std(a: Tensor, axes: Any, keepdims: bool, *, ddof: Any = 0, correction: Any = 0) -> Tensor:
+    return np.sqrt(_var(a, axes, keepdims, ddof=ddof, correction=correction))
+
+
+def _nansum(a: Tensor, axes: Any, keepdims: bool) -> Tensor:
+    return np.where(np.isnan(a), 0, a).sum(axes, keepdims=keepdims)
+
+
+def _nanmean(a: Tensor, axes: Any, keepdims: bool) -> Tensor:
+    return _nansum(a, axes, keepdims) / (a == a).sum(axes, keepdims=keepdims).astype(a.dtype)
+
+
+def _ptp(a: Tensor, axes: Any, keepdims: bool) -> Tensor:
+    return a.max(axes, keepdims=keepdims) - a.min(axes, keepdims=keepdims)
+
+
+def _vector_norm(a: Tensor, axes: Any, keepdims: bool, *, ord: Any = 2) -> Any:
+    if ord == 2 and a.ndim == len(axes) == 1 and not keepdims:
+        return np.sqrt(a @ a)
+    if ord == 2:
+        return np.sqrt((a * a).sum(axes, keepdims=keepdims))
+    if not a.size or ord == 0:
+        return NotImplemented
+    if ord in (1, math.inf, -math.inf):
+        reduce = np.sum if ord == 1 else np.max if ord > 0 else np.min
+        return reduce(np.abs(a), axes, keepdims=keepdims)
+    return (np.abs(a) ** float(ord)).sum(axes, keepdims=keepdims) ** (1 / float(ord))
+
+
+_of_floats(_mean, np.mean)
+_of_floats(_var, np.var)
+_of_floats(_std, np.std)
+_of_floats(_nansum, np.nansum)
+_of_floats(_nanmean, np.nanmean)
+_of_floats(_ptp, np.ptp)
+_of_floats(_vector_norm, np.linalg.vector_norm)
+
+
+@lowers(np.linalg.norm)
+def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    axes = _axes(x := as_array(x), axis)
+    if x.dtype.char not in "fd" or axes is None:
+        return NotImplemented
+    if ord is axis is None and not keepdims:
+        return _vector_norm(x.ravel(), (0,), False)
+    if (ord is None and (axis is None or len(axes) < 3)) or (ord == "fro" and len(axes) == 2):
+        return _vector_norm(x, axes, keepdims)
+    is_vector = len(axes) == 1 and not isinstance(ord, str)
+    return _vector_norm(x, axes, keepdims, ord=ord) if is_vector else NotImplemented
+
+
+@lowers(np.linalg.matrix_norm)
+def _matrix_norm(x: Any, *, keepdims: bool = False, ord: Any = "fro") -> Any:
+    return _norm(x, ord, (-2, -1), keepdims)

@@ -1,0 +1,169 @@
+"""Indexing and assignment."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from opswitch.dispatch.hooks import Traced
+from opswitch.graph.tracing.lowering import steps
+from opswitch.graph.tracing.lowering.table import as_array, lowers, scalar_if_0d, writable
+from opswitch.graph.tracing.scalars import Number, plain
+from opswitch.operators.primitives.elementwise import NUMBER, numpy_astype, numpy_number
+from opswitch.operators.primitives.indexing import (
+    ARRAY,
+    SCALAR,
+    Key,
+    numpy_gather,
+    numpy_view,
+    numpy_write,
+    selected_shape,
+)
+from opswitch.runtime.errors import InvalidType
+from opswitch.storage import Shape, Tensor
+
+
+def _split(index: Any) -> tuple[Key, list[Tensor]]:
+    """An index as a key and the arrays in it."""
+    key: list[Any] = []
+    arrays = []
+    for entry in index if isinstance(index, tuple) else (index,):
+        if entry is None or entry is ...:
+            key.append(entry)
+        elif type(entry) is slice:
+            ends = entry.start, entry.stop, entry.step
+            key.append(tuple([x if x is None else operator.index(x) for x in ends]))
+        elif isinstance(entry, int | np.integer) and type(entry) is not bool:
+            key.append(operator.index(entry))
+        else:
+            array = as_array(entry, np.intp if type(entry) is list and not np.size(entry) else None)
+            is_scalar = getattr(array, "kind", None) is np.generic and array.dtype.kind in "iu"
+            key.append(SCALAR if is_scalar else ARRAY)
+            arrays.append(array)
+    return tuple(key), arrays
+
+
+def without_masks(shape: Shape, key: Key, arrays: list[Tensor]) -> tuple[Key, list[Tensor]] | None:
+    """With the positions that each mask selects in its place, if those are known."""
+    if not any(each.dtype == bool for each in arrays):
+        return key, arrays
+    selected_shape(shape, key, arrays)
+    new_key, new_arrays, rest = list[Any](), list[Tensor](), iter(arrays)
+    for entry in key:
+        array = next(rest) if type(entry) is str else None
+        if array is None or array.dtype != bool:
+            new_key.append(entry)
+            new_arrays += [] if array is None else [array]
+            continue
+        mask = array if isinstance(array, np.ndarray) else array.contents(bool)
+        if mask is None or not mask.ndim:
+            return None
+        new_key += [ARRAY] * mask.ndim
+        new_arrays += mask.nonzero()
+    return tuple(new_key), new_arrays
+
+
+@lowers(operator.getitem)
+def read(array: Tensor, index: Any) -> Any:
+    if (known := without_masks(array.shape, *_split(index))) is None:
+        return NotImplemented
+    key, arrays = known
+    integers = sum(type(entry) is int or entry == SCALAR for entry in key)
+    if ARRAY in key or integers == len(key) == array.ndim:
+        result = numpy_gather(array, *arrays, key=key)
+        return result if ... in key else scalar_if_0d(result)
+    view = numpy_view(numpy_astype(array) if array.kind is np.generic else array, *arrays, key=key)
+    if isinstance(view, Traced):
+        view.indexed = array, key, *map(id, arrays), arrays  # type: ignore[attr-defined]
+    return view
+
+
+def as_stored(value: Any, dtype: np.dtype[Any]) -> Tensor:
+    """A value that is to go into an array of `dtype`."""
+    if type(value) is Number:
+        is_pythons = type(plain(value)) in (int, float)
+        return numpy_number(value=value, dtype=dtype if is_pythons else plain(value).dtype)
+    return as_array(value, None if type(value) is complex else dtype)
+
+
+@lowers(operator.setitem)
+def assign(array: Tensor, index: Any, value: Any) -> None:
+    key, arrays = _split(index)
+    # `a[i] += b` ends by assigning the view that it has just changed to itself.
+    origin = getattr(value, "indexed", None) or (None,)
+    if origin[0] is array and origin[1:-1] == (key, *map(id, arrays)):
+        return
+    numpy_write(writable(array), as_stored(value, array.dtype), *arrays, key=key)
+
+
+@lowers("ufunc.at")
+def _at(ufunc: np.ufunc, array: Any, index: Any, value: Any = None) -> None:
+    if value is None:
+        steps.as_one_write(ufunc.at, (array, index), {})
+    else:
+        key, arrays = _split(index)
+        numpy_write(writable(array), as_array(value), *arrays, key=key, function=ufunc)
+
+
+@lowers(np.copyto)
+def copy_to(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
+    example = plain(src) if isinstance(src, NUMBER) else np.empty(0, as_array(src).dtype)
+    try:
+        np.copyto(np.empty(0, writable(dst).dtype), example, casting)
+    except TypeError as error:
+        raise InvalidType(str(error)) from None
+    if where is not True:
+        src = np.where(where, as_stored(src, dst.dtype).astype(dst.dtype, copy=False), dst)
+    assign(dst, ..., src)
+
+
+@lowers("fill")
+def _fill(array: Tensor, value: Any) -> None:
+    # A scalar has the method too, and fills a copy of itself.
+    if array.kind is not np.generic:
+        assign(array, ..., value)
+
+
+@lowers("sort")
+def _sort(array: Tensor, axis: int = -1, kind: Any = None, **options: Any) -> None:
+    assign(array, ..., np.sort(array, operator.index(axis), kind, **options))
+
+
+@lowers(np.fill_diagonal)
+def _fill_diagonal(a: Tensor, val: Any, wrap: bool = False) -> None:
+    shape = writable(a).shape
+    if wrap or len(shape) != 2 or np.shape(plain(val)) not in ((), (min(shape),)):
+        return steps.as_one_write(np.fill_diagonal, (a, val, wrap), {})
+    return assign(a, (np.arange(min(shape)),) * 2, val)
+
+
+@lowers(np.putmask)
+def _putmask(a: Tensor, mask: Any, values: Any) -> None:
+    if np.shape(mask) != a.shape or np.shape(plain(values)) not in ((), a.shape):
+        return steps.as_one_write(np.putmask, (a, mask, values), {})
+    return copy_to(a, values, "unsafe", mask)
+
+
+@lowers(np.take)
+def _take(a: Any, indices: Any, axis: int | None = None) -> Any:
+    a, indices = as_array(a), as_array(indices)
+    if indices.dtype.kind != "i" or not (indices.ndim and a.ndim) or axis not in (None, 0):
+        return NotImplemented
+    return numpy_gather(a.reshape(-1) if axis is None else a, indices, key=(ARRAY,))
+
+
+@lowers(np.take_along_axis)
+def _take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Any:
+    if axis is None or arr.ndim != indices.ndim or indices.dtype.kind not in "iu":
+        return NotImplemented
+    grid = list(np.indices(arr.shape, sparse=True))
+    grid[axis] = indices
+    return numpy_gather(arr, *grid, key=(ARRAY,) * arr.ndim)
+
+
+def _in_place(function: Any) -> None:
+    lowers(function)(lambda *args, **kwargs: steps.as_one_write(function, args, kwargs))
+
+
+for _function in (np.put, np.place, np.put_along_axis, "partition"):
+    _in_place(_function)

@@ -1,0 +1,74 @@
+"""The table of lowerings, and what they share."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+
+from opswitch.dispatch.hooks import Traced
+from opswitch.graph.tracing.errors import ORDINARY_ARRAY
+from opswitch.graph.tracing.scalars import Lowered, concrete
+from opswitch.runtime.errors import TracingError
+from opswitch.storage import Tensor
+from opswitch.storage.tensors import as_tensor
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+#: By NumPy function or method name. A call that has no lowering, does not fit its parameters or
+#: gets NotImplemented from it runs on NumPy as one step.
+LOWERINGS: dict[Any, Callable[..., Any]] = {}
+
+
+def lowers(*functions: Any) -> Callable[[F], F]:
+    def register(lowering: F) -> F:
+        LOWERINGS.update(dict.fromkeys(functions, lowering))
+        return lowering
+
+    return register
+
+
+def leaves_of(arguments: Any) -> Iterator[Any]:
+    for each in arguments:
+        if isinstance(each, tuple | list):
+            yield from leaves_of(each)
+        else:
+            yield each
+
+
+def mapped(convert: Callable[[Any], Any], argument: Any) -> Any:
+    """Lists and tuples are all that NumPy's functions find arrays in."""
+    if isinstance(argument, tuple | list):
+        return (tuple if isinstance(argument, tuple) else list)(
+            mapped(convert, x) for x in argument
+        )
+    return convert(argument)
+
+
+def as_array(value: Any, dtype: Any = None) -> Tensor:
+    """What `numpy.asarray` makes of it. `dtype` is for Python's numbers."""
+    if isinstance(value, Lowered):
+        return value
+    if isinstance(value, tuple | list) and any(isinstance(x, Lowered) for x in leaves_of(value)):
+        return np.stack([as_array(each) for each in value])
+    is_pythons = type(value := concrete(value)) in (bool, int, float, complex, list, tuple, range)
+    return as_tensor(np.asarray(value, dtype) if is_pythons else value)
+
+
+def scalar_if_0d(result: Tensor) -> Tensor:
+    """NumPy's functions give scalars in place of arrays without axes. `result` must be new."""
+    if result.ndim:
+        return result
+    if not isinstance(result, Traced):
+        return result[()]
+    result.kind = np.generic
+    return result
+
+
+def writable(target: Any) -> Tensor:
+    if not isinstance(target, Lowered):
+        raise TracingError(
+            f"a traced value cannot be stored in an ordinary array. {ORDINARY_ARRAY}"
+        )
+    if getattr(target, "kind", None) is np.generic:
+        raise TracingError("a NumPy scalar cannot be changed in place")
+    return target

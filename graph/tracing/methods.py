@@ -1,0 +1,232 @@
+"""ndarray's operators, methods and protocols, each as the call of a NumPy function."""
+
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from opswitch.graph.tracing.errors import ORDINARY_ARRAY
+from opswitch.graph.tracing.scalars import Lowered, plain
+from opswitch.runtime.errors import TracingError
+
+_BINARY = {
+    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide},
+    **{"floordiv": np.floor_divide, "mod": np.remainder, "pow": np.power, "matmul": np.matmul},
+    **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "divmod": np.divmod},
+    **{"lshift": np.left_shift, "rshift": np.right_shift},
+}
+_WITHOUT_REFLECTION = {
+    **{"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal},
+    **{"eq": np.equal, "ne": np.not_equal},
+    **{"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert},
+}
+# Each is the NumPy function of the same name.
+_AS_FUNCTIONS = """all any argmax argmin argpartition argsort choose conj conjugate cumprod cumsum
+diagonal dot max mean min nonzero prod put ravel repeat round searchsorted squeeze std sum swapaxes
+take trace var"""
+# These mean something else to a matrix, or in place, so the lowering is told the method's name.
+_BY_NAME = "astype clip compress copy fill flatten partition reshape sort transpose view"
+
+_UNKNOWN = "as its contents are not known while the function is traced"
+_CONTROL_FLOW = (
+    "Choose with np.where, np.maximum or a mask in place of `if`, `while`, `and` or Python's "
+    "`max`, or decide outside the function"
+)
+_NUMBER = (
+    "Keep it as an array, and use NumPy's functions in place of `float`, `int` and `math`'s. If it "
+    f"was to be stored in an ordinary array: {ORDINARY_ARRAY.lower()}"
+)
+_ARRAY = (
+    "In place of np.array or np.asarray, use the value itself, .copy(), .astype() or np.stack. If "
+    f"it was to be stored in an ordinary array: {ORDINARY_ARRAY.lower()}. To index an ordinary "
+    "array with it, pass that array as an argument, or use ops.take. Any "
+    "other code that needs the contents can be registered as an operator"
+)
+
+
+class _NoSuchAttribute(TracingError, AttributeError):
+    pass
+
+
+class ArrayMethods(Lowered):
+    """What stands in for an array, as NumPy code sees it."""
+
+    kind: type | None = None
+
+    def lower(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Record a call of a NumPy function, or of the method of `args[0]` that has this name."""
+        raise NotImplementedError
+
+    def contents(self, converted_to: type) -> Any:
+        """The real array, if there is one and handing it out as that type loses no gradient."""
+        return None
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        return self.lower(
+            ufunc if method == "__call__" else getattr(ufunc, method), *inputs, **kwargs
+        )
+
+    def __array_function__(self, function: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        return self.lower(function, *args, **kwargs)
+
+    def __array_namespace__(self, api_version: str | None = None) -> Any:
+        return np
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.lower(operator.getitem, self, index)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.lower(operator.setitem, self, index, value)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[position] for position in range(len(self)))
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TracingError("an array without axes has no len(), and cannot be iterated over")
+        return int(self.shape[0])
+
+    def __contains__(self, value: Any) -> bool:
+        return bool((self == value).any())
+
+    def __copy__(self) -> Any:
+        return self.copy("K")
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return self.copy("K")
+
+    T = property(lambda self: self.transpose())
+    mT = property(np.matrix_transpose)
+    real = property(np.real)
+    imag = property(np.imag)
+    flat = property(lambda self: _Flat(self))
+    itemsize = property(lambda self: self.dtype.itemsize)
+    nbytes = property(lambda self: self.size * self.dtype.itemsize)
+    device = "cpu"
+
+    def _converted(self, convert: Any, use: str, cure: str) -> Any:
+        if (array := self.contents(convert)) is None:
+            raise TracingError(f"{self!r} cannot be {use}, {_UNKNOWN}. {cure}")
+        return array
+
+    def __bool__(self) -> bool:
+        return bool(self._converted(bool, "used as a Python bool", _CONTROL_FLOW))
+
+    def __index__(self) -> int:
+        cure = f"An index can be an array, but a length or a slice's end cannot. {_ARRAY}"
+        return operator.index(self._converted(int, "used as a Python integer", cure))
+
+    def _number(self, convert: Any) -> Any:
+        return self._converted(convert, "turned into a Python number", _NUMBER)
+
+    def __int__(self) -> int:
+        return int(self._number(int))
+
+    def __float__(self) -> float:
+        return float(self._number(float))
+
+    def __complex__(self) -> complex:
+        return complex(self._number(complex))
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self._number(int)[()]) if digits is None else self.round(digits)
+
+    def __format__(self, spec: str) -> str:
+        return format(self._number(str), spec) if spec else repr(self)
+
+    def __hash__(self) -> int:
+        return hash(self._number(str)[()]) if self.kind is np.generic else id(self)
+
+    def item(self, *index: Any) -> Any:
+        return self._number(float).item(*index)
+
+    def tolist(self) -> Any:
+        return self._number(float).tolist()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        # `sparse * value` reaches `__rmul__` only if SciPy finds that the value is a mere object.
+        if _is_operand_of_a_sparse_array():
+            return np.array(None)
+        return np.array(self._converted(np.ndarray, "made a NumPy array", _ARRAY), dtype, copy=copy)
+
+    def __getattr__(self, name: str) -> Any:
+        raise _NoSuchAttribute(
+            f"a traced value has no {name!r}. Use NumPy's functions, or register the step that "
+            "needs it as an operator"
+        )
+
+
+class _Flat:
+    """`array.flat`."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+
+    def _index(self, flat: Any) -> Any:
+        size = self._array.size
+        positions = (
+            np.arange(*flat.indices(size))
+            if type(flat) is slice
+            else np.take(np.arange(size), flat)
+        )
+        return np.unravel_index(positions, self._array.shape)
+
+    def __getitem__(self, flat: Any) -> Any:
+        return self._array[self._index(flat)]
+
+    def __setitem__(self, flat: Any, value: Any) -> None:
+        self._array[self._index(flat)] = value
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[position] for position in range(self._array.size))
+
+
+def _is_operand_of_a_sparse_array() -> bool:
+    """A named method, unlike an operator, would hand SciPy's NotImplemented to the user."""
+    frame: FrameType | None = sys._getframe(2)
+    entered = ""
+    while frame and frame.f_globals.get("__name__", "").startswith("scipy.sparse"):
+        entered, frame = frame.f_code.co_name, frame.f_back
+    return entered == "dot" or entered.strip("_").removeprefix("r") in _BINARY
+
+
+def _operator(ufunc: np.ufunc, symbol: str, form: str = "") -> Callable[..., Any]:
+    def method(self: ArrayMethods, *others: Any) -> Any:
+        if any(not _takes_part(plain(other)) for other in others):
+            is_comparison = ufunc in (np.equal, np.not_equal) and self.ndim
+            return (
+                np.full_like(self, ufunc is np.not_equal, bool) if is_comparison else NotImplemented
+            )
+        operands = (*others, self) if form == "r" else (self, *others)
+        # A scalar cannot be changed, so `s += 1` only binds the name anew.
+        keywords = {"out": self} if form == "i" and self.kind is not np.generic else {}
+        return self.lower(getattr(operator, symbol, ufunc), *operands, **keywords)
+
+    return method
+
+
+def _takes_part(other: Any) -> bool:
+    return (
+        not (other is None or isinstance(other, str))
+        and getattr(type(other), "__array_ufunc__", True) is not None
+    )
+
+
+def _method(function: Any) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: self.lower(function, self, *args, **kwargs)
+
+
+for _name, _ufunc in _BINARY.items():
+    # `*` and `**` are not always their ufuncs.
+    _symbol = _name if _name in ("mul", "pow") else ""
+    for _form in ("", "r", "i"):
+        setattr(ArrayMethods, f"__{_form}{_name}__", _operator(_ufunc, _symbol, _form))
+for _name, _ufunc in _WITHOUT_REFLECTION.items():
+    setattr(ArrayMethods, f"__{_name}__", _operator(_ufunc, ""))
+for _name in _AS_FUNCTIONS.split():
+    setattr(ArrayMethods, _name, _method(getattr(np, _name)))
+for _name in _BY_NAME.split():
+    setattr(ArrayMethods, _name, _method(_name))

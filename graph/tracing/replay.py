@@ -1,0 +1,48 @@
+"""Making a graph's calls again."""
+
+import itertools
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+
+from opswitch.dispatch import settings
+from opswitch.graph.ir import Graph, Slot
+from opswitch.graph.tracing.tracer import labelled
+from opswitch.graph.tracing.values import Value
+from opswitch.storage import Tensor
+
+
+def replay(graph: Graph, arguments: Sequence[Any]) -> list[Tensor]:
+    """Make the graph's calls on these arguments, so that an outer trace or a tape sees them."""
+    values: dict[Slot | None, Tensor] = {None: None}
+    values.update(graph.constants.items())
+    values.update((slot, arguments[at]) for at, slot in graph.inputs.items())
+    arguments, written = graph.with_numbers(arguments), graph.written()
+    traced = [each for each in values.values() if isinstance(each, Value)]
+
+    def lift(slots: Iterable[Slot]) -> None:
+        for slot, each in itertools.product(written.intersection(slots), traced):
+            values[slot] = each.lifted(values[slot])
+
+    lift(graph.inputs.values())
+    for node in graph.nodes:
+        labels = {"members": node.members, "source": node.source, "note": node.note}
+        # Numbered names are numbered again, so that they stay distinct.
+        if not (
+            node.op.primitive
+            or re.fullmatch(rf"{re.escape(node.op.operator.__name__)}\d+", node.name)
+        ):
+            labels["name"] = node.name
+        inputs, (out, req) = [values[slot] for slot in node.inputs], node.out_and_req(values)
+        keywords = {**node.attrs, **node.runtime_values(arguments)}
+        errstate = np.errstate(**node.errstate) if node.errstate else nullcontext()
+        with settings.overriding(node.settings), labelled(**labels), errstate:
+            result = node.op.operator(*inputs, **keywords, out=out, req=req)
+        values.update(
+            zip(node.outputs, result if node.op.returns_tuple else [result], strict=False)
+        )
+        lift(node.outputs)
+    return [values[slot] for slot in graph.outputs]

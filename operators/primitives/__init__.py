@@ -1,0 +1,1 @@
+"""The few operators, with NumPy's semantics, in which traced NumPy code is recorded."""

@@ -1,0 +1,111 @@
+"""The primitives that run any other NumPy function as one step."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import attrs
+import numpy as np
+import optree
+
+from opswitch.dispatch.operator import definition_of
+from opswitch.operators.composite import primitive
+from opswitch.registry.samples import Sample
+from opswitch.storage import Spec, Tensor
+
+
+@attrs.frozen
+class Operand:
+    """Stands for the input at `position` or, counting on from the inputs, a call's result."""
+
+    position: int
+    is_scalar: bool = False
+
+
+class NumPyCall(NamedTuple):
+    """`function` is a name for a method of the first argument. Arguments may hold `Operand`s."""
+
+    function: Callable[..., Any] | str
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+    @property
+    def name(self) -> str:
+        function = self.function
+        owner = getattr(function, "__self__", None)
+        name = function if isinstance(function, str) else function.__name__.strip("_")
+        return f"{owner.__name__}.{name}" if isinstance(owner, np.ufunc) else name
+
+    def arguments(self, values: Sequence[Any]) -> tuple[Any, Any]:
+        def filled(each: Any) -> Any:
+            kind = type(each)
+            if kind is Operand:
+                return values[each.position][()] if each.is_scalar else values[each.position]
+            return kind(map(filled, each)) if kind is tuple or kind is list else each
+
+        return filled(self.args), {name: filled(each) for name, each in self.kwargs.items()}
+
+
+def evaluated(calls: Sequence[NumPyCall], inputs: Sequence[Any]) -> Any:
+    """What the last call returns."""
+    values = list(inputs)
+    for call in calls:
+        args, kwargs = call.arguments(values)
+        if isinstance(call.function, str):
+            values.append(getattr(args[0], call.function)(*args[1:], **kwargs))
+        else:
+            values.append(call.function(*args, **kwargs))
+    return values[-1]
+
+
+@attrs.frozen
+class Calls:
+    """Calls as a function of their inputs, which can be the argument of another call."""
+
+    calls: Sequence[NumPyCall]
+
+    def __call__(self, *inputs: Any) -> Any:
+        return evaluated(self.calls, inputs)
+
+
+def _output_count(attributes: Mapping[str, Any], _: int) -> int:
+    return len(attributes["results"])
+
+
+def _sample(function: Callable[..., Any], shape: tuple[int, ...]) -> Sample:
+    calls = [NumPyCall(function, (Operand(0),), {})]
+    return Sample(np.arange(6.0).reshape(2, 3), calls=calls, results=[Spec(shape, "float64")])
+
+
+@primitive(_sample(np.cumsum, (6,)), name="_numpy", num_outputs=_output_count)
+def numpy_call(*inputs: Tensor, calls: Sequence[NumPyCall], results: Sequence[Spec]) -> Any:
+    """The arrays that the last of `calls` returns, which are to be as `results` says."""
+    found = map(np.asarray, optree.tree_leaves(evaluated(calls, inputs)))
+    return tuple(
+        each.copy("K") if any(np.may_share_memory(each, x) for x in inputs) else each
+        for each in found
+    )
+
+
+@primitive(
+    _sample(np.diagonal, (2,)), name="_numpy_view", num_outputs=_output_count, returns_view=True
+)
+def numpy_view_call(*inputs: Tensor, calls: Sequence[NumPyCall], results: Sequence[Spec]) -> Any:
+    """The same for calls that return views of the first input."""
+    return tuple(map(np.asarray, optree.tree_leaves(evaluated(calls, inputs))))
+
+
+@primitive(
+    Sample((3, 3), calls=[NumPyCall(np.fill_diagonal, (Operand(0), 1.5), {})]),
+    name="_numpy_write",
+    mutates=["target"],
+    num_outputs=0,
+)
+def numpy_write_call(target: Tensor, *inputs: Tensor, calls: Sequence[NumPyCall]) -> None:
+    """The same for calls that change the first input."""
+    evaluated(calls, (target, *inputs))
+
+
+numpy_write_call.infer_shape(lambda *_, calls: ())
+for _op in (numpy_call, numpy_view_call):
+    _op.infer_shape(lambda *_, calls, results: results)
+    definition_of(_op).guesses_shapes = True

@@ -1,0 +1,199 @@
+"""The derivatives of element-wise functions. Each is NumPy code, and so has its own."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from opswitch.operators.binary import summed_for, times
+from opswitch.operators.primitives.chain import chain
+from opswitch.operators.primitives.elementwise import (
+    NUMBER,
+    Function,
+    Numbers,
+    apply,
+    numpy_astype,
+    numpy_elementwise,
+    operands_of,
+)
+from opswitch.operators.unary import TABLE, negative
+from opswitch.runtime.errors import GradientError
+from opswitch.storage import DENSE, Tensor
+from opswitch.storage.tensors import stype
+
+# From the result and the operands to the derivative by one operand, or None where it is zero.
+Slope = Callable[..., Any]
+
+_LN2, _LN10, _ROOT_PI = math.log(2), math.log(10), math.sqrt(math.pi)
+
+
+def _flat(*_: Any) -> None:
+    return None
+
+
+def _share(wins: Any, ties: Any, y: Any) -> Any:
+    """1 for the operand that was taken, and a half for each of two equal ones."""
+    return np.where(ties, y.dtype.type(0.5), wins)
+
+
+_EXTREME = (
+    lambda y, a, b: _share(a == y, a == b, y),
+    lambda y, a, b: _share(b == y, a == b, y),
+)
+_POWER = (
+    lambda y, a, b: apply(chain, b, a ** (b - 1)),
+    lambda y, a, b: apply(chain, y, np.log(np.where(a == 0, y.dtype.type(1), a))),
+)
+_CLIP = (
+    lambda y, x, low, high: _share(x > low, x == low, y) * _share(x < high, x == high, y),
+    lambda y, x, low, high: _share(x < low, x == low, y) * (low < high),
+    lambda y, x, low, high: _share((x > high) | (low > high), x == high, y),
+)
+
+
+def _hurwitz_zeta(s: Any, x: Any) -> Any:
+    return special.zeta(s, x).astype(x.dtype)
+
+
+def _density(x: Any) -> Any:
+    return np.exp(-x * x / 2) / math.sqrt(2 * math.pi)
+
+
+def _of_row(name: str) -> tuple[Slope]:
+    return (lambda y, x: TABLE[name].derivative(x, y),)
+
+
+#: For each function, the slope by each operand, or None for one that is not known.
+SLOPES: dict[Function, Sequence[Slope | None]] = {
+    **{row.ufunc: _of_row(name) for name, row in TABLE.items() if row.ufunc},
+    **dict.fromkeys((np.ceil, np.floor, np.trunc, np.rint, np.sign, np.spacing), (_flat,)),
+    **dict.fromkeys((np.positive, np.conjugate), (lambda y, x: 1,)),
+    **dict.fromkeys((np.deg2rad, np.radians), (lambda y, x: math.pi / 180,)),
+    **dict.fromkeys((np.rad2deg, np.degrees), (lambda y, x: 180 / math.pi,)),
+    **dict.fromkeys((np.maximum, np.minimum, np.fmax, np.fmin), _EXTREME),
+    **dict.fromkeys((np.power, np.float_power), _POWER),
+    **dict.fromkeys((np.exp2, special.exp2), (lambda y, x: y * _LN2,)),
+    np.reciprocal: _of_row("reciprocal"),
+    np.fabs: _of_row("abs"),
+    np.add: (lambda *_: 1, lambda *_: 1),
+    np.subtract: (lambda *_: 1, lambda *_: -1),
+    np.multiply: (lambda y, a, b: b, lambda y, a, b: a),
+    chain: (lambda y, a, b: b, lambda y, a, b: a),
+    np.divide: (lambda y, a, b: 1 / b, lambda y, a, b: -y / b),
+    np.floor_divide: (_flat, _flat),
+    np.remainder: (lambda *_: 1, lambda y, a, b: -(a // b)),
+    np.fmod: (lambda *_: 1, lambda y, a, b: -np.rint((a - y) / b)),
+    np.arctan2: (lambda y, a, b: b / (a * a + b * b), lambda y, a, b: -a / (a * a + b * b)),
+    np.hypot: (lambda y, a, b: apply(chain, a, 1 / y), lambda y, a, b: apply(chain, b, 1 / y)),
+    np.logaddexp: (lambda y, a, b: np.exp(a - y), lambda y, a, b: np.exp(b - y)),
+    np.logaddexp2: (lambda y, a, b: np.exp2(a - y), lambda y, a, b: np.exp2(b - y)),
+    np.copysign: (lambda y, a, b: np.sign(a) * np.sign(y), _flat),
+    np.heaviside: (_flat, lambda y, a, b: a == 0),
+    np.nextafter: (lambda *_: 1, _flat),
+    np.ldexp: (lambda y, a, b: np.exp2(b),),
+    np.clip: _CLIP,
+    special.cbrt: _of_row("cbrt"),
+    special.expm1: _of_row("expm1"),
+    special.log1p: _of_row("log1p"),
+    special.exp10: (lambda y, x: y * _LN10,),
+    special.erfc: (lambda y, x: -2 / _ROOT_PI * np.exp(-x * x),),
+    special.erfcx: (lambda y, x: 2 * x * y - 2 / _ROOT_PI,),
+    special.erfcinv: (lambda y, x: -_ROOT_PI / 2 * np.exp(y * y),),
+    special.ndtr: (lambda y, x: _density(x),),
+    special.ndtri: (lambda y, x: 1 / _density(y),),
+    special.log_ndtr: (lambda y, x: np.exp(-x * x / 2 - y) / math.sqrt(2 * math.pi),),
+    special.logit: (lambda y, x: 1 / (x * (1 - x)),),
+    special.log_expit: (lambda y, x: special.expit(-x),),
+    special.loggamma: _of_row("gammaln"),
+    special.rgamma: (lambda y, x: -y * special.psi(x),),
+    special.psi: (lambda y, x: apply(_hurwitz_zeta, 2, x),),
+    _hurwitz_zeta: (_flat, lambda y, s, x: -s * apply(_hurwitz_zeta, s + 1, x)),
+    special.betaln: (
+        lambda y, a, b: special.psi(a) - special.psi(a + b),
+        lambda y, a, b: special.psi(b) - special.psi(a + b),
+    ),
+    special.beta: (
+        lambda y, a, b: y * (special.psi(a) - special.psi(a + b)),
+        lambda y, a, b: y * (special.psi(b) - special.psi(a + b)),
+    ),
+    special.xlogy: (lambda y, a, b: np.log(b), lambda y, a, b: apply(chain, a, 1 / b)),
+    special.xlog1py: (lambda y, a, b: np.log1p(b), lambda y, a, b: apply(chain, a, 1 / (1 + b))),
+    special.entr: (lambda y, x: -np.log(x) - 1,),
+    special.rel_entr: (lambda y, a, b: np.log(a / b) + 1, lambda y, a, b: -a / b),
+    special.kl_div: (lambda y, a, b: np.log(a / b), lambda y, a, b: 1 - a / b),
+    special.huber: (
+        lambda y, delta, r: np.maximum(np.abs(r) - delta, 0),
+        lambda y, delta, r: np.clip(r, -delta, delta),
+    ),
+    special.i0: (lambda y, x: special.i1(x),),
+    special.i1: (lambda y, x: (special.i0(x) + special.iv(2, x)) / 2,),
+    special.i0e: (lambda y, x: special.i1e(x) - np.sign(x) * y,),
+    special.i1e: (lambda y, x: (special.i0e(x) + special.ive(2, x)) / 2 - np.sign(x) * y,),
+    special.j0: (lambda y, x: -special.j1(x),),
+    special.j1: (lambda y, x: (special.j0(x) - special.jv(2, x)) / 2,),
+    special.iv: (None, lambda y, v, x: (special.iv(v - 1, x) + special.iv(v + 1, x)) / 2),
+    special.ive: (
+        None,
+        lambda y, v, x: (special.ive(v - 1, x) + special.ive(v + 1, x)) / 2 - np.sign(x) * y,
+    ),
+    special.jv: (None, lambda y, v, x: (special.jv(v - 1, x) - special.jv(v + 1, x)) / 2),
+    special.gammainc: (None, lambda y, a, x: np.exp((a - 1) * np.log(x) - x - special.gammaln(a))),
+    special.gammaincc: (
+        None,
+        lambda y, a, x: -np.exp((a - 1) * np.log(x) - x - special.gammaln(a)),
+    ),
+}
+
+
+@numpy_elementwise.gradient
+def _gradient(
+    dy: Tensor,
+    y: Tensor,
+    *arrays: Tensor,
+    function: Function,
+    numbers: Numbers,
+    wanted: Sequence[bool] = (),
+) -> list[Tensor]:
+    operands = operands_of(arrays, numbers)
+    positions = sorted({*range(len(operands))} - {at for at, _ in numbers})
+    with np.errstate(all="ignore"):
+        parts = [
+            _pulled_back(dy, y, function, operands, at) if is_wanted else None
+            for at, is_wanted in zip(positions, wanted or [True] * len(arrays), strict=True)
+        ]
+    return [
+        None if part is None else summed_for(array, part)
+        for array, part in zip(arrays, parts, strict=True)
+    ]
+
+
+def _pulled_back(dy: Tensor, y: Tensor, function: Function, operands: list[Any], at: int) -> Tensor:
+    if function is np.where:
+        dy = dy if stype(dy) is DENSE else numpy_astype(dy)
+        return np.where(operands[0], *((dy, 0) if at == 1 else (0, dy))) if at else None
+    slopes = SLOPES.get(function, ())
+    if at >= len(slopes) or not (slope_at := slopes[at]):
+        raise GradientError(no_gradient(function.__name__))
+    slope = slope_at(y, *(_as_float(each, y.dtype) for each in operands))
+    if slope is None or (type(slope) is int and not slope):
+        return None
+    if type(slope) is int:
+        return dy if slope == 1 else negative(dy)
+    if stype(dy) is DENSE:
+        return apply(chain, dy, slope)
+    return times(dy, np.asarray(slope, y.dtype) if isinstance(slope, NUMBER) else slope)
+
+
+def _as_float(operand: Any, dtype: np.dtype[Any]) -> Any:
+    if isinstance(operand, NUMBER):
+        return dtype.type(operand)
+    return operand if operand.dtype == dtype else operand.astype(dtype)
+
+
+def no_gradient(name: str) -> str:
+    return (
+        f"no gradient is known for this call of {name}. Write it in other NumPy functions, or "
+        "register it as an operator and give that a gradient"
+    )

@@ -1,0 +1,153 @@
+"""The primitives that take views of an array, and read and write parts of it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opswitch.dispatch.operator import definition_of
+from opswitch.operators.binary import summed_for
+from opswitch.operators.composite import primitive
+from opswitch.operators.primitives.elementwise import broadcast_shapes
+from opswitch.operators.reshaping import same_size
+from opswitch.registry.facts import largest_input
+from opswitch.registry.samples import Sample
+from opswitch.runtime.errors import InvalidOption, InvalidValue, OpswitchError
+from opswitch.storage import Array, Shape, Spec, Tensor
+
+# An index with no array in it. An entry is an integer, None, an Ellipsis, a slice's three fields,
+# or one of these two words, which stand for the next of the operator's further inputs.
+Key = Sequence[Any]
+ARRAY, SCALAR = "array", "scalar"
+
+
+class InvalidIndex(OpswitchError, IndexError):
+    """An index that NumPy refuses."""
+
+
+class Placed(NamedTuple):
+    """A gradient that is zero but `at` an index. Adding it costs no more than its own size."""
+
+    at: tuple[Any, ...]
+    values: Tensor
+    may_repeat: bool
+
+
+def index_of(key: Key, arrays: Sequence[Any]) -> tuple[Any, ...]:
+    rest = iter(arrays)
+    return tuple(
+        [
+            slice(*entry)
+            if type(entry) is tuple
+            else entry
+            if type(entry) is not str
+            else next(rest)[()]
+            if entry == SCALAR
+            else next(rest)
+            for entry in key
+        ]
+    )
+
+
+def selected_shape(shape: Shape, key: Key, arrays: Sequence[Any]) -> Shape:
+    """With masks among `arrays`, the shape that they select if nothing is set."""
+    if len(arrays) != sum(type(entry) is str for entry in key):
+        raise InvalidOption(f"attribute 'key' must have a place for each of {len(arrays)} arrays")
+    blanks = [np.broadcast_to(each.dtype.type(0), each.shape) for each in arrays]
+    try:
+        # Elements without fields take no memory.
+        return tuple(np.empty(shape, [])[index_of(key, blanks)].shape)
+    except (IndexError, TypeError, ValueError) as error:
+        raise InvalidIndex(str(error)) from None
+
+
+@primitive(Sample((4, 5), key=((1, None, 2), None, -1, ...)), name="_view", returns_view=True)
+def numpy_view(data: Tensor, *positions: Tensor, key: Key) -> Tensor:
+    """Basic indexing. `positions` are the integers in the index that are computed."""
+    return data[index_of(key, positions)]
+
+
+_ROWS = np.array([2, 0, 2])
+
+
+@primitive(Sample((4, 5), _ROWS, key=(ARRAY, (None, 3, None))), name="_gather")
+def numpy_gather(data: Tensor, *indices: Tensor, key: Key) -> Tensor:
+    """Indexing that gives a copy: by arrays of integers, or by an integer for each axis."""
+    return data[index_of(key, indices)]
+
+
+def _selection_shape(data: Spec, *arrays: Spec, key: Key) -> Spec:
+    return Spec(selected_shape(data.shape, key, arrays), data.dtype)
+
+
+def _selection_gradient(dy: Tensor, y: Tensor, data: Tensor, *arrays: Tensor, key: Key) -> Any:
+    return Placed(index_of(key, arrays), dy, ARRAY in key), *[None] * len(arrays)
+
+
+for _op in (numpy_view, numpy_gather):
+    _op.infer_shape(_selection_shape)
+    _op.gradient(_selection_gradient)
+    _op.infer_bound(lambda data, *_, key: data)
+
+
+@primitive(
+    Sample((4, 5), (5,), key=((1, 3, None),)),
+    Sample((4, 5), (3, 5), _ROWS, key=(ARRAY,), function=np.add),
+    name="_write",
+    mutates=["target"],
+    num_outputs=0,
+)
+def numpy_write(
+    target: Tensor,
+    value: Tensor,
+    *indices: Tensor,
+    key: Key,
+    function: Callable[..., Any] | None = None,
+) -> None:
+    """`target[index] = value`, or `function.at(target, index, value)`."""
+    if function is None:
+        target[index_of(key, indices)] = value
+    else:
+        function.at(target, index_of(key, indices), value)  # type: ignore[attr-defined]
+
+
+@numpy_write.infer_shape
+def _write_shape(target: Spec, value: Spec, *indices: Spec, key: Key, **_: Any) -> tuple[()]:
+    shape = selected_shape(target.shape, key, indices)
+    # How much a mask selects shows only when it runs, and NumPy checks it then.
+    if not any(each.dtype == bool for each in indices):
+        widened = (1,) * (value.ndim - len(shape)) + shape
+        if broadcast_shapes(value.shape, widened) != widened:
+            raise InvalidValue(f"an array of shape {value.shape} does not fit the shape {shape}")
+    return ()
+
+
+@primitive(Sample((2, 6), shape=(3, 4)), name="_reshape", returns_view=True)
+def numpy_reshape(data: Tensor, *, shape: Sequence[int], contiguous: bool = False) -> Tensor:
+    """A view where the layout allows, and otherwise a copy. `contiguous` asks for no gaps too."""
+    flat: Array = data.ravel() if contiguous else data
+    return flat.reshape(shape)
+
+
+definition_of(numpy_reshape).may_copy = True
+numpy_reshape.infer_shape(lambda data, shape, contiguous: same_size(data, shape=shape))
+numpy_reshape.gradient(lambda dy, y, data, **_: (dy.reshape(data.shape),))
+
+
+@primitive(Sample((3, 1), shape=(2, 3, 4)), name="_broadcast", returns_view=True)
+def numpy_broadcast(data: Tensor, *, shape: Sequence[int]) -> Tensor:
+    """A read-only view that repeats `data` to `shape`."""
+    return np.broadcast_to(data, shape)
+
+
+@numpy_broadcast.infer_shape
+def _broadcast_shape(data: Spec, *, shape: Shape) -> Spec:
+    result = Spec(shape, data.dtype)
+    if broadcast_shapes(data.shape, shape) != shape:
+        raise InvalidValue(f"'data' must broadcast to the shape {shape}, got {data.shape}")
+    return result
+
+
+numpy_broadcast.gradient(lambda dy, y, data, shape: (summed_for(data, dy),))
+numpy_broadcast.infer_bound(largest_input)
+numpy_reshape.infer_bound(largest_input)
