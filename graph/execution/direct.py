@@ -1,78 +1,134 @@
-"""Running a step on NumPy with little more work than the line of NumPy that it came from."""
+"""Running a stretch of NumPy steps as generated Python, which costs what the user's own lines did.
 
-from collections.abc import Callable, Mapping
+A step that goes through its plan takes about 10 µs more, as long as NumPy takes for 50,000 floats.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
-from opswitch.graph.execution.memory import MemoryPlan
-from opswitch.graph.execution.schedule import Scheduled
-from opswitch.graph.ir import Node, Slot, value_of
+from opswitch.dispatch.request import blaming
+from opswitch.graph.execution.memory import MemoryPlan, in_layout
+from opswitch.graph.execution.schedule import Schedule, Scheduled
+from opswitch.graph.ir import Node, Slot
 from opswitch.operators.primitives.indexing import index_of, numpy_view, numpy_write
 from opswitch.registry.modes import FALLBACK
+from opswitch.registry.records import Attrs, Definition
 from opswitch.storage import Tensor
 
 # Where a frame's values hold the call's arguments.
 ARGUMENTS: Any = object()
 
 Values = dict[Any, Any]
-Keeper = Callable[[Tensor], Tensor]
 
 
-def direct_call(
-    step: Scheduled, position: int, memory: MemoryPlan, values: Values, keep: Keeper | None
-) -> Callable[[], None] | None:
-    """None if the step needs its plan's checks. `keep` holds a result to its planned layout."""
+def stretches(
+    schedule: Schedule, memory: MemoryPlan
+) -> Iterator[tuple[range, Callable[[Values], None]]]:
+    """The positions of each stretch, and a function that runs it on a frame's values."""
+    start = 0
+    for is_direct, group in groupby(schedule.steps, _is_direct):
+        positions = range(start, start := start + len(list(group)))
+        if is_direct:
+            yield positions, _Source(schedule, memory).function(positions)
+
+
+def _is_direct(step: Scheduled) -> bool:
     node = step.node
     if not (step.runs_body and node.op.built_in) or step.plan.decision.mode is FALLBACK:
-        return None
-    if node.op.returns_tuple or (
-        node.has_effects and not (node.op.primitive and _is_plain_write(step))
-    ):
-        return None
-    compute = _computation(step, memory.recycled, values)
-    compute = np.errstate(**node.errstate)(compute) if node.errstate else compute
-    output = None if node.has_effects else node.outputs[0]
-    dropped = memory.dropped.get(position, ())
-
-    def run() -> None:
-        result = compute()
-        if output:
-            result = result if type(result) is np.ndarray else np.asarray(result)
-            values[output] = keep(result) if keep else result
-        for slot in dropped:
-            values.pop(slot, None)
-
-    return run
+        return False
+    if not node.has_effects:
+        return not node.op.returns_tuple
+    return node.op.primitive and (
+        not node.outputs or (node.into[0][1] == "write" and bool(step.ufunc))
+    )
 
 
-def _is_plain_write(step: Scheduled) -> bool:
-    node = step.node
-    return not node.outputs or (step.ufunc is not None and node.into[0][1] == "write")
-
-
-def _computation(
-    step: Scheduled, recycled: Mapping[Slot, Slot], values: Values
-) -> Callable[[], Any]:
-    node, inputs = step.node, step.node.inputs
-    if step.ufunc:
-        function, operands = step.ufunc
-        out = node.into[0][0] or recycled.get(node.outputs[0])
-        return lambda: function(
-            *[values[x] if type(x) is Slot else x for x in operands], out=values[out]
-        )
-    if node.op.operator is numpy_view and len(inputs) == 1:
-        index, (source,) = index_of(node.attrs["key"], ()), inputs
-        return lambda: values[source][index]
-    if node.op.operator is numpy_write and len(inputs) == 2 and not node.attrs["function"]:
-        index, (target, value) = index_of(node.attrs["key"], ()), inputs
-        return lambda: values[target].__setitem__(index, values[value])
-    body, attributes = node.op.body, node.attrs
-    if not node.runtime:
-        return lambda: body(*[values[slot] for slot in inputs], **attributes)
-    return lambda: body(*[values[x] for x in inputs], **attributes, **runtime_of(node, values))
-
-
-def runtime_of(node: Node, values: Values) -> dict[str, Any]:
-    given = {name: value_of(each, values[ARGUMENTS]) for name, each in node.runtime.items()}
+def runtime_of(node: Node, values: Values) -> Attrs:
+    given = node.runtime_values(values[ARGUMENTS])
     return given if node.op.primitive else node.op.schema.runtime_attributes(given)
+
+
+def _blamed_body(op: Definition, *inputs: Tensor, **attributes: Any) -> Tensor:
+    with blaming(op):
+        return op.body(*inputs, **attributes)
+
+
+class _Source:
+    """Slots become local variables, and all other objects global ones."""
+
+    def __init__(self, schedule: Schedule, memory: MemoryPlan) -> None:
+        self._schedule, self._memory = schedule, memory
+        self._globals: dict[str, Any] = {"__name__": __name__}
+        self._locals: dict[Slot, str] = {}
+        self._lines: list[str] = []
+
+    def function(self, positions: range) -> Callable[[Values], None]:
+        made = set[Slot]()
+        for position in positions:
+            step = self._schedule.steps[position]
+            expression, node = self._expression(step), step.node
+            if node.has_effects:
+                self._lines.append(expression)
+            else:
+                (slot,) = node.outputs
+                made.add(slot)
+                self._locals[slot] = f"v{position}"
+                self._lines.append(f"v{position} = {self._as_planned(step, expression)}")
+            for slot in self._memory.dropped.get(position, ()):
+                self._lines += [f"del {self._locals.pop(slot)}"] if slot in self._locals else []
+                self._lines += [] if slot in made else [f"values.pop({self._global(slot)}, None)"]
+        self._lines += [
+            f"values[{self._global(x)}] = {name}" for x, name in self._locals.items() if x in made
+        ]
+        source = "\n    ".join(["def run(values):", *self._lines])
+        exec(compile(source, "<opswitch steps on NumPy>", "exec"), self._globals)
+        # The function refers to its globals, so it must not be among them.
+        run: Callable[[Values], None] = self._globals.pop("run")
+        return run
+
+    def _global(self, value: Any) -> str:
+        self._globals[name := f"g{id(value)}"] = value
+        return name
+
+    def _operand(self, value: Any) -> str:
+        if type(value) is not Slot:
+            return self._global(value)
+        if value not in self._locals:
+            self._locals[value] = f"read{len(self._lines)}"
+            self._lines.append(f"{self._locals[value]} = values[{self._global(value)}]")
+        return self._locals[value]
+
+    def _call(self, node: Node, function: Any, operands: Sequence[Any], *more: str) -> str:
+        if node.errstate:
+            function = np.errstate(**node.errstate)(function)
+        return f"{self._global(function)}({', '.join([*map(self._operand, operands), *more])})"
+
+    def _expression(self, step: Scheduled) -> str:
+        node, op = step.node, step.node.op
+        if step.ufunc:
+            out = node.into[0][0] or self._memory.recycled.get(node.outputs[0])
+            return self._call(node, *step.ufunc, *([f"out={self._operand(out)}"] if out else []))
+        if op.operator is numpy_view and len(node.inputs) == 1:
+            return self._subscript(node)
+        is_assignment = op.operator is numpy_write and not (node.attrs["function"] or node.errstate)
+        if is_assignment and len(node.inputs) == 2:
+            return f"{self._subscript(node)} = {self._operand(node.inputs[1])}"
+        body = partial(op.body if op.primitive else partial(_blamed_body, op), **node.attrs)
+        runtime = [f"**{self._global(runtime_of)}({self._global(node)}, values)"] * bool(
+            node.runtime
+        )
+        return self._call(node, body, node.inputs, *runtime)
+
+    def _subscript(self, node: Node) -> str:
+        return f"{self._operand(node.inputs[0])}[{self._global(index_of(node.attrs['key'], ()))}]"
+
+    def _as_planned(self, step: Scheduled, expression: str) -> str:
+        spec = self._schedule.specs[slot := step.node.outputs[0]]
+        if not spec.ndim:
+            return f"{self._global(np.asarray)}({expression})"
+        is_held = slot in self._memory.held
+        return f"{self._global(partial(in_layout, spec))}({expression})" if is_held else expression

@@ -7,10 +7,10 @@ from itertools import accumulate
 import attrs
 import numpy as np
 
-from opswitch.graph.execution.schedule import Schedule, Scheduled
+from opswitch.graph.execution.schedule import Schedule, Scheduled, zeros_like_spec
 from opswitch.graph.ir import Slot
 from opswitch.runtime.pool import CACHE_LINE
-from opswitch.storage import DENSE
+from opswitch.storage import DENSE, Array, Spec
 
 _MOST_SEARCHED = 512
 
@@ -30,7 +30,7 @@ class MemoryPlan:
     """A result for the caller has no block, nor has one that NumPy or SciPy allocates.
 
     reused: for an output written over an input that nothing needs again, that input.
-    recycled: the same for NumPy's own arrays: for a ufunc's output, the input that it takes.
+    recycled: the same outside the arena, for the outputs of element-wise steps.
     held: the slots that must have their planned strides, as a kernel that was chosen for those
         reads them. Any other keeps the layout that NumPy gave it.
     dropped: for each step, the slots that no later step reads.
@@ -58,8 +58,7 @@ def plan_memory(schedule: Schedule) -> MemoryPlan:
     blocks: dict[Slot, Block] = {}
     reused: dict[Slot, Slot] = {}
     recycled = {} if graph.exact_layouts else _recycled(schedule, last_use, handed_out)
-    # NumPy code that native kernels take part in then needs no more memory than it did.
-    outside = handed_out | {*recycled.values()} if recycled else handed_out
+    outside = {*recycled, *recycled.values()}
     for position, step in enumerate(steps):
         for slot in step.node.outputs:
             spec = schedule.specs[slot]
@@ -92,19 +91,35 @@ def plan_memory(schedule: Schedule) -> MemoryPlan:
     )
 
 
+def _is_among_layers(step: Scheduled, schedule: Schedule, in_arena: Set[Slot]) -> bool:
+    """Its kernel is then best bound to a place in the arena, which outlives the call.
+
+    The rest of NumPy code gets its arrays as the plain call does, and so needs no more memory.
+    """
+    node = step.node
+    is_layer = not node.op.elementwise and any(x in schedule.graph.constants for x in node.inputs)
+    return is_layer or not in_arena.isdisjoint(node.inputs)
+
+
 def _recycled(
     schedule: Schedule, last_use: Mapping[Slot, int], handed_out: Set[Slot]
 ) -> dict[Slot, Slot]:
-    found, free = {}, schedule.graph.private() - handed_out
+    in_arena: set[Slot] = set()
+    found, free, owners = {}, schedule.graph.private() - handed_out, schedule.graph.owners()
     for position, step in enumerate(schedule.steps):
-        # A layer keeps its place in the arena, to which its kernel is bound.
-        if step.fills and any(slot in schedule.graph.constants for slot in step.node.inputs):
+        if step.fills and _is_among_layers(step, schedule, in_arena):
+            in_arena.update(step.node.outputs)
             free.difference_update(step.node.outputs)
-        if step.ufunc and not step.node.has_effects:
-            (output,) = step.node.outputs
-            for slot in step.node.inputs:
-                is_spent = slot in free and last_use[slot] == position
-                if slot and is_spent and schedule.specs[slot] == schedule.specs[output]:
+            continue
+        if not step.node.has_effects and step.node.op.elementwise:
+            (output,), spec = step.node.outputs, schedule.specs[step.node.outputs[0]]
+            for slot in step.node.inputs if step.ufunc else [_overwritable(step, owners)]:
+                if (
+                    slot
+                    and slot in free
+                    and last_use[slot] == position
+                    and schedule.specs[slot] == spec
+                ):
                     found[output] = slot
                     break
     return found
@@ -152,3 +167,13 @@ def _peak(blocks: set[Block]) -> int:
         changes[block.first] += block.nbytes
         changes[block.last + 1] -= block.nbytes
     return max(accumulate(changes[position] for position in sorted(changes)), default=0)
+
+
+def in_layout(spec: Spec, array: Array) -> Array:
+    """With the strides that later steps expect. Along an axis of length 1, any will do."""
+    steps = zip(array.shape, array.strides, spec.strides, strict=True)
+    if not array.size or all(length == 1 or got == wanted for length, got, wanted in steps):
+        return array
+    copy = zeros_like_spec(spec)
+    copy[...] = array
+    return copy

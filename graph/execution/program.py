@@ -13,14 +13,15 @@ from opswitch.dispatch.plan import UNWANTED
 from opswitch.dispatch.request import blaming
 from opswitch.dispatch.settings import overriding
 from opswitch.graph.execution.bounds import SCANNED, plan_scans
-from opswitch.graph.execution.direct import ARGUMENTS, direct_call, runtime_of
-from opswitch.graph.execution.memory import plan_memory
+from opswitch.graph.execution.direct import ARGUMENTS, runtime_of, stretches
+from opswitch.graph.execution.memory import in_layout, plan_memory
 from opswitch.graph.execution.merging import BoundStep, merged
-from opswitch.graph.execution.schedule import Schedule, zeros_like_spec
+from opswitch.graph.execution.schedule import Schedule
 from opswitch.graph.ir import Node, Slot
 from opswitch.graph.tracing.errors import at_line
 from opswitch.registry.records import Attrs
 from opswitch.runtime.errors import DispatchError, InvalidValue, OpswitchError, Unsupported
+from opswitch.runtime.locks import lazy
 from opswitch.runtime.pool import large_block
 from opswitch.storage import Array, Device, Spec, Tensor
 from opswitch.storage.casts import map_buffers
@@ -49,6 +50,11 @@ class Program:
         self._written_inputs = [at for at, slot in graph.inputs.items() if slot in written]
         self._copied = {s for s in graph.outputs if owners.get(s, s) in graph.constants}
         self._idle: list[_Frame] = []
+
+    @lazy
+    def stretches(self) -> dict[int, tuple[int, Callable[[Any], None]]]:
+        """By its first position: where each stretch of NumPy steps stops, and what runs it."""
+        return {at.start: (at.stop, run) for at, run in stretches(self.schedule, self.memory)}
 
     @property
     def held_bytes(self) -> int:
@@ -120,11 +126,9 @@ class _Frame:
         step = program.schedule.steps[position]
         node, prepared = step.node, step.plan.prepared
         in_place = all(slot in self.fixed for slot in (*node.inputs, *node.outputs))
-        if not (prepared and step.bindable):
-            held = [x for x in node.outputs if x in program.memory.held]
-            keep = partial(_in_layout, program.schedule.specs[held[0]]) if held else None
-            return direct_call(step, position, program.memory, self.values, keep)
-        if not (in_place and program.wanted.issuperset(node.outputs)):
+        if not (
+            prepared and step.bindable and in_place and program.wanted.issuperset(node.outputs)
+        ):
             return None
         out = step.plan.package([self.planned[slot] for slot in node.outputs])
         arrays = *(self.fixed[slot] for slot in node.inputs), out
@@ -140,9 +144,14 @@ class _Frame:
             values[slot] = arguments[position]
         # Only a plan reports to observers, so a watched call trusts nothing.
         trusted, steps = hooks.watch.get() is None, self.single if visit else self.merged
+        direct = program.stretches if trusted and not visit else {}
         position = stop = 0
         try:
             while (position := stop) < len(steps):
+                if position in direct:
+                    stop, run = direct[position]
+                    run(values)
+                    continue
                 bound, stop = steps[position]
                 if visit:
                     visit(position, *self._operands(schedule.steps[position].node))
@@ -185,7 +194,7 @@ class _Frame:
                 results = result if node.op.returns_tuple else [result] * len(node.outputs)
             else:
                 targets = [
-                    self.planned.get(slot) if slot in program.wanted else UNWANTED
+                    self._target(program, slot) if slot in program.wanted else UNWANTED
                     for slot in node.outputs
                 ]
                 results, decision = call.run(plan, inputs, targets, runtime, trusted)
@@ -196,6 +205,12 @@ class _Frame:
         for slot in program.memory.dropped.get(position, ()):
             self.values.pop(slot, None)
         return decision is plan.decision
+
+    def _target(self, program: Program, slot: Slot) -> Array | None:
+        target: Array | None = self.planned.get(
+            slot, self.values[program.memory.recycled.get(slot)]
+        )
+        return target
 
     def _keep(self, program: Program, node: Node, slot: Slot, result: Tensor) -> None:
         spec = program.schedule.specs[slot]
@@ -209,17 +224,7 @@ class _Frame:
             self.planned[slot][...] = result
             return
         if type(result) is np.ndarray and slot in program.memory.held:
-            result = _in_layout(spec, result)
+            result = in_layout(spec, result)
         if not node.op.returns_view and may_overlap(result, self.arena):
             result = map_buffers(result, lambda array: array.copy("K"))
         self.values[slot] = result
-
-
-def _in_layout(spec: Spec, array: Array) -> Array:
-    """With the strides that later steps expect. Along an axis of length 1, any will do."""
-    steps = zip(array.shape, array.strides, spec.strides, strict=True)
-    if not array.size or all(length == 1 or got == wanted for length, got, wanted in steps):
-        return array
-    copy = zeros_like_spec(spec)
-    copy[...] = array
-    return copy

@@ -193,7 +193,9 @@ def report(program: Program, argument_names: Sequence[str]) -> GraphPlan:
                 decision=scheduled.plan.decision,
                 reads=tuple(sources[slot] for slot in node.reads() if slot in sources),
                 outputs=tuple(schedule.specs[slot] for slot in node.outputs),
-                memory=", ".join(map(place, node.outputs)) or "in place",
+                memory="in place"
+                if node.written or not node.outputs
+                else ", ".join(map(place, node.outputs)),
                 note=node.note
                 or (
                     "runs on NumPy as one step"

@@ -21,7 +21,7 @@ from opswitch.graph.tracing.lowering.steps import Deferred
 from opswitch.graph.tracing.lowering.subscripts import as_stored
 from opswitch.graph.tracing.trees import flatten, unflatten
 from opswitch.graph.tracing.values import Value
-from opswitch.operators.primitives.elementwise import numpy_astype
+from opswitch.operators.casting import cast
 from opswitch.runtime.errors import InvalidOption, InvalidType, InvalidValue, citing
 from opswitch.storage import CSR, DENSE, Spec, Tensor
 from opswitch.storage.casts import map_buffers
@@ -301,9 +301,7 @@ def _unshared(gradients: Iterable[Tensor], taken: Iterable[Any]) -> list[Tensor]
         owners = _owners(gradient)
         if isinstance(gradient, Value):
             if gradient.kind or owners & used:
-                gradient = (
-                    numpy_astype(gradient) if gradient.stype is DENSE else np.multiply(gradient, 1)
-                )
+                gradient = cast(gradient, dtype=gradient.dtype)
         elif (parts := buffers(gradient)) and (owners & used or not parts[0].flags.writeable):
             gradient = map_buffers(gradient, lambda part: part.copy("K"))
         used |= owners

@@ -79,6 +79,7 @@ class Tracer(hooks.Trace):
         self._slots: dict[int, Slot] = {}
         self._requests: dict[Hashable, _Checked] = {}
         self.reshapes = Reshapes(self.owners)
+        self._numbers: dict[Hashable, Node] = {}
         self._calls: Counter[str] = Counter()
         self._outer_settings = settings.scope.get().overrides
         self._outer_errstate = np.geterr()
@@ -145,6 +146,13 @@ class Tracer(hooks.Trace):
             errstate=None if errstate == self._outer_errstate else errstate,
             **{**labels, "source": users_line(), **(_labels.get() or {})},
         )
+        if op.primitive and not inputs:
+            # A loop uses its numbers again and again.
+            known = self._numbers.setdefault(
+                (request, *map(value_key, node.runtime.values())), node
+            )
+            if known is not node:
+                return GraphValue(self, known.outputs[0])
         self._calls[stem] += 1
         for slot in node.reads():
             self.read(slot)

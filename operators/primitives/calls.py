@@ -36,13 +36,15 @@ class NumPyCall(NamedTuple):
         return f"{owner.__name__}.{name}" if isinstance(owner, np.ufunc) else name
 
     def arguments(self, values: Sequence[Any]) -> tuple[Any, Any]:
-        def filled(each: Any) -> Any:
-            kind = type(each)
-            if kind is Operand:
-                return values[each.position][()] if each.is_scalar else values[each.position]
-            return kind(map(filled, each)) if kind is tuple or kind is list else each
+        kwargs = {name: _filled(values, each) for name, each in self.kwargs.items()}
+        return _filled(values, self.args), kwargs
 
-        return filled(self.args), {name: filled(each) for name, each in self.kwargs.items()}
+
+def _filled(values: Sequence[Any], argument: Any) -> Any:
+    kind = type(argument)
+    if kind is Operand:
+        return values[argument.position][()] if argument.is_scalar else values[argument.position]
+    return kind([_filled(values, each) for each in argument]) if kind in (tuple, list) else argument
 
 
 def evaluated(calls: Sequence[NumPyCall], inputs: Sequence[Any]) -> Any:

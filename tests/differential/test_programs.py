@@ -129,9 +129,8 @@ def assert_batch_agrees(config, batch, size, smooth):
     if failed := reports["failed"]:
         pytest.fail(f"{len(failed)} failed; the shortest:\n{min(failed, key=len)}", pytrace=False)
     # A compiled gradient also refuses a write through a reshape of an array in Fortran order.
-    assert outcomes["refused"] < (0.12 if smooth else 0.05) * size, "\n".join(
-        reports["refused"][:20]
-    )
+    most = (0.12 if smooth else 0.05) * size
+    assert outcomes["refused"] < most, "\n".join(reports["refused"][:20])
     assert outcomes["compared"] > 0.8 * size, outcomes
 
 

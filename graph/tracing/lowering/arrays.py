@@ -153,6 +153,8 @@ def _reshape(a: Tensor, shape: Any, order: Any = "C", *, copy: bool | None = Non
     a = a.copy() if copy else a
     if [n for n in a.shape if n != 1] != [n for n in shape if n != 1]:
         return _like(a, numpy_reshape(a, shape=shape))
+    if shape == a.shape:
+        return _viewed(a)
     # Only axes of length 1 come or go, which any layout allows.
     squeezed = (
         numpy_view(a, key=(*(0 if n == 1 else _ALL for n in a.shape), ...)) if 1 in a.shape else a
@@ -206,11 +208,11 @@ lowers(np.squeeze)(lambda a, axis=None: _reshape(a, np.squeeze(_blank(a), concre
 def _at_least(function: Callable[..., Any]) -> None:
     @lowers(function)
     def lowering(*arrays: Any) -> Any:
+        found = [_asarray(each) for each in arrays]
+        shapes = [function(_blank(each)).shape for each in found]
         found = [
-            _reshape(_asarray(x), function(_blank(x)).shape)
-            if isinstance(x, Traced)
-            else function(x)
-            for x in map(as_array, arrays)
+            x if x.shape == shape else x.reshape(shape)
+            for x, shape in zip(found, shapes, strict=True)
         ]
         return found[0] if len(found) == 1 else tuple(found)
 
