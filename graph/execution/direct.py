@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from opswitch.dispatch.request import blaming
 from opswitch.graph.execution.memory import MemoryPlan, in_layout
 from opswitch.graph.execution.schedule import Schedule, Scheduled
 from opswitch.graph.ir import Node, Slot
 from opswitch.operators.primitives.indexing import index_of, numpy_view, numpy_write
 from opswitch.registry.modes import FALLBACK
 from opswitch.registry.records import Attrs, Definition
+from opswitch.runtime.errors import OpswitchError
 from opswitch.storage import Tensor
 
 # Where a frame's values hold the call's arguments.
@@ -53,8 +53,11 @@ def runtime_of(node: Node, values: Values) -> Attrs:
 
 
 def _blamed_body(op: Definition, *inputs: Tensor, **attributes: Any) -> Tensor:
-    with blaming(op):
+    try:
         return op.body(*inputs, **attributes)
+    except OpswitchError as error:
+        error.blame(op.name)
+        raise
 
 
 class _Source:

@@ -10,7 +10,6 @@ from opswitch.graph.tracing.lowering.table import as_array, lowers, scalar_if_0d
 from opswitch.graph.tracing.scalars import concrete
 from opswitch.operators.dot import batch_dot, dot
 from opswitch.operators.primitives.elementwise import broadcast_shapes
-from opswitch.operators.reshaping import reshape
 from opswitch.storage import Tensor
 
 
@@ -26,7 +25,7 @@ def matmul(lhs: Any, rhs: Any) -> Any:
     if rhs.ndim <= 2:
         # As in SciPy, dense times CSR is dense. MXNet's dot of two vectors has the shape (1,).
         product = dot(lhs, rhs, forward_stype="default")
-        return scalar_if_0d(reshape(product, shape=())) if lhs.ndim == rhs.ndim == 1 else product
+        return scalar_if_0d(product[0, ...]) if lhs.ndim == rhs.ndim == 1 else product
     if lhs.ndim == 1:
         return matmul(lhs[None], rhs)[..., 0, :]
     batch = broadcast_shapes(lhs.shape[:-2], rhs.shape[:-2])
