@@ -23,7 +23,7 @@ OUTPUT = Path(__file__).parents[1] / "kernels/llvm/math/coefficients.py"
 PRECISION = {32: 24, 64: 53}
 GRID_POINTS = 300
 # Rounding a later coefficient moves the polynomial too little to be worth another fit.
-REFITTED_TERMS = 9
+REFITTED_TERMS = 4
 
 ERF_LIMIT = {32: 4.0, 64: 6.0}
 TAIL_CENTER = 3.0
@@ -102,9 +102,9 @@ def fits(width: int) -> Iterator[Fit]:
     yield Fit("COT", formula, terms(4, 9), 0, eighth_turn, even(lambda x: x * mp.cot(x)))
     yield Fit("ARCSIN", "arcsin(x) = x + x**3 P(x**2)", terms(5, 12), 0, 0.5, odd(mp.asin))
     yield Fit("ARCTAN", "arctan(x) = x + x**3 P(x**2)", terms(8, 19), 0, 1, odd(mp.atan))
-    yield Fit("ERF", "log(erfc(x)) = x P(x) - x", terms(8, 21), 0, ERF_LIMIT[width], erf)
-    yield tail("ERFC", terms(10, 23), 1)
-    yield tail("NDTR", terms(10, 23), 0.5)
+    yield Fit("ERF", "log(erfc(x)) = x P(x) - x", terms(8, 24), 0, ERF_LIMIT[width], erf)
+    yield tail("ERFC", terms(10, 26), 1)
+    yield tail("NDTR", terms(10, 26), 0.5)
 
 
 def rounded(number: Real, bits: int) -> Real:
@@ -132,7 +132,7 @@ def remez(samples: Sequence[Sample], terms: int) -> list[Real]:
         if max(size) < abs(level) * 1.001:
             return polynomial
         # The next reference is the peak of each run of one sign, among errors that reach the level.
-        large = [i for i in range(len(samples)) if size[i] > abs(level) * 0.999]
+        large = [i for i in range(len(samples)) if size[i] > abs(level) * (1 - 1e-12)]
         runs = itertools.groupby(large, key=[e > 0 for e in error].__getitem__)
         reference = [max(run, key=size.__getitem__) for _, run in runs]
         while len(reference) > terms + 1:

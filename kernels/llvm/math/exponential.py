@@ -13,22 +13,21 @@ LN2 = math.log(2)
 
 def exp(x: Floats, tail: Floats | None = None) -> Floats:
     """exp(x + tail), where `tail` holds digits that did not fit in `x`."""
-    limit = saturation(x) * LN2
-    r, exponent = _reduce(x.at_most(limit).at_least(-limit), 2 * x.bias, tail)
+    r, exponent = _reduce(_clamp(x, LN2), 2 * x.bias, tail)
     return _scale(r.polynomial((1, 1, *coefficients.EXP[x.width])), exponent)
 
 
 def exp_nonpositive(x: Floats, tail: Floats | None = None) -> Floats:
     """`exp` for x <= 0, in fewer instructions."""
-    # Moving a constant factor from 2**n to the polynomial keeps 2**n a normal number.
-    moved = 64
-    r, exponent = _reduce(x.at_least(-saturation(x) * LN2), x.bias + moved, tail)
-    terms = [term * 2.0**-moved for term in (1, 1, *coefficients.EXP[x.width])]
+    # With a constant factor moved to the polynomial, 2**n is normal, or zero at the limit.
+    limit = saturation(x)
+    r, exponent = _reduce(x.at_least(-limit * LN2), limit, tail)
+    terms = [term * 2.0 ** (x.bias - limit) for term in (1, 1, *coefficients.EXP[x.width])]
     return r.polynomial(terms) * _power_of_two(exponent)
 
 
 def exp2(x: Floats) -> Floats:
-    x = x.at_most(saturation(x)).at_least(-saturation(x))
+    x = _clamp(x, 1)
     n, exponent = x.round_product(1, 2 * x.bias)
     return _scale((x - n).polynomial((1, *coefficients.EXP2[x.width])), exponent)
 
@@ -57,11 +56,9 @@ def tanh(x: Floats) -> Floats:
 
 
 def sinh(x: Floats) -> Floats:
-    magnitude, square = abs(x), x * x
+    magnitude = abs(x)
     half = _half_exp(magnitude)
-    near_zero = (magnitude * square).muladd(
-        square.polynomial(coefficients.SINH[x.width]), magnitude
-    )
+    near_zero = x.odd_polynomial(x.squared(), coefficients.SINH[x.width])
     return (half - 0.25 / half).where(magnitude < 1, near_zero).copysign(x)
 
 
@@ -71,8 +68,15 @@ def cosh(x: Floats) -> Floats:
 
 
 def saturation(x: Floats) -> int:
-    """An n for which 2**n is infinite and 2**-n is zero, with room to spare."""
-    return x.bias + x.info.nmant + 8
+    """An n for which 2**n is infinite, and 2**-n rounds to zero even when nearly doubled."""
+    return x.bias + x.info.nmant + 1
+
+
+def _clamp(x: Floats, unit: float) -> Floats:
+    """Keep x / unit within the range of `_scale`."""
+    limit = saturation(x) * unit
+    # At the very end of that range the factors are zero, which is faster than underflowing.
+    return x.at_most(limit).where(x < -limit, -2 * x.bias * unit)
 
 
 def _reduce(x: Floats, offset: int, tail: Floats | None = None) -> tuple[Floats, Integers]:
@@ -98,7 +102,7 @@ def _scale(x: Floats, exponent: Integers) -> Floats:
 
 
 def _expm1_reduced(r: Floats) -> Floats:
-    return (r * r).muladd(r.polynomial(coefficients.EXP[r.width]), r)
+    return r.muladd(r * r.polynomial(coefficients.EXP[r.width]), r)
 
 
 def _half_exp(x: Floats) -> Floats:

@@ -64,7 +64,7 @@ def decompose(x: Floats, subnormals: bool = True) -> tuple[Floats, Floats]:
 
 def _log1p_reduced(f: Floats) -> Floats:
     s = f / (f + 2)
-    square = s * s
+    square = s.squared()
     # 2s equals f - sf, and in that form the rounding error of s touches only the smaller term.
     correction = (-square).muladd(square.polynomial(coefficients.LOG[f.width]), f)
     return (-s).muladd(correction, f)

@@ -1,7 +1,6 @@
 """Trigonometric functions and their inverses."""
 
 import math
-from collections.abc import Sequence
 
 from opswitch.kernels.llvm.math import coefficients
 from opswitch.kernels.llvm.math.angles import reduce_angle
@@ -20,7 +19,7 @@ def cos(x: Floats) -> Floats:
 def tan(x: Floats) -> Floats:
     quadrant, r = reduce_angle(abs(x))
     # r / tan(r) has no pole nearby, so its polynomial is half as long as that of tan(r).
-    ratio = (r * r).polynomial((1, *coefficients.COT[x.width]))
+    ratio = r.squared().polynomial((1, *coefficients.COT[x.width]))
     odd = (quadrant & 1).compare("!=", 0)
     return (r.where(odd, -ratio) / ratio.where(odd, r)).flip_sign(x.sign)
 
@@ -52,8 +51,8 @@ def arctan2(y: Floats, x: Floats) -> Floats:
 
 
 def _sine(quadrant: Integers, r: Floats) -> Floats:
-    square = r * r
-    sine = _odd_series(r, square, coefficients.SIN[r.width])
+    square = r.squared()
+    sine = r.odd_polynomial(square, coefficients.SIN[r.width])
     cosine = square.polynomial((1, *coefficients.COS[r.width]))
     result = sine.where((quadrant & 1).compare("!=", 0), cosine)
     return result.flip_sign((quadrant << r.width - 2).as_floats().sign)
@@ -62,16 +61,11 @@ def _sine(quadrant: Integers, r: Floats) -> Floats:
 def _arcsin_reduced(x: Floats) -> tuple[Integers, Floats]:
     """Whether x is above 1/2, and then arccos(x) / 2, or else arcsin(x)."""
     steep = x > 0.5
-    square = (x * x).where(steep, x.muladd(-0.5, 0.5))
-    return steep, _odd_series(x.where(steep, square.sqrt()), square, coefficients.ARCSIN[x.width])
+    square = x.squared().where(steep, x.muladd(-0.5, 0.5))
+    return steep, x.where(steep, square.sqrt()).odd_polynomial(square, coefficients.ARCSIN[x.width])
 
 
 def _arctan_reduced(slope: Floats, steep: Integers) -> Floats:
     """The angle of a slope of at most 1, which is measured from the y axis where `steep` holds."""
-    angle = _odd_series(slope, slope * slope, coefficients.ARCTAN[slope.width])
+    angle = slope.odd_polynomial(slope.squared(), coefficients.ARCTAN[slope.width])
     return angle.where(steep, math.pi / 2 - angle)
-
-
-def _odd_series(x: Floats, square: Floats, terms: Sequence[float]) -> Floats:
-    """x + terms[0] x**3 + terms[1] x**5 + ..."""
-    return (x * square).muladd(square.polynomial(terms), x)

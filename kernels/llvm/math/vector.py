@@ -187,10 +187,23 @@ class Floats(Lanes):
 
     def polynomial(self, coefficients: Sequence[float]) -> Floats:
         """Evaluate by Horner's rule. The constant term comes first."""
-        result = self.like(coefficients[-1])
-        for coefficient in reversed(coefficients[:-1]):
+        if len(coefficients) > 9:
+            # The CPU works on two chains at once. The leading terms stay in one, for accuracy.
+            square, first, rest = self.squared(), coefficients[:3], coefficients[3:]
+            result = self.muladd(square.polynomial(rest[1::2]), square.polynomial(rest[::2]))
+        else:
+            result, first = self.like(coefficients[-1]), coefficients[:-1]
+        for coefficient in reversed(first):
             result = result.muladd(self, coefficient)
         return result
+
+    def odd_polynomial(self, square: Floats, coefficients: Sequence[float]) -> Floats:
+        """x + coefficients[0] x**3 + coefficients[1] x**5 + ..., given the square of x."""
+        return self.muladd(square * square.polynomial(coefficients), self)
+
+    def squared(self) -> Floats:
+        """The square, for a series. It never underflows, which would be several times slower."""
+        return self.muladd(self, float(self.info.eps) ** 2)
 
     def round_product(self, factor: float, offset: int = 0) -> tuple[Floats, Integers]:
         """The integer n nearest to `self * factor`, and integers whose low bits hold n + offset.
