@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import attrs
 
@@ -17,6 +17,13 @@ Objection: TypeAlias = Callable[..., str | None]
 
 # Below an extension's default of 0. Built-in kernels order themselves a little under this.
 BUILT_IN_PRIORITY = -10
+
+
+class Code(Protocol):
+    """The text of a generated kernel. It can be pickled."""
+
+    def ir(self) -> str: ...
+    def assembly(self) -> str: ...
 
 
 @attrs.frozen
@@ -36,6 +43,7 @@ class Prepared:
         arrays that stay in place. Graphs use it to spend less time per step.
     candidates: returns other ways to run this call, by a stable name, for tuning to time.
     nbytes: the memory that this object holds, which counts against the plan cache's bound.
+    code: for `Decision.code`, if the kernel is generated.
     """
 
     run: Function
@@ -51,6 +59,7 @@ class Prepared:
         default=None, kw_only=True
     )
     nbytes: int = attrs.field(default=0, kw_only=True)
+    code: Code | None = attrs.field(default=None, kw_only=True)
 
 
 class NativeCalls(ABC):
@@ -137,7 +146,7 @@ class Definition:
 
     def mutated_positions(self, attributes: Attrs) -> tuple[int, ...]:
         names = self.mutates(attributes) if callable(self.mutates) else self.mutates
-        return tuple(self.schema.inputs.index(name) for name in names)
+        return tuple(map(self.schema.input_position, names))
 
     def __repr__(self) -> str:
         return f"<definition of {self.name}>"

@@ -95,6 +95,12 @@ class Schema:
             return self.inputs[position]
         return f"{self.variadic}[{position - len(self.inputs)}]"
 
+    def input_position(self, name: str) -> int:
+        """The inverse of `input_name`."""
+        if self.variadic and name.startswith(f"{self.variadic}["):
+            return len(self.inputs) + int(name[len(self.variadic) + 1 : -1])
+        return self.inputs.index(name)
+
     def bind(
         self, arguments: Sequence[Any], keywords: Mapping[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -1,0 +1,1 @@
+"""Operators with NumPy's semantics, in which traced NumPy code is recorded."""
