@@ -2,15 +2,24 @@
 
 from importlib import import_module as _import_module
 from importlib.util import find_spec as _find_spec
-from pkgutil import walk_packages as _walk_packages
+from pkgutil import iter_modules as _iter_modules
 from typing import TYPE_CHECKING
 
 from opswitch.registry import table as _table
 
+# These import llvmlite, which takes longer than all the rest.
+_ON_FIRST_USE = ("opswitch.kernels.llvm.codegen", "opswitch.kernels.llvm.math")
+
+
+def _import_all(name: str) -> None:
+    for module in _iter_modules(getattr(_import_module(name), "__path__", []), f"{name}."):
+        if module.name not in _ON_FIRST_USE:
+            _import_all(module.name)
+
+
 # Without the kernels the operators are slower and still right. No native library loads yet.
-for _package in filter(None, map(_find_spec, ("opswitch.operators", "opswitch.kernels"))):
-    for _module in _walk_packages(_package.submodule_search_locations, f"{_package.name}."):
-        _import_module(_module.name)
+for _package in filter(_find_spec, ("opswitch.operators", "opswitch.kernels")):
+    _import_all(_package)
 
 if TYPE_CHECKING:
     from opswitch.operators.activation import *

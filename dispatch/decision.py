@@ -5,13 +5,17 @@ from collections.abc import Mapping
 import attrs
 
 from opswitch.registry.modes import DispatchMode
+from opswitch.registry.records import Code
 from opswitch.runtime.memory import format_bytes
 from opswitch.storage import Device, Spec, StorageType
 
 
 @attrs.frozen
 class Decision:
-    """The mode and kernel of one call. `rejected` has a reason for each kernel passed over."""
+    """The mode and kernel of one call. `rejected` has a reason for each kernel passed over.
+
+    For a generated kernel, `code.ir()` and `code.assembly()` give its text.
+    """
 
     op: str
     mode: DispatchMode
@@ -23,6 +27,7 @@ class Decision:
     device: Device
     densified_bytes: int
     rejected: Mapping[str, str] = attrs.field(hash=False)
+    code: Code | None = attrs.field(default=None, eq=False, repr=False)
 
     def __str__(self) -> str:
         outputs = ", ".join(self.out_stypes) or "nothing"

@@ -51,6 +51,7 @@ VARIABLES = (
     ("MXNET_DISABLE_MKLDNN_CONV_OPT", "conv_opt", _DISABLE),
     ("OPSWITCH_ONEDNN", "onednn", _SWITCH),
     ("OPSWITCH_MKL", "mkl", _SWITCH),
+    ("OPSWITCH_LLVM", "llvm", _SWITCH),
     ("OPSWITCH_FALLBACK", "fallback", _POLICY),
     ("OPSWITCH_MAX_FALLBACK_BYTES", "max_fallback_bytes", _COUNT),
     ("OPSWITCH_PREFER", "prefer", _Format("a backend", str)),

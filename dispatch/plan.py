@@ -5,6 +5,8 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any
 
+import attrs
+
 from opswitch.dispatch import fallback
 from opswitch.dispatch.decision import Decision
 from opswitch.dispatch.request import Request, as_outputs
@@ -36,6 +38,8 @@ class Plan:
         self._refused = refused
         self._declared = request.declared_outputs
         self.decision, self.kernel, self.prepared = choice or choose(request, refused)
+        if self.prepared and self.prepared.code:
+            self.decision = attrs.evolve(self.decision, code=self.prepared.code)
         self._successor: tuple[str, Plan] | None = None
         self._admitted = False
         #: The bare kernel, once a call has shown that there is nothing else to do.

@@ -25,6 +25,7 @@ P = TypeVar("P", bound=Callable[[], object])
 class Changes(TypedDict, total=False):
     onednn: bool
     mkl: bool
+    llvm: bool
     fallback: Literal["warn", "error", "ignore"]
     max_fallback_bytes: Count | None
     prefer: str | None
@@ -83,7 +84,12 @@ class Scope:
     def settings(self) -> dict[str, Setting]:
         switches = {each.name: Setting(True, "default") for each in backends.switchable()}
         known = switches | _DEFAULTS
-        chosen = known | _from_environment | _process_wide | self.overrides
+        given = _from_environment | _process_wide | self.overrides
+        chosen = known | given
+        for each in backends.switchable():
+            followed = [chosen[name].value for name in each.follows]
+            if followed and not any(followed) and each.name not in given:
+                chosen[each.name] = Setting(False, f"{' and '.join(each.follows)} are off")
         return {name: chosen[name] for name in known}
 
     def refresh(self) -> None:

@@ -1,0 +1,1 @@
+"""Loops that LLVM generates at run time."""

@@ -1,0 +1,1 @@
+"""From a `Variant` to machine code. Only these modules and `math` import llvmlite."""

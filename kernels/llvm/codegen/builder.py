@@ -1,0 +1,137 @@
+"""llvmlite's builder, with loops, choices, vectors and NumPy's dtypes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+
+from opswitch.operators.checks import DType
+
+Value: TypeAlias = Any
+Type: TypeAlias = Any
+
+BIT, BYTE, INT32, INT64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
+FLOAT, DOUBLE, POINTER, VOID = ir.FloatType(), ir.DoubleType(), ir.PointerType(), ir.VoidType()
+
+
+def stored_type(dtype: DType) -> Type:
+    """That of an element in memory."""
+    if dtype.kind == "f":
+        return FLOAT if dtype.itemsize == 4 else DOUBLE
+    return ir.IntType(8 * dtype.itemsize)
+
+
+def vector_type(dtype: DType, lanes: int) -> Type:
+    """That of a value in registers, where a bool is one bit."""
+    return ir.VectorType(BIT if dtype.kind == "b" else stored_type(dtype), lanes)
+
+
+def like(value: Value, element: Type) -> Type:
+    return ir.VectorType(element, value.type.count)
+
+
+def _written(kind: Type, text: str) -> Value:
+    """llvmlite would make an object for each lane, which takes most of its time."""
+    value = ir.FormattedConstant(INT32, text)
+    value.type = kind
+    return value
+
+
+def constant(kind: Type, number: float) -> Value:
+    """`number` in every lane of a vector type."""
+    return _written(kind, f"splat ({ir.Constant(kind.element, number)})")
+
+
+def integers(numbers: Sequence[int], element: Type = INT32) -> Value:
+    text = ", ".join(f"{element} {number}" for number in numbers)
+    return _written(ir.VectorType(element, len(numbers)), f"<{text}>")
+
+
+def _suffix(kind: Type) -> str:
+    if isinstance(kind, ir.VectorType):
+        return f"v{kind.count}{_suffix(kind.element)}"
+    return "p0" if kind is POINTER else str(kind.intrinsic_name)
+
+
+class Builder(ir.IRBuilder):  # type: ignore[misc]
+    """It starts a function. The first block is kept for stack slots, which LLVM needs there."""
+
+    def __init__(self, function: Value) -> None:
+        self._slots = ir.IRBuilder(function.append_basic_block())
+        super().__init__(function.append_basic_block())
+        self._slots.position_before(self._slots.branch(self.block))
+
+    def slot(self, kind: Type, count: int | None = None) -> Value:
+        slot = self._slots.alloca(kind, count)
+        slot.type, slot.align = POINTER, 64
+        return slot
+
+    def offset(self, pointer: Value, count: Value | int, kind: Type = BYTE) -> Value:
+        index = INT64(int(count)) if isinstance(count, int) else count
+        return self.gep(pointer, [index], source_etype=kind)
+
+    def intrinsic(
+        self, name: str, *operands: Value, result: Type = None, overloads: Sequence[Type] = ()
+    ) -> Value:
+        """By default the result and the overload have the type of the first operand."""
+        full = ".".join(["llvm", name, *map(_suffix, overloads or [operands[0].type])])
+        kind = ir.FunctionType(result or operands[0].type, [each.type for each in operands])
+        function = self.module.globals.get(full) or ir.Function(self.module, kind, full)
+        return self.call(function, operands)
+
+    def pick(self, vector: Value, lanes: Sequence[int]) -> Value:
+        choice = ir.VectorType(INT32, len(lanes))(list(lanes))
+        return self.shuffle_vector(vector, _written(vector.type, "undef"), choice)
+
+    def splat(self, scalar: Value, lanes: int) -> Value:
+        empty = _written(ir.VectorType(scalar.type, lanes), "undef")
+        return self.pick(self.insert_element(empty, scalar, INT32(0)), [0] * lanes)
+
+    def lane(self, vector: Value, at: int = 0) -> Value:
+        return self.extract_element(vector, INT32(at % vector.type.count))
+
+    def any(self, bits: Value) -> Value:
+        return self.intrinsic("vector.reduce.or", bits, result=BIT)
+
+    @contextmanager
+    def counting(self, start: Value, stop: Value, step: int = 1) -> Iterator[Value]:
+        """`for index in range(start, stop, step)` around what the block emits."""
+        before, body, after = self.block, self.append_basic_block(), self.append_basic_block()
+        self.cbranch(self.icmp_signed("<", start, stop), body, after)
+        self.position_at_end(body)
+        index = self.phi(INT64)
+        index.add_incoming(start, before)
+        yield index
+        following = self.add(index, INT64(step), flags=["nsw"])
+        index.add_incoming(following, self.block)
+        self.cbranch(self.icmp_signed("<", following, stop), body, after)
+        self.position_at_end(after)
+
+    @contextmanager
+    def repeating(self, condition: Callable[[], Value]) -> Iterator[None]:
+        """`while condition()` around what the block emits."""
+        test = self.append_basic_block()
+        self.branch(test)
+        self.position_at_end(test)
+        with self.if_then(condition()):
+            yield
+            self.branch(test)
+
+    def either(
+        self,
+        condition: Value,
+        usual: Callable[[], Sequence[Value]],
+        otherwise: Callable[[], Sequence[Value]],
+    ) -> list[Value]:
+        """The values of `usual()` if `condition` holds. Only one of the two runs."""
+        ends = []
+        with self.if_else(condition, likely=True) as branches:
+            for branch, emit in zip(branches, (usual, otherwise), strict=True):
+                with branch:
+                    ends.append((emit(), self.block))
+        merged = [self.phi(value.type) for value in ends[0][0]]
+        for values, block in ends:
+            for phi, value in zip(merged, values, strict=True):
+                phi.add_incoming(value, block)
+        return merged

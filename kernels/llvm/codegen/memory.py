@@ -1,0 +1,164 @@
+"""Loading and storing vectors at any stride, without touching what lies past an array's end."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from opswitch.kernels.llvm.codegen.builder import (
+    BIT,
+    BYTE,
+    INT32,
+    INT64,
+    POINTER,
+    VOID,
+    Builder,
+    Value,
+    constant,
+    integers,
+    like,
+    stored_type,
+)
+from opswitch.kernels.llvm.variant import Access
+
+# NumPy's arrays need not be aligned.
+_ALIGNMENT = INT32(1)
+
+
+class Stream(NamedTuple):
+    """An array along the vector axis: the address of its first element, and its stride in bytes."""
+
+    access: Access
+    start: Value
+    stride: Value
+
+
+def load_one(b: Builder, stream: Stream, lanes: int) -> Value:
+    """Its first element, in every lane."""
+    element = b.load(stream.start, typ=stored_type(stream.access.dtype), align=1)
+    return _from_memory(b, stream, b.splat(element, lanes))
+
+
+def store_one(b: Builder, stream: Stream, vector: Value) -> None:
+    b.store(b.lane(_to_memory(b, vector)), stream.start, align=1)
+
+
+def _from_memory(b: Builder, stream: Stream, vector: Value) -> Value:
+    is_bool = stream.access.dtype.kind == "b"
+    return b.icmp_unsigned("!=", vector, constant(vector.type, 0)) if is_bool else vector
+
+
+def _to_memory(b: Builder, vector: Value) -> Value:
+    return b.zext(vector, like(vector, BYTE)) if vector.type.element == BIT else vector
+
+
+class Window:
+    """The `lanes` elements from `index` on. The last window of a tile may be only partly filled.
+
+    Loads and stores branch on that, so that the arithmetic between them is compiled only once.
+    """
+
+    def __init__(self, builder: Builder, lanes: int, index: Value, count: Value) -> None:
+        self.b, self.lanes, self.index = builder, lanes, index
+        self._left = builder.sub(count, index)
+        self._is_full = builder.icmp_signed(">=", self._left, INT64(lanes))
+
+    def load(self, streams: Sequence[Stream]) -> list[Value]:
+        def emit(is_full: bool) -> list[Value]:
+            return [self._load(stream, is_full) for stream in streams]
+
+        vectors = self.b.either(self._is_full, partial(emit, True), partial(emit, False))
+        return list(map(partial(_from_memory, self.b), streams, vectors))
+
+    def store(self, streams: Sequence[Stream], vectors: Sequence[Value]) -> None:
+        stored = [_to_memory(self.b, vector) for vector in vectors]
+
+        def emit(is_full: bool) -> list[Value]:
+            for stream, vector in zip(streams, stored, strict=True):
+                self._store(stream, vector, is_full)
+            return []
+
+        self.b.either(self._is_full, partial(emit, True), partial(emit, False))
+
+    def padded(self, vectors: Sequence[Value], fills: Sequence[Value]) -> list[Value]:
+        """The vectors, with their fills in the lanes past the end."""
+
+        def partly() -> list[Value]:
+            mask = self._mask(range(self.lanes), False)
+            return list(map(partial(self.b.select, mask), vectors, fills))
+
+        return self.b.either(self._is_full, lambda: vectors, partly)
+
+    def lookup(self, stream: Stream, offsets: Value) -> Value:
+        """A load in which each lane lies a further count of bytes from its place."""
+        b = self.b
+
+        def emit(is_full: bool) -> list[Value]:
+            return [self._gather(stream, is_full, offsets)]
+
+        vectors = b.either(self._is_full, partial(emit, True), partial(emit, False))
+        return _from_memory(b, stream, vectors[0])
+
+    def _mask(self, owners: Sequence[int], is_full: bool) -> Value:
+        """For each place that belongs to a lane, whether that lane is filled."""
+        if is_full:
+            return integers([int(owner < self.lanes) for owner in owners], BIT)
+        left = self.b.splat(self.b.trunc(self._left, INT32), len(owners))
+        return self.b.icmp_signed("<", integers(owners), left)
+
+    def _block(self, stream: Stream, step: int) -> tuple[Value, list[int], list[int]]:
+        """The block that holds the window: its address, each lane's place, each place's lane."""
+        lanes, element = self.lanes, stored_type(stream.access.dtype)
+        lowest = 0 if step > 0 else (lanes - 1) * step
+        places = [lane * step - lowest for lane in range(lanes)]
+        owners = [places.index(at) if at in places else lanes for at in range(lanes * abs(step))]
+        index = self.index
+        if step != 1:
+            index = self.b.add(self.b.mul(index, INT64(step)), INT64(lowest))
+        return self.b.offset(stream.start, index, element), places, owners
+
+    def _addresses(self, stream: Stream, offsets: Value = None) -> Value:
+        b, lanes = self.b, self.lanes
+        first = b.offset(stream.start, b.mul(self.index, stream.stride))
+        if stream.access.step != 0 or offsets is None:
+            apart = b.mul(integers(range(lanes), INT64), b.splat(stream.stride, lanes))
+            offsets = apart if offsets is None else b.add(offsets, apart)
+        addresses = b.gep(first, [offsets], source_etype=BYTE)
+        addresses.type = ir.VectorType(POINTER, lanes)
+        return addresses
+
+    def _gather(self, stream: Stream, is_full: bool, offsets: Value = None) -> Value:
+        kind = ir.VectorType(stored_type(stream.access.dtype), self.lanes)
+        addresses, mask = self._addresses(stream, offsets), self._mask(range(self.lanes), is_full)
+        operands = addresses, _ALIGNMENT, mask, constant(kind, 1)
+        overloads = kind, addresses.type
+        return self.b.intrinsic("masked.gather", *operands, result=kind, overloads=overloads)
+
+    def _load(self, stream: Stream, is_full: bool) -> Value:
+        b, step = self.b, stream.access.step
+        if not step:
+            return self._gather(stream, is_full)
+        address, places, owners = self._block(stream, step)
+        kind = ir.VectorType(stored_type(stream.access.dtype), len(owners))
+        if is_full and abs(step) == 1:
+            block = b.load(address, typ=kind, align=1)
+        else:
+            # Ones past the end keep every function on its usual path.
+            operands = address, _ALIGNMENT, self._mask(owners, is_full), constant(kind, 1)
+            block = b.intrinsic("masked.load", *operands, result=kind, overloads=(kind, POINTER))
+        return block if step == 1 else b.pick(block, places)
+
+    def _store(self, stream: Stream, vector: Value, is_full: bool) -> None:
+        b, step = self.b, stream.access.step
+        if step:
+            address, _, owners = self._block(stream, step)
+            vector = vector if step == 1 else b.pick(vector, owners)
+        else:
+            address, owners = self._addresses(stream), list(range(self.lanes))
+        if is_full and step in (1, -1):
+            b.store(vector, address, align=1)
+            return
+        operands = vector, address, _ALIGNMENT, self._mask(owners, is_full)
+        name = "masked.store" if step else "masked.scatter"
+        b.intrinsic(name, *operands, result=VOID, overloads=(vector.type, address.type))
