@@ -31,15 +31,16 @@ _OVERLAP_EFFORT = 1000
 _describe = attrgetter("__class__", "shape", "strides", "dtype")
 
 
-def prepare(program: Loop, specs: Sequence[Spec]) -> Prepared:
+def prepare(program: Loop, specs: Sequence[Spec], constants: Sequence[Array] = ()) -> Prepared:
     """Its `run(*inputs, out)` takes the outputs as a tuple or, if there is one, as an array.
 
-    They may be views with any strides. It compiles on its first run, and raises `Unsupported` now
-    for what cannot be generated.
+    They may be views with any strides. `constants` are the program's last inputs, which `run` does
+    not take. It compiles on its first run. What cannot be generated raises `Unsupported` now.
     """
+    specs = [*specs, *map(spec_of, constants)]
     if reason := why_not(*specs, program=program):
         raise Unsupported(reason)
-    kernel = _Kernel(program, specs)
+    kernel = _Kernel(program, specs, tuple(constants))
     return Prepared(
         kernel.run,
         implementation=llvm().code_path,
@@ -75,7 +76,8 @@ def too_small(*specs: Spec, program: Loop) -> str | None:
 class _Kernel:
     """Generated code trusts its strides, so each call looks up the steps for those it is given."""
 
-    def __init__(self, program: Loop, specs: Sequence[Spec]) -> None:
+    def __init__(self, program: Loop, specs: Sequence[Spec], constants: tuple[Array, ...]) -> None:
+        self._constants = constants
         self.program, self.extent = program, extent_of(program, specs)
         shape, tables = self.extent.shape, program.tables()
         strides = [loop_strides(spec, shape, tables.get(at, 0)) for at, spec in enumerate(specs)]
@@ -96,7 +98,7 @@ class _Kernel:
         self._by_layout: dict[tuple[Any, ...], Step] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Kernel, (self.program, self.specs[: self.program.inputs])
+        return _Kernel, (self.program, self.specs[: self.program.inputs], self._constants)
 
     def _output_order(self, order: Order) -> Order:
         if self.program.keepdims:
@@ -110,17 +112,21 @@ class _Kernel:
         if len(program.outputs) != 1 or program.writes or program.tables() or not program.keepdims:
             return None
         *inputs, output = [(spec.shape, spec.dtype, spec.strides) for spec in self.specs]
-        return inputs.index(output) if output in inputs else None
+        given = inputs[: len(inputs) - len(self._constants)]
+        return given.index(output) if output in given else None
 
     def run(self, *given: Any) -> None:
-        step, arrays = self._step_for(given)
+        step, arrays = self._step_for(self._arrays(given))
         step(arrays)
 
     def bind(self, *given: Any) -> Callable[[], None]:
-        return partial(*self._step_for(given))
+        return partial(*self._step_for(self._arrays(given)))
 
-    def _step_for(self, given: tuple[Any, ...]) -> tuple[Step, Sequence[Array]]:
-        arrays = given[:-1] + given[-1] if type(given[-1]) is tuple else given
+    def _arrays(self, given: tuple[Any, ...]) -> tuple[Any, ...]:
+        out = given[-1]
+        return given[:-1] + self._constants + (out if type(out) is tuple else (out,))
+
+    def _step_for(self, arrays: Sequence[Any]) -> tuple[Step, Sequence[Array]]:
         is_staged = self._may_fail_midway
         for target, at in self._pairs:
             is_staged = is_staged or _clash(arrays[target], arrays[at])
@@ -128,7 +134,7 @@ class _Kernel:
         if step := self._by_layout.get(key):
             return step, arrays
         if any(type(array) is not np.ndarray for array in arrays):
-            return self._step_for((*map(np.asarray, arrays), ()))
+            return self._step_for(list(map(np.asarray, arrays)))
         step = self._steps(list(map(spec_of, arrays)), is_staged)
         if [(a.shape, a.dtype) for a in arrays] != [(s.shape, s.dtype) for s in self.specs]:
             raise DispatchError(f"the kernel was prepared for {', '.join(map(str, self.specs))}")

@@ -9,12 +9,15 @@ import attrs
 
 from opswitch.kernels import loading
 from opswitch.registry.backends import Library, Missing
-from opswitch.runtime import openmp
+from opswitch.runtime import locks, openmp
 from opswitch.runtime.cpu import cpu_flags
 from opswitch.runtime.errors import NativeError
 
 _MAX_ISA = "OPSWITCH_LLVM_MAX_ISA"
 _OLDEST = (0, 50)
+
+# Held around every use of llvmlite. A child forked meanwhile would find llvmlite's own lock taken.
+compiling = locks.held_across_forks()
 
 
 class InstructionSet(NamedTuple):

@@ -8,7 +8,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from opswitch.kernels.llvm.library import llvm
+import numpy as np
+
+from opswitch.kernels.llvm.costs import Costs, Traffic, step_of
 from opswitch.kernels.llvm.variant import (
     LONGEST_SAVED_ROW,
     LONGEST_TILE,
@@ -16,27 +18,20 @@ from opswitch.kernels.llvm.variant import (
     Field,
     Variant,
 )
-from opswitch.operators.checks import DType
 from opswitch.operators.loop import Extent, Loop, Reduce
 from opswitch.operators.loop_functions import TRANSCENDENTAL
 from opswitch.storage import Order, Shape, Spec
 
-# Up to this step, loading whole vectors and picking from them beats loading each element.
-_LONGEST_STEP = 4
-_MOST_LANES = 32
 # Without buffers to fit in, a tile only has to leave work for the other threads.
 _PLAIN_TILE = 4096
 # A transposed array uses one cache line for each element of a tile.
-_TRANSPOSED_TILE = 128
+_TRANSPOSED_TILE = 16
 # NumPy's pairwise sum also adds this many values one after another.
 _PLAIN_TERMS = 16
 
-# Rough costs in cycles: of starting along the vector axis, of combining a vector's lanes, of a
-# vector's access to memory, and of a transcendental function.
-_START, _COMBINE, _ACCESS, _FUNCTION = 6, 12, 3, 12
-# Waking the team takes about as long as this many cycles of work save.
-_THREADED_FROM = 100_000
-_CYCLES_PER_TASK = 25_000
+# In cycles: the work that repays waking the team, and the most that a thread takes at a time.
+_THREADED_FROM, _LARGEST_TASK = 70_000, 100_000
+_FEWEST_TASKS = 8
 
 
 class Axis(NamedTuple):
@@ -87,36 +82,30 @@ def arrange(
     """
     tables, arrays = program.tables(), [*sources.items(), *sinks]
     strides = [loop_strides(spec, extent.shape, tables.get(value, 0)) for value, spec in arrays]
-    sizes = [spec.dtype.itemsize for _, spec in arrays]
+    spans = [any(each[axis] for axis in program.axes) for each in strides]
     needed = program.needed([value for value, _ in sinks], sources)
     work = [program.instruction(number) for number in needed if number not in sources]
-    lanes = _lanes([each.dtype for each in (*work, *(spec for _, spec in arrays))])
-    cycles = sum(_FUNCTION if each.function in TRANSCENDENTAL else 0.5 for each in work)
-    reduces = [each for each in work if isinstance(each.function, Reduce)]
-    spans = [any(each[axis] for axis in program.axes) for each in strides]
-    # A reduced result is stored once for many elements.
-    once = math.prod(extent.reduced) / math.prod(extent.shape)
-    shares = [1 if at < len(sources) or varies else once for at, varies in enumerate(spans)]
-
-    def cost(axis: Axis) -> float:
-        """Of one element, with this as the vector axis."""
-        steps = map(_step, axis.strides, sizes)
-        costs = [lanes if step is None else _ACCESS * abs(step) for step in steps]
-        access = sum(each * share for each, share in zip(costs, shares, strict=True))
-        ends = _START + len(arrays) + axis.reduced * _COMBINE * len(reduces)
-        return (-(-axis.length // lanes) * (1 + cycles + access) + ends) / axis.length
+    size = math.prod(extent.shape)
+    passes = 1 + sum(isinstance(each.function, Reduce) for each in work[:-1])
+    times: list[float] = [passes] * len(sources)
+    times += [1 if varies else math.prod(extent.reduced) / size for varies in spans[len(sources) :]]
+    sizes = [spec.dtype.itemsize for _, spec in arrays]
+    dtypes = [each.dtype for each in (*work, *(spec for _, spec in arrays))]
+    costs = Costs(work, dtypes, list(map(Traffic, sizes, times)))
 
     axes = _merged_axes(extent.shape, program.axes, strides) or [Axis(1, tuple(sizes))]
-    vector = min(axes, key=cost)
+    vector = min(axes, key=lambda axis: costs.per_element(*axis))
     inner = [axis for axis in axes if axis.reduced and axis is not vector]
-    terms = math.prod(axis.length for axis in inner)
-    per_lane = terms * (-(-vector.length // lanes) if vector.reduced else 1)
-    accesses = [
-        Access(value, spec.dtype, _step(stride, size), varies, not any(own) and value not in tables)
-        for (value, spec), stride, size, varies, own in zip(
-            arrays, vector.strides, sizes, spans, strides, strict=True
+    terms, lanes = math.prod(axis.length for axis in inner), costs.lanes(*vector[:2])
+    accesses = []
+    for at, (value, spec) in enumerate(arrays):
+        step, is_fixed = step_of(vector.strides[at], sizes[at]), not any(strides[at])
+        accesses.append(
+            Access(value, spec.dtype, step, spans[at], is_fixed and value not in tables)
         )
-    ]
+    per_lane = terms * (math.ceil(vector.length / lanes) if vector.reduced else 1)
+    sums = [each for each in work if each.function == Reduce(np.add) and each.dtype.kind == "f"]
+    fits = vector.reduced and not inner and vector.length <= LONGEST_SAVED_ROW
     variant = Variant(
         program,
         tuple(accesses[: len(sources)]),
@@ -124,48 +113,24 @@ def arrange(
         lanes,
         by_rows=vector.reduced,
         walks=bool(inner),
-        long_sums=per_lane > _PLAIN_TERMS and any(_drifts(*each) for each in reduces),
-        saves_rows=vector.reduced
-        and not inner
-        and vector.length <= LONGEST_SAVED_ROW
-        and any(each.function in TRANSCENDENTAL for each in work),
+        long_sums=bool(sums) and per_lane > _PLAIN_TERMS,
+        saves_rows=fits and passes > 1 and any(each.function in TRANSCENDENTAL for each in work),
     )
+
     tile, terms_per_item, outer = _work_items(variant, axes, vector, terms, parts)
-    items = math.prod(row[0] for row in outer)
-    total = math.prod(extent.shape) * cost(vector)
-    indexed = [
-        number
-        for value, spec in sources.items()
-        for axis in range(tables.get(value, 0))
-        for number in (spec.shape[axis], spec.strides[axis])
-    ]
-    outer_at = Field.STRIDES + len(arrays) + len(indexed)
-    arguments = [
-        *(items, math.ceil(items * _CYCLES_PER_TASK / total), vector.length, tile),
-        *(terms, terms_per_item, outer_at, len(outer)),
-        *(outer_at + len(outer) * (1 + variant.cursors), len(inner)),
-        *vector.strides,
-        *indexed,
-    ]
+    items, cycles = math.prod(row[0] for row in outer), size * costs.per_element(*vector)
+    per_task = math.ceil(items / max(cycles / _LARGEST_TASK, _FEWEST_TASKS))
+    table = list(vector.strides)
+    for value, spec in sources.items():
+        for axis in range(tables.get(value, 0)):
+            table += spec.shape[axis], spec.strides[axis]
+    outer_at = Field.STRIDES + len(table)
+    reduced_at = outer_at + sum(map(len, outer))
     for row in (*outer, *(_row(variant, *axis[:2]) for axis in inner)):
-        arguments += row
-    return Nest(variant, arguments, total >= _THREADED_FROM and items > 1)
-
-
-def _drifts(function: object, _: object, dtype: DType) -> bool:
-    return isinstance(function, Reduce) and function.ufunc.__name__ == "add" and dtype.kind == "f"
-
-
-def _lanes(dtypes: Sequence[DType]) -> int:
-    """As many as fill a register with the narrowest floats, or else with the widest integers."""
-    floats = [each.itemsize for each in dtypes if each.kind == "f"]
-    size = min(floats) if floats else max(each.itemsize for each in dtypes)
-    return min(llvm().register_bytes // size, _MOST_LANES)
-
-
-def _step(stride: int, itemsize: int) -> int | None:
-    step, rest = divmod(stride, itemsize)
-    return step if not rest and abs(step) <= _LONGEST_STEP else None
+        table += row
+    head = [items, per_task, vector.length, tile, terms, terms_per_item]
+    head += [outer_at, len(outer), reduced_at, len(inner)]
+    return Nest(variant, head + table, cycles >= _THREADED_FROM and items > 1)
 
 
 def _merged_axes(
@@ -199,9 +164,11 @@ def _work_items(
     """The length of a tile, the terms of an item, and the rows of the outer axes."""
     lanes, kept = variant.lanes, [axis for axis in axes if not axis.reduced or axis is vector]
     across = _transposed_partner(variant, kept, vector)
-    longest = LONGEST_TILE if variant.program.axes else _PLAIN_TILE
+    reduces = any(isinstance(each.function, Reduce) for each in variant.program.instructions)
+    longest = LONGEST_TILE if reduces else _PLAIN_TILE
     if across:
-        kept, longest = [across, *(axis for axis in kept if axis is not across)], _TRANSPOSED_TILE
+        kept = [across, *(axis for axis in kept if axis is not across)]
+        longest = max(_TRANSPOSED_TILE, lanes)
     count, *between_sinks = parts or (1,)
     between = (0,) * len(variant.sources) + tuple(between_sinks or [0] * len(variant.sinks))
     cuts_rows = vector.reduced and terms < count

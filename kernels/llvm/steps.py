@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from opswitch.kernels.llvm.library import llvm
+from opswitch.kernels.llvm.library import compiling, llvm
 from opswitch.kernels.llvm.nest import Nest, arrange, loop_strides, memory_order
 from opswitch.kernels.llvm.variant import Field
 from opswitch.operators import checks
@@ -25,7 +25,8 @@ Sinks = Sequence[tuple[int, int]]
 # Reductions with fewer work items than this are cut into parts, for threads to share. The count
 # follows from the sizes alone, so the result does not depend on the number of threads.
 _ENOUGH_ITEMS = 8
-_MOST_PARTS = 64
+# As many as NumPy's pairwise sum adds one after another.
+_MOST_PARTS = 16
 _LEAST_PART, _LEAST_TERMS = 1 << 15, 128
 
 
@@ -62,8 +63,8 @@ class Launch:
     @lazy
     def _machine(self) -> Any:
         try:
-            from opswitch.kernels.llvm.codegen import jit
-
+            with compiling:
+                from opswitch.kernels.llvm.codegen import jit
             return jit.compiled(self.nest.variant)
         except (ImportError, OSError) as error:
             raise Unsupported(f"llvmlite does not work here: {error}") from None
@@ -114,7 +115,8 @@ class InParts:
         for launch, results in self._rounds:
             parts = [np.empty((self._count, *spec.shape), spec.dtype) for _, spec in results]
             launch([*arrays, *parts])
-            arrays += [_combined(f.ufunc, x) for (f, _), x in zip(results, parts, strict=True)]
+            for (function, _), each in zip(results, parts, strict=True):
+                arrays.append(np.asarray(function.ufunc.reduce(each, 0, each.dtype)))
         known = {value: arrays[at] for value, at in self._sources.items()}
         wanted = [value for value, _ in self._reduced]
         reduced = interpret(self._program, self._extent.shape, known, wanted)
@@ -123,12 +125,6 @@ class InParts:
             self._last(arrays)
         for (_, at), result in zip(self._reduced, reduced, strict=True):
             np.copyto(arrays[at], result.reshape(arrays[at].shape), "unsafe")
-
-
-def _combined(ufunc: np.ufunc, parts: Array) -> Array:
-    is_sum = ufunc is np.add and parts.dtype.kind == "f"
-    wide = {"f": np.float64, "d": np.longdouble}[parts.dtype.char] if is_sum else parts.dtype
-    return np.asarray(ufunc.reduce(parts, 0, wide), parts.dtype, "C")
 
 
 def _spans(program: Loop, extent: Extent, spec: Spec) -> bool:

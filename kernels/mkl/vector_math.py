@@ -55,7 +55,7 @@ def _not_float(data: Spec) -> str | None:
     return None if data.dtype.char in _PRECISIONS else f"takes float32 or float64, not {data.dtype}"
 
 
-def _loses(vml: Vml, data: Spec) -> str | None:
+def loses(vml: Vml, data: Spec) -> str | None:
     code_path = mkl().code_path
     least = _WINS_FROM[vml.baseline][_CODE_PATHS.index(code_path)][data.dtype.char == "d"]
     if least == NEVER:
@@ -135,5 +135,5 @@ for _name, _vml in VML.items():
         priority=BUILT_IN_PRIORITY - 1,
         prepared=True,
         unless=_not_float,
-        slower=partial(_loses, _vml),
+        slower=partial(loses, _vml),
     )

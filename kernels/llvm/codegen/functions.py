@@ -195,7 +195,7 @@ class Arithmetic:
         return whole, b.intrinsic("copysign", rest, y)
 
     def _integer_divmod(self, x: Value, y: Value) -> tuple[Value, Value]:
-        """C's, but dividing by 0 gives 0 and the minimum over -1 wraps, where the CPU would trap."""
+        """C's, but where the CPU would trap: x / 0 gives 0, and the minimum / -1 wraps."""
         b, zero = self.b, constant(x.type, 0)
         by_zero = self.compare("==", y, 0)
         negates = self.compare("==", y, -1) if self.kind == "i" else by_zero

@@ -9,18 +9,15 @@ from llvmlite import binding
 
 from opswitch.kernels.llvm.codegen.passes import generate
 from opswitch.kernels.llvm.codegen.tasks import ENTRY
-from opswitch.kernels.llvm.library import llvm
+from opswitch.kernels.llvm.library import compiling, llvm
 from opswitch.kernels.llvm.variant import Variant
-from opswitch.runtime import locks
 
 MAX_KERNELS = 256
 
 _ffi: Any = FFI()
 _SIGNATURE = _ffi.typeof("int64_t (*)(const char *, const char *, uintptr_t, int)")
 
-# llvmlite has a lock of its own, which a child forked during a compilation would find taken.
-_compiling = locks.held_across_forks()
-# For the same reason, the code of a dropped kernel waits here for the next compilation to free it.
+# A kernel may be dropped on any thread at any time, so the next compilation frees its code.
 _retired: list[Any] = []
 
 
@@ -35,11 +32,14 @@ class Machine:
 def _target_machine() -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    model, features = llvm().model, ""
-    if model is None:
-        model, features = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+    model = llvm().model
+    features = [] if model else [binding.get_host_cpu_features().flatten()]
+    if llvm().register_bytes > 16:
+        # On AMD, and on Intel with recent microcode, loading each element by itself is faster.
+        features += ["+prefer-no-gather", "+prefer-no-scatter"]
+    cpu = model or binding.get_host_cpu_name(), ",".join(features)
     target = binding.Target.from_triple(binding.get_process_triple())
-    return target.create_target_machine(model, features, 2, "pic", "small", jit=True)
+    return target.create_target_machine(*cpu, 2, "pic", "small", jit=True)
 
 
 # It keeps LLVM's tables for the CPU, which take long to make.
@@ -67,7 +67,7 @@ def _translate(variant: Variant, emit: Any) -> Any:
 
 @lru_cache(maxsize=MAX_KERNELS)
 def compiled(variant: Variant) -> Machine:
-    with _compiling:
+    with compiling:
         while _retired:
             _retired.pop().close()
         binding.check_jit_execution()
@@ -82,5 +82,5 @@ def compiled(variant: Variant) -> Machine:
 
 
 def listing(variant: Variant, assembled: bool) -> str:
-    with _compiling:
+    with compiling:
         return str(_translate(variant, _compiler().emit_assembly if assembled else str))

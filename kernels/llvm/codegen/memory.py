@@ -20,6 +20,7 @@ from opswitch.kernels.llvm.codegen.builder import (
     like,
     stored_type,
 )
+from opswitch.kernels.llvm.library import llvm
 from opswitch.kernels.llvm.variant import Access
 
 # NumPy's arrays need not be aligned.
@@ -143,6 +144,11 @@ class Window:
         kind = ir.VectorType(stored_type(stream.access.dtype), len(owners))
         if is_full and abs(step) == 1:
             block = b.load(address, typ=kind, align=1)
+        elif step == 1 and not _has_masks(stream):
+            slot = b.slot(kind)
+            b.store(constant(kind, 1), slot)
+            self._copy_rest(stream, address, slot)
+            block = b.load(slot, typ=kind)
         else:
             # Ones past the end keep every function on its usual path.
             operands = address, _ALIGNMENT, self._mask(owners, is_full), constant(kind, 1)
@@ -158,7 +164,21 @@ class Window:
             address, owners = self._addresses(stream), list(range(self.lanes))
         if is_full and step in (1, -1):
             b.store(vector, address, align=1)
-            return
-        operands = vector, address, _ALIGNMENT, self._mask(owners, is_full)
-        name = "masked.store" if step else "masked.scatter"
-        b.intrinsic(name, *operands, result=VOID, overloads=(vector.type, address.type))
+        elif step == 1 and not _has_masks(stream):
+            b.store(vector, slot := b.slot(vector.type))
+            self._copy_rest(stream, slot, address)
+        else:
+            operands = vector, address, _ALIGNMENT, self._mask(owners, is_full)
+            name = "masked.store" if step else "masked.scatter"
+            b.intrinsic(name, *operands, result=VOID, overloads=(vector.type, address.type))
+
+    def _copy_rest(self, stream: Stream, source: Value, target: Value) -> None:
+        count = self.b.mul(self._left, INT64(stream.access.dtype.itemsize))
+        overloads = POINTER, POINTER, INT64
+        self.b.intrinsic("memcpy", target, source, count, BIT(0), result=VOID, overloads=overloads)
+
+
+def _has_masks(stream: Stream) -> bool:
+    """Where the CPU has no masked loads and stores, LLVM would emit a branch for each lane."""
+    width = llvm().register_bytes
+    return width == 64 or (width == 32 and stream.access.dtype.itemsize >= 4)

@@ -45,7 +45,7 @@ def generate(variant: Variant) -> Value:
 
 
 class _Buffer:
-    """A vector for each window of `length` elements, on the stack. Without a length, one for all."""
+    """A vector for each window of `length` elements, on the stack. Without a length, just one."""
 
     def __init__(self, worker: Worker, kind: Type, length: int | None) -> None:
         self.b, self.kind, self.length = worker.b, kind, length
@@ -226,7 +226,7 @@ class _Passes:
     def _sweep(
         self, cursors: Value, wanted: Iterable[int], sinks: Sequence[int]
     ) -> Iterator[tuple[Window, Values]]:
-        """The loop along the vector axis. It computes `wanted` for the block, and stores `sinks`."""
+        """The loop along the vector axis. It yields the `wanted` values, and stores `sinks`."""
         needed = self._needed([*wanted, *self._values_of(sinks)])
         values = self._uniform(cursors, set(needed) - self.varying)
         read = [number for number in needed if number in self.sources and number in self.varying]

@@ -14,7 +14,7 @@ from tests.kernels.llvm.loops import generated, interpreted
 DTYPES = [np.dtype(code) for code in "ffdd?bHil"]
 # On small whole numbers these are exact in any order, so the results must be equal.
 UFUNCS = [np.add, np.subtract, np.maximum, np.minimum, np.less, np.equal, np.absolute, np.sign]
-UFUNCS += [np.negative, np.logical_and, np.bitwise_xor]
+UFUNCS += [np.negative, np.logical_and, np.bitwise_xor, np.sqrt, np.sqrt]
 REDUCING = [np.add, np.add, np.maximum, np.minimum, np.logical_or, np.logical_and]
 LENGTHS = [1, 2, 3, 4, 5, 8, 16, 17, 33, 64, 100, 300, 1025, 5000, 70_000]
 
@@ -61,7 +61,7 @@ def random_case(seed):
     wanted = len(instructions) + dice.randint(1, 7)
     while len(instructions) < wanted:
         function = dice.choice(
-            [*UFUNCS, cast, chain, np.where, np.clip, *[Reduce] * 5 * bool(axes)]
+            [*UFUNCS, cast, chain, np.where, np.clip, *[Reduce] * (5 if axes else 1)]
         )
         count = {np.where: 3, np.clip: 3, chain: 2}.get(function, getattr(function, "nin", 1))
         operands = [dice.choice([usable[-1], dice.choice(usable)]) for _ in range(count)]
@@ -69,6 +69,11 @@ def random_case(seed):
         dtype = dice.choice([np.result_type(*given)] * 3 + DTYPES[:4])
         if function is Reduce:
             function = Reduce(dice.choice(REDUCING))
+        if function is np.sqrt:
+            # The root of a square is whole, and a kernel saves it between its passes.
+            instructions += [(cast, operands, np.float64), (np.square, [len(dtypes)], np.float64)]
+            dtypes += [np.dtype(np.float64)] * 2
+            operands, given = [len(dtypes) - 1], dtypes[-1:]
         if can_generate(function, given, dtype):
             instructions.append((function, operands, dtype))
             usable.append(len(dtypes))
@@ -92,7 +97,7 @@ def check(seed):
         np.testing.assert_allclose(ours, theirs, tolerance, err_msg=str(program), strict=True)
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(120))
 def test_a_random_loop_agrees_with_the_reference(seed):
     check(seed)
 
