@@ -175,7 +175,7 @@ def interpret(
             values[at].astype(to, copy=False) for at, to in zip(operands, dtypes, strict=True)
         ]
         if isinstance(function, Reduce):
-            result = function(np.broadcast_to(*arrays, shape), program.axes)
+            result = function(np.broadcast_to(arrays[0], shape), program.axes)
         else:
             result = function(*arrays)
         values[number] = np.asarray(result).astype(dtype, copy=False)

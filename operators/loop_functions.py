@@ -42,7 +42,7 @@ class Reduce:
         if self.ufunc is np.add and value.dtype.kind == "f":
             return total(value, axes, keepdims=True)
         dtype = None if self.ufunc in (np.logical_and, np.logical_or) else value.dtype
-        return self.ufunc.reduce(value, axes, dtype, None, True)
+        return self.ufunc.reduce(value, axes, dtype, keepdims=True)
 
 
 def _ufuncs(library: Any, names: str) -> frozenset[Function]:

@@ -31,7 +31,7 @@ class Team:
 
     def address_of(self, function: str) -> int:
         """For generated code, which calls the runtime itself. 0 if it has no such function."""
-        return ctypes.cast(getattr(self._runtime, function, None), ctypes.c_void_p).value or 0
+        return ctypes.cast(getattr(self._runtime, function, 0), ctypes.c_void_p).value or 0
 
     def most(self) -> int:
         """The most threads that a region started by this thread is sure to get."""

@@ -15,20 +15,18 @@ from opswitch.operators.loop import Loop, can_generate, extent_of, loop, output_
 from opswitch.operators.loop_functions import cast
 from opswitch.registry.records import BUILT_IN_PRIORITY, Prepared
 from opswitch.runtime.errors import DispatchError, Unsupported
-from opswitch.runtime.locks import lazy
 from opswitch.storage import Array, Order, Spec
 from opswitch.storage.spec import spec_in_order
 from opswitch.storage.tensors import spec_of
-
-Step = Callable[[Sequence[Array]], None]
 
 # Elements times instructions. Below this NumPy takes some microseconds, and compiling never pays.
 WORTH_COMPILING = 1 << 16
 _MOST_LAYOUTS = 16
 # How hard NumPy may try to prove that two views have no element in common.
-_OVERLAP_EFFORT = 1000
+_OVERLAP_EFFORT: Any = 1000
 
-_describe = attrgetter("__class__", "shape", "strides", "dtype")
+_describe = attrgetter("shape", "strides", "dtype")
+_only_arrays = frozenset([np.ndarray]).issuperset
 
 
 def prepare(program: Loop, specs: Sequence[Spec], constants: Sequence[Array] = ()) -> Prepared:
@@ -74,37 +72,31 @@ def too_small(*specs: Spec, program: Loop) -> str | None:
 
 
 class _Kernel:
-    """Generated code trusts its strides, so each call looks up the steps for those it is given."""
+    """Generated code trusts its strides, so each call looks up the step for those it is given.
+
+    Its arrays are the inputs, the constants and then the outputs.
+    """
 
     def __init__(self, program: Loop, specs: Sequence[Spec], constants: tuple[Array, ...]) -> None:
-        self._constants = constants
-        self.program, self.extent = program, extent_of(program, specs)
-        shape, tables = self.extent.shape, program.tables()
-        strides = [loop_strides(spec, shape, tables.get(at, 0)) for at, spec in enumerate(specs)]
-        self.orders = [self._output_order(memory_order(strides, len(shape)))] * len(program.outputs)
+        self.program, self.extent, self._constants = program, extent_of(program, specs), constants
+        self.orders = [self._output_order(specs)] * len(program.outputs)
         outputs = map(spec_in_order, output_specs(*specs, program=program), self.orders)
         self.specs = [*specs, *outputs]
-        self.sinks = [(value, at) for at, value in enumerate(program.outputs, program.inputs)]
-        self.sinks += [(value, target) for target, value in program.writes]
-        read = program.needed([value for value, _ in self.sinks])
-        self._pairs = [
-            (target, at)
-            for target, _ in program.writes
-            for at in read
-            if at != target and at < program.inputs
-        ]
+        self._targets = [target for target, _ in program.writes]
+        read = [at for at in self._job(self.specs).needed() if at < program.inputs]
+        self._may_clash = [(target, at) for target in self._targets for at in read if at != target]
         # NumPy writes nothing if an index is out of range.
-        self._may_fail_midway = bool(program.writes and tables)
-        self._by_layout: dict[tuple[Any, ...], Step] = {}
+        self._is_always_staged = bool(program.writes and program.tables())
+        self._by_layout: dict[tuple[Any, ...], steps.Step] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Kernel, (self.program, self.specs[: self.program.inputs], self._constants)
 
-    def _output_order(self, order: Order) -> Order:
-        if self.program.keepdims:
-            return order
-        kept = [axis for axis in range(len(order)) if axis not in self.program.axes]
-        return tuple(kept.index(axis) for axis in order if axis in kept)
+    def _output_order(self, specs: Sequence[Spec]) -> Order:
+        program, shape, tables = self.program, self.extent.shape, self.program.tables()
+        strides = [loop_strides(spec, shape, tables.get(at, 0)) for at, spec in enumerate(specs)]
+        kept = [axis for axis in range(len(shape)) if program.keepdims or axis not in program.axes]
+        return tuple(kept.index(axis) for axis in memory_order(strides, len(shape)) if axis in kept)
 
     def overwritable(self) -> int | None:
         """An element is read for the last time before its place in the output is written."""
@@ -116,57 +108,58 @@ class _Kernel:
         return given.index(output) if output in given else None
 
     def run(self, *given: Any) -> None:
-        step, arrays = self._step_for(self._arrays(given))
+        step, arrays = self._step_for(*given)
         step(arrays)
 
     def bind(self, *given: Any) -> Callable[[], None]:
-        return partial(*self._step_for(self._arrays(given)))
+        step, arrays = self._step_for(*given)
+        return partial(step, arrays)
 
-    def _arrays(self, given: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _step_for(self, *given: Any) -> tuple[steps.Step, Sequence[Array]]:
         out = given[-1]
-        return given[:-1] + self._constants + (out if type(out) is tuple else (out,))
-
-    def _step_for(self, arrays: Sequence[Any]) -> tuple[Step, Sequence[Array]]:
-        is_staged = self._may_fail_midway
-        for target, at in self._pairs:
+        arrays = given[:-1] + self._constants + (out if type(out) is tuple else (out,))
+        if not _only_arrays(map(type, arrays)):
+            arrays = tuple(map(np.asarray, arrays))
+        is_staged = self._is_always_staged
+        for target, at in self._may_clash:
             is_staged = is_staged or _clash(arrays[target], arrays[at])
         key = is_staged, *map(_describe, arrays)
-        if step := self._by_layout.get(key):
-            return step, arrays
-        if any(type(array) is not np.ndarray for array in arrays):
-            return self._step_for(list(map(np.asarray, arrays)))
-        step = self._steps(list(map(spec_of, arrays)), is_staged)
+        return self._by_layout.get(key) or self._new_step(key, arrays, is_staged), arrays
+
+    def _new_step(
+        self, key: tuple[Any, ...], arrays: Sequence[Array], is_staged: bool
+    ) -> steps.Step:
         if [(a.shape, a.dtype) for a in arrays] != [(s.shape, s.dtype) for s in self.specs]:
             raise DispatchError(f"the kernel was prepared for {', '.join(map(str, self.specs))}")
+        job = self._job(list(map(spec_of, arrays)))
+        step = steps.staged(job, self._targets) if is_staged else steps.direct(job)
         if len(self._by_layout) >= _MOST_LAYOUTS:
             self._by_layout = {}
         self._by_layout[key] = step
-        return step, arrays
+        return step
 
-    def _steps(self, specs: Sequence[Spec], is_staged: bool) -> Step:
-        make = steps.staged if is_staged else steps.direct
-        return make(self.program, self.extent, self._with_every_axis(specs), self.sinks)
-
-    def _with_every_axis(self, specs: Sequence[Spec]) -> list[Spec]:
-        """With the axes that the outputs lose without `keepdims`."""
-        program, restored = self.program, list(specs)
-        for at in () if program.keepdims else range(program.inputs, len(specs)):
+    def _job(self, specs: Sequence[Spec]) -> steps.Job:
+        program, specs = self.program, list(specs)
+        sinks = [(value, at) for at, value in enumerate(program.outputs, program.inputs)]
+        # A kernel sees an output with the axes that it loses without `keepdims`.
+        for _, at in () if program.keepdims else sinks:
             strides = list(specs[at].strides)
             for axis in sorted(program.axes):
                 strides.insert(axis, 0)
-            restored[at] = Spec(self.extent.reduced, specs[at].dtype, strides=strides)
-        return restored
-
-    @lazy
-    def _variant(self) -> Any:
-        specs = self._with_every_axis(self.specs)
-        return steps.direct(self.program, self.extent, specs, self.sinks).nest.variant
+            specs[at] = Spec(self.extent.reduced, specs[at].dtype, strides=strides)
+        sinks += [(value, target) for target, value in program.writes]
+        sources = {at: at for at in range(program.inputs)}
+        return steps.Job(program, self.extent, specs, sources, sinks)
 
     def ir(self) -> str:
-        return str(self._variant.ir())
+        return self._listing(assembled=False)
 
     def assembly(self) -> str:
-        return str(self._variant.assembly())
+        return self._listing(assembled=True)
+
+    def _listing(self, assembled: bool) -> str:
+        """Of a loop that takes several kernels, this is the first."""
+        return str(steps.load_jit().listing(steps.direct(self._job(self.specs)).variant, assembled))
 
 
 def _clash(target: Array, other: Array) -> bool:

@@ -90,7 +90,7 @@ def arrange(
     times: list[float] = [passes] * len(sources)
     times += [1 if varies else math.prod(extent.reduced) / size for varies in spans[len(sources) :]]
     sizes = [spec.dtype.itemsize for _, spec in arrays]
-    dtypes = [each.dtype for each in (*work, *(spec for _, spec in arrays))]
+    dtypes = [each.dtype for each in work] + [spec.dtype for _, spec in arrays]
     costs = Costs(work, dtypes, list(map(Traffic, sizes, times)))
 
     axes = _merged_axes(extent.shape, program.axes, strides) or [Axis(1, tuple(sizes))]

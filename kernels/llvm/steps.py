@@ -1,15 +1,16 @@
-"""A loop as steps on arrays. Most loops are one call of one kernel."""
+"""A loop as steps on a list of arrays. Most loops are one call of one kernel."""
 
 import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from opswitch.kernels.llvm.library import compiling, llvm
-from opswitch.kernels.llvm.nest import Nest, arrange, loop_strides, memory_order
+from opswitch.kernels.llvm.nest import arrange, loop_strides
 from opswitch.kernels.llvm.variant import Field
 from opswitch.operators import checks
 from opswitch.operators.loop import Extent, Loop, Reduce, interpret
@@ -19,8 +20,7 @@ from opswitch.runtime.pool import recycled_bytes
 from opswitch.storage import Array, Spec, layout
 from opswitch.storage.spec import spec_in_order
 
-# The values to store, each with the position of its array.
-Sinks = Sequence[tuple[int, int]]
+Step = Callable[[Sequence[Array]], None]
 
 # Reductions with fewer work items than this are cut into parts, for threads to share. The count
 # follows from the sizes alone, so the result does not depend on the number of threads.
@@ -30,42 +30,56 @@ _MOST_PARTS = 16
 _LEAST_PART, _LEAST_TERMS = 1 << 15, 128
 
 
-class Launch:
-    """One kernel. It is called with arrays that have the `specs`, and uses some of them.
+def load_jit() -> ModuleType:
+    """It imports llvmlite, which only a call that compiles should wait for."""
+    with compiling:
+        from opswitch.kernels.llvm.codegen import jit
+    return jit
 
-    `sources` has the position of the array that holds each value that is not to be computed.
+
+class Job(NamedTuple):
+    """What to compute on arrays that have the `specs`.
+
+    sources: for each value that is not to be computed, the position of its array.
+    sinks: the values to store, each with the position of its array.
     """
 
-    def __init__(
-        self,
-        program: Loop,
-        extent: Extent,
-        specs: Sequence[Spec],
-        sources: Mapping[int, int],
-        sinks: Sinks,
-        parts: Sequence[int] = (),
-    ) -> None:
-        needed = program.needed([value for value, _ in sinks], sources)
-        read = {value: sources[value] for value in needed if value in sources}
-        self.nest: Nest = arrange(
-            program,
-            extent,
-            {value: specs[at] for value, at in read.items()},
-            [(value, specs[at]) for value, at in sinks],
-            parts,
+    program: Loop
+    extent: Extent
+    specs: Sequence[Spec]
+    sources: Mapping[int, int]
+    sinks: Sequence[tuple[int, int]]
+
+    def needed(self) -> list[int]:
+        return self.program.needed([value for value, _ in self.sinks], self.sources)
+
+    def reductions(self) -> dict[int, np.ufunc]:
+        computed = [number for number in self.needed() if number not in self.sources]
+        functions = {number: self.program.instruction(number).function for number in computed}
+        return {n: each.ufunc for n, each in functions.items() if isinstance(each, Reduce)}
+
+
+class Launch:
+    """One kernel, which is compiled on its first call. `arrange` explains `parts`."""
+
+    def __init__(self, job: Job, parts: Sequence[int] = ()) -> None:
+        read = {value: job.sources[value] for value in job.needed() if value in job.sources}
+        sources = {value: job.specs[at] for value, at in read.items()}
+        sinks = [(value, job.specs[at]) for value, at in job.sinks]
+        self.variant, arguments, is_threaded = arrange(
+            job.program, job.extent, sources, sinks, parts
         )
-        positions = [*read.values(), *(at for _, at in sinks)]
+        self.items = arguments[Field.ITEMS]
+        positions = [*read.values(), *(at for _, at in job.sinks)]
         self._used, self._pack = itemgetter(*positions), struct.Struct(f"{len(positions)}P").pack
-        self._arguments = np.array(self.nest.arguments, np.int64).tobytes()
+        self._arguments = np.array(arguments, np.int64).tobytes()
         self._parallel = llvm().parallel
-        self._threads: Callable[[], int] = llvm().threads if self.nest.threaded else lambda: 1
+        self._threads: Callable[[], int] = llvm().threads if is_threaded else lambda: 1
 
     @lazy
     def _machine(self) -> Any:
         try:
-            with compiling:
-                from opswitch.kernels.llvm.codegen import jit
-            return jit.compiled(self.nest.variant)
+            return load_jit().compiled(self.variant)
         except (ImportError, OSError) as error:
             raise Unsupported(f"llvmlite does not work here: {error}") from None
 
@@ -76,100 +90,71 @@ class Launch:
 
 
 class InParts:
-    """A loop that reduces to few results. Kernels reduce parts of it, and NumPy combines those."""
+    """A loop that reduces to few results. Kernels reduce parts of it, and NumPy combines those.
 
-    def __init__(
-        self, program: Loop, extent: Extent, specs: Sequence[Spec], sinks: Sinks, count: int
-    ) -> None:
-        self._program, self._extent = program, extent
-        self._sources = {at: at for at in range(program.inputs)}
-        self._reduced = [
-            (value, at) for value, at in sinks if not _spans(program, extent, specs[at])
-        ]
-        full = [sink for sink in sinks if sink not in self._reduced]
-        reductions, passes = _reductions(program, sinks), program.passes_before()
-        last, specs = max(passes[number] for number in reductions), list(specs)
-        # Reduced results must not read an input that has been written by then.
-        is_fused = all(passes[value] < last for value, _ in full)
-        self._rounds: list[tuple[Launch, list[tuple[Any, Spec]]]] = []
+    There is a kernel for each round of reductions, whose results join the list of arrays.
+    """
+
+    def __init__(self, job: Job, count: int) -> None:
+        program, reductions = job.program, job.reductions()
+        strides = {at: loop_strides(job.specs[at], job.extent.shape) for _, at in job.sinks}
+        full = [sink for sink in job.sinks if any(strides[sink[1]][axis] for axis in program.axes)]
+        reduced = [sink for sink in job.sinks if sink not in full]
+        before = program.passes_before()
+        last = max([before[n] for n in reductions] + [before[value] + 1 for value, _ in full])
+        self._count = count
+        self._rounds: list[tuple[Launch, list[tuple[np.ufunc, Spec]]]] = []
         for done in range(1, last + 1):
-            now = {n: program.instruction(n) for n in reductions if passes[n] == done}
-            partial = [Spec(extent.reduced, each.dtype) for each in now.values()]
-            places = list(zip(now, range(len(specs), len(specs) + len(now)), strict=True))
-            stored = full if is_fused and done == last else []
-            parts = [count, *(each.nbytes for each in partial), *[0] * len(stored)]
-            specs += partial
-            launch = Launch(program, extent, specs, self._sources, places + stored, parts)
-            functions = [each.function for each in now.values()]
-            self._rounds.append((launch, list(zip(functions, partial, strict=True))))
-            self._sources.update(places)
-        self._count, self._last = count, None
-        if not is_fused:
-            parts = [count, *[0] * len(full)]
-            self._last = Launch(program, extent, specs, self._sources, full, parts)
-        self.nest = self._rounds[0][0].nest
+            now = [number for number in reductions if before[number] == done]
+            results = [Spec(job.extent.reduced, program.instruction(n).dtype) for n in now]
+            places = [(number, at) for at, number in enumerate(now, len(job.specs))]
+            stored = full if done == last else []
+            job = job._replace(specs=[*job.specs, *results], sinks=places + stored)
+            launch = Launch(job, [count, *(each.nbytes for each in results), *[0] * len(stored)])
+            ufuncs = [reductions[number] for number in now]
+            self._rounds.append((launch, list(zip(ufuncs, results, strict=True))))
+            job = job._replace(sources={**job.sources, **dict(places)})
+        self._rest = job._replace(sinks=reduced)
+        self.variant = self._rounds[0][0].variant
 
     @checks.quiet
     def __call__(self, given: Sequence[Array]) -> None:
-        arrays = list(given)
+        arrays, (program, extent, _, sources, sinks) = list(given), self._rest
         for launch, results in self._rounds:
             parts = [np.empty((self._count, *spec.shape), spec.dtype) for _, spec in results]
             launch([*arrays, *parts])
-            for (function, _), each in zip(results, parts, strict=True):
-                arrays.append(np.asarray(function.ufunc.reduce(each, 0, each.dtype)))
-        known = {value: arrays[at] for value, at in self._sources.items()}
-        wanted = [value for value, _ in self._reduced]
-        reduced = interpret(self._program, self._extent.shape, known, wanted)
-        reduced = [np.full(self._extent.reduced, each) for each in reduced]
-        if self._last:
-            self._last(arrays)
-        for (_, at), result in zip(self._reduced, reduced, strict=True):
-            np.copyto(arrays[at], result.reshape(arrays[at].shape), "unsafe")
+            for (ufunc, _), each in zip(results, parts, strict=True):
+                arrays.append(np.asarray(ufunc.reduce(each, 0, each.dtype)))
+        known = {value: arrays[at] for value, at in sources.items()}
+        values = interpret(program, extent.shape, known, [value for value, _ in sinks])
+        copies = [np.full(extent.reduced, each) for each in values]
+        for (_, at), copy in zip(sinks, copies, strict=True):
+            np.copyto(arrays[at], copy.reshape(arrays[at].shape), "unsafe")
 
 
-def _spans(program: Loop, extent: Extent, spec: Spec) -> bool:
-    strides = loop_strides(spec, extent.shape)
-    return any(strides[axis] for axis in program.axes)
+def direct(job: Job) -> Launch | InParts:
+    """The step that stores straight into the sinks."""
+    whole, size = Launch(job), math.prod(job.extent.shape)
+    terms = size // math.prod(job.extent.reduced)
+    count = min(_MOST_PARTS, size // _LEAST_PART, terms // _LEAST_TERMS)
+    is_cut = whole.items < _ENOUGH_ITEMS and count > 1 and job.reductions()
+    return InParts(job, count) if is_cut else whole
 
 
-def _reductions(program: Loop, sinks: Sinks) -> list[int]:
-    needed = program.needed([value for value, _ in sinks])
-    computed = [number for number in needed if number >= program.inputs]
-    return [n for n in computed if isinstance(program.instruction(n).function, Reduce)]
+def staged(job: Job, written: Sequence[int]) -> Step:
+    """The same, but the `written` arrays get their values last, by way of temporary ones."""
+    targets = [job.specs[at] for at in written]
+    specs = [*job.specs, *(spec_in_order(each, each.order) for each in targets)]
+    allocators = [layout.allocator(t.shape, t.dtype, t.order, recycled_bytes) for t in targets]
+    temporary = {target: at for at, target in enumerate(written, len(job.specs))}
+    sinks = [(value, temporary.get(at, at)) for value, at in job.sinks]
+    steps: list[Step] = [direct(job._replace(specs=specs, sinks=sinks))]
+    for target, at in temporary.items():
+        extent = Extent(specs[at].shape, specs[at].shape, (False,))
+        steps.append(Launch(Job(Loop(1, ()), extent, specs, {0: at}, [(0, target)])))
 
-
-def direct(program: Loop, extent: Extent, specs: Sequence[Spec], sinks: Sinks) -> Launch | InParts:
-    """The steps that store straight into the sinks. The first `specs` are the inputs'."""
-    whole = Launch(program, extent, specs, {at: at for at in range(program.inputs)}, sinks)
-    size = math.prod(extent.shape)
-    count = min(_MOST_PARTS, size // _LEAST_PART, size // math.prod(extent.reduced) // _LEAST_TERMS)
-    if whole.nest.arguments[Field.ITEMS] >= _ENOUGH_ITEMS or count < 2:
-        return whole
-    return InParts(program, extent, specs, sinks, count) if _reductions(program, sinks) else whole
-
-
-def staged(
-    program: Loop, extent: Extent, specs: Sequence[Spec], sinks: Sinks
-) -> Callable[[Sequence[Array]], None]:
-    """The same by way of temporary arrays, so that all is read before anything is written."""
-    count, steps = len(specs), []
-    targets = [specs[at] for _, at in sinks]
-    orders = [memory_order([loop_strides(each, each.shape)], each.ndim) for each in targets]
-    temporary = list(map(spec_in_order, targets, orders))
-    allocators = [
-        layout.allocator(spec.shape, spec.dtype, order, recycled_bytes)
-        for spec, order in zip(temporary, orders, strict=True)
-    ]
-    every = [*specs, *temporary]
-    places = [(value, count + at) for at, (value, _) in enumerate(sinks)]
-    steps.append(direct(program, extent, every, places))
-    for at, (_, target) in enumerate(sinks):
-        shape = specs[target].shape
-        copy = Loop(1, ()), Extent(shape, shape, (False,))
-        steps.append(Launch(*copy, every, {0: count + at}, [(0, target)]))
-
-    def run(arrays: Sequence[Array]) -> None:
-        arrays = [*arrays, *(allocate() for allocate in allocators)]
+    def run(given: Sequence[Array]) -> None:
+        arrays = [*given, *(allocate() for allocate in allocators)]
         for step in steps:
             step(arrays)
 

@@ -53,16 +53,6 @@ class Variant(NamedTuple):
         """
         return 1 << (len(self.sources) + len(self.sinks) + 1).bit_length()
 
-    def ir(self) -> str:
-        from opswitch.kernels.llvm.codegen import jit
-
-        return jit.listing(self, assembled=False)
-
-    def assembly(self) -> str:
-        from opswitch.kernels.llvm.codegen import jit
-
-        return jit.listing(self, assembled=True)
-
 
 # The last two cursors: where a work item starts along the vector axis, and among the terms.
 POSITION, TERM = -2, -1

@@ -18,7 +18,8 @@ from opswitch.kernels.llvm.codegen.builder import (
 )
 from opswitch.kernels.llvm.math import FUNCTIONS
 from opswitch.operators.checks import DType
-from opswitch.operators.loop_functions import Function, cast, chain
+from opswitch.operators.loop_functions import Function, cast
+from opswitch.operators.primitives.chain import chain
 
 BOOL = np.dtype(bool)
 

@@ -14,6 +14,7 @@ from opswitch.kernels.llvm.codegen.builder import (
     POINTER,
     VOID,
     Builder,
+    Type,
     Value,
     constant,
     integers,
@@ -182,3 +183,23 @@ def _has_masks(stream: Stream) -> bool:
     """Where the CPU has no masked loads and stores, LLVM would emit a branch for each lane."""
     width = llvm().register_bytes
     return width == 64 or (width == 32 and stream.access.dtype.itemsize >= 4)
+
+
+class Buffer:
+    """A vector for each window of `length` elements, on the stack. Without a length, just one."""
+
+    def __init__(self, builder: Builder, kind: Type, length: int | None) -> None:
+        self.b, self._kind, self._length = builder, kind, length
+        self._slot = builder.slot(kind, length and length // kind.count)
+
+    def _address(self, window: Window | None) -> Value:
+        if not (window and self._length):
+            return self._slot
+        count = self.b.udiv(window.index, INT64(window.lanes), flags=["exact"])
+        return self.b.offset(self._slot, count, self._kind)
+
+    def load(self, window: Window | None) -> Value:
+        return self.b.load(self._address(window), typ=self._kind)
+
+    def store(self, window: Window | None, vector: Value) -> None:
+        self.b.store(vector, self._address(window))
