@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from opswitch.operators.dropout import *
     from opswitch.operators.fully_connected import *
     from opswitch.operators.indexing import *
+    from opswitch.operators.loop import _loop as _loop
     from opswitch.operators.normalization import *
     from opswitch.operators.optimizers import *
     from opswitch.operators.pooling import *

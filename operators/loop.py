@@ -197,7 +197,6 @@ def _samples() -> Iterable[Sample]:
 
 @newer(
     *_samples(),
-    name="_loop",
     num_outputs=lambda attrs, _: len(attrs["program"].outputs),
     mutates=lambda attrs: [f"inputs[{target}]" for target, _ in attrs["program"].writes],
 )
@@ -219,6 +218,7 @@ def _loop(*inputs: Tensor, program: Loop) -> Tensor:
     )
 
 
+# The function's own name would become a public alias of the operator.
 loop = _loop
 
 

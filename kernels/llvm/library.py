@@ -69,7 +69,7 @@ def _load() -> Llvm | Missing:
     team = openmp.team_of(openmp.RUNTIME)
     parallel = team.address_of("GOMP_parallel") if team else 0
     return Llvm(
-        os.path.dirname(found.origin or ""),
+        str(found.origin),
         f"llvmlite {version}",
         chosen.name,
         team.size if team and parallel else lambda: 1,

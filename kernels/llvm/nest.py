@@ -4,6 +4,7 @@ A *work item* is one tile of the vector axis, with all the reduced axes, at one 
 other axes. Threads take a few items at a time.
 """
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -18,14 +19,15 @@ from opswitch.kernels.llvm.variant import (
     Field,
     Variant,
 )
-from opswitch.operators.loop import Extent, Loop, Reduce
+from opswitch.operators.loop import Extent, Instruction, Loop, Reduce
 from opswitch.operators.loop_functions import TRANSCENDENTAL
 from opswitch.storage import Order, Shape, Spec
 
 # Without buffers to fit in, a tile only has to leave work for the other threads.
 _PLAIN_TILE = 4096
-# A transposed array uses one cache line for each element of a tile.
-_TRANSPOSED_TILE = 16
+# A transposed array uses one cache line for each element of a tile. Few of those stay in the cache
+# if its stride is a multiple of a large power of two.
+_TRANSPOSED_TILE, _CROWDED_TILE, _CROWDING_STRIDE = 256, 16, 1024
 # NumPy's pairwise sum also adds this many values one after another.
 _PLAIN_TERMS = 16
 
@@ -83,54 +85,65 @@ def arrange(
     tables, arrays = program.tables(), [*sources.items(), *sinks]
     strides = [loop_strides(spec, extent.shape, tables.get(value, 0)) for value, spec in arrays]
     spans = [any(each[axis] for axis in program.axes) for each in strides]
+    sizes = tuple(spec.dtype.itemsize for _, spec in arrays)
     needed = program.needed([value for value, _ in sinks], sources)
     work = [program.instruction(number) for number in needed if number not in sources]
-    size = math.prod(extent.shape)
-    passes = 1 + sum(isinstance(each.function, Reduce) for each in work[:-1])
-    times: list[float] = [passes] * len(sources)
-    times += [1 if varies else math.prod(extent.reduced) / size for varies in spans[len(sources) :]]
-    sizes = [spec.dtype.itemsize for _, spec in arrays]
-    dtypes = [each.dtype for each in work] + [spec.dtype for _, spec in arrays]
-    costs = Costs(work, dtypes, list(map(Traffic, sizes, times)))
 
-    axes = _merged_axes(extent.shape, program.axes, strides) or [Axis(1, tuple(sizes))]
+    # A source is read in each pass, and a reduced sink is stored once for many elements.
+    size, passes = math.prod(extent.shape), _passes(work)
+    once = math.prod(extent.reduced) / size
+    times = [passes if at < len(sources) else 1 if full else once for at, full in enumerate(spans)]
+    costs = Costs(work, [Traffic(s.dtype, n) for (_, s), n in zip(arrays, times, strict=True)])
+    axes = _merged_axes(extent.shape, program.axes, strides) or [Axis(1, sizes)]
     vector = min(axes, key=lambda axis: costs.per_element(*axis))
     inner = [axis for axis in axes if axis.reduced and axis is not vector]
     terms, lanes = math.prod(axis.length for axis in inner), costs.lanes(*vector[:2])
-    accesses = []
-    for at, (value, spec) in enumerate(arrays):
-        step, is_fixed = step_of(vector.strides[at], sizes[at]), not any(strides[at])
-        accesses.append(
-            Access(value, spec.dtype, step, spans[at], is_fixed and value not in tables)
-        )
+
+    steps = map(step_of, vector.strides, sizes)
+    accesses = tuple(
+        Access(value, spec.dtype, step, full, fixed=not any(own) and value not in tables)
+        for (value, spec), step, full, own in zip(arrays, steps, spans, strides, strict=True)
+    )
     per_lane = terms * (math.ceil(vector.length / lanes) if vector.reduced else 1)
-    sums = [each for each in work if each.function == Reduce(np.add) and each.dtype.kind == "f"]
+    sums = any(each.function == Reduce(np.add) and each.dtype.kind == "f" for each in work)
     fits = vector.reduced and not inner and vector.length <= LONGEST_SAVED_ROW
     variant = Variant(
         program,
-        tuple(accesses[: len(sources)]),
-        tuple(accesses[len(sources) :]),
+        accesses[: len(sources)],
+        accesses[len(sources) :],
         lanes,
         by_rows=vector.reduced,
         walks=bool(inner),
-        long_sums=bool(sums) and per_lane > _PLAIN_TERMS,
+        long_sums=sums and per_lane > _PLAIN_TERMS,
         saves_rows=fits and passes > 1 and any(each.function in TRANSCENDENTAL for each in work),
     )
 
     tile, terms_per_item, outer = _work_items(variant, axes, vector, terms, parts)
     items, cycles = math.prod(row[0] for row in outer), size * costs.per_element(*vector)
     per_task = math.ceil(items / max(cycles / _LARGEST_TASK, _FEWEST_TASKS))
-    table = list(vector.strides)
-    for value, spec in sources.items():
-        for axis in range(tables.get(value, 0)):
-            table += spec.shape[axis], spec.strides[axis]
-    outer_at = Field.STRIDES + len(table)
-    reduced_at = outer_at + sum(map(len, outer))
-    for row in (*outer, *(_row(variant, *axis[:2]) for axis in inner)):
-        table += row
     head = [items, per_task, vector.length, tile, terms, terms_per_item]
-    head += [outer_at, len(outer), reduced_at, len(inner)]
-    return Nest(variant, head + table, cycles >= _THREADED_FROM and items > 1)
+    indexed = [
+        number
+        for value, spec in sources.items()
+        for axis in range(tables.get(value, 0))
+        for number in (spec.shape[axis], spec.strides[axis])
+    ]
+    reduced = [_row(variant, axis.length, axis.strides) for axis in inner]
+    arguments = _table(head, [*vector.strides, *indexed], [outer, reduced])
+    return Nest(variant, arguments, cycles >= _THREADED_FROM and items > 1)
+
+
+def _passes(work: Sequence[Instruction]) -> int:
+    """At most this many: each reduction that has a later instruction may start another."""
+    return 1 + sum(isinstance(each.function, Reduce) for each in work[:-1])
+
+
+def _table(head: list[int], body: list[int], walks: Sequence[Sequence[list[int]]]) -> list[int]:
+    """The kernel's arguments, laid out as `Field` says."""
+    for rows in walks:
+        head = [*head, Field.STRIDES + len(body), len(rows)]
+        body = [*body, *itertools.chain(*rows)]
+    return head + body
 
 
 def _merged_axes(
@@ -168,7 +181,8 @@ def _work_items(
     longest = LONGEST_TILE if reduces else _PLAIN_TILE
     if across:
         kept = [across, *(axis for axis in kept if axis is not across)]
-        longest = max(_TRANSPOSED_TILE, lanes)
+        is_crowded = any(stride and not stride % _CROWDING_STRIDE for stride in vector.strides)
+        longest = max(_CROWDED_TILE, lanes) if is_crowded else _TRANSPOSED_TILE
     count, *between_sinks = parts or (1,)
     between = (0,) * len(variant.sources) + tuple(between_sinks or [0] * len(variant.sinks))
     cuts_rows = vector.reduced and terms < count

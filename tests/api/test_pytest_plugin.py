@@ -140,7 +140,7 @@ def test_it_loads_in_a_pytest_without_the_classes_that_its_annotations_name():
             @pytest.mark.parametrize("my_opswitch_backend_name", [1])
             def test_it(opswitch_backend, my_opswitch_backend_name): pass
             """,
-            "collected 4 items",
+            "collected 5 items",
         ),
         (
             """

@@ -72,6 +72,7 @@ def power_by_number(b: Builder, x: Value, exponent: Value) -> Value:
     short_cuts: list[tuple[float, Callable[[], Value]]] = [
         (2, square),
         (3, lambda: b.fmul(square(), x)),
+        (4, lambda: b.fmul(*[square()] * 2)),
         (0.5, root),
         (-1, lambda: b.fdiv(one, x)),
         (1, lambda: x),

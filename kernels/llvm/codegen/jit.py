@@ -35,7 +35,7 @@ def _target_machine() -> Any:
     model = llvm().model
     features = [] if model else [binding.get_host_cpu_features().flatten()]
     if llvm().register_bytes > 16:
-        # On AMD, and on Intel with recent microcode, loading each element by itself is faster.
+        # These instructions gain nothing on AMD, and recent microcode slows them on Intel.
         features += ["+prefer-no-gather", "+prefer-no-scatter"]
     cpu = model or binding.get_host_cpu_name(), ",".join(features)
     target = binding.Target.from_triple(binding.get_process_triple())

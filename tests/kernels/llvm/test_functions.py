@@ -85,7 +85,7 @@ def test_a_float_too_large_for_int64_still_fits_uint64():
     assert_identical(generated(single(cast, 1, np.uint64), x)[0], x.astype(np.uint64))
 
 
-@pytest.mark.parametrize("exponent", [2, 3, 0.5, -1, 1, 0, 2.5, -1.5])
+@pytest.mark.parametrize("exponent", [2, 3, 4, 0.5, -1, 1, 0, 2.5, -1.5])
 def test_a_power_by_a_number_agrees(exponent):
     x = np.array([0, 0.3, 1, 7, 1e30, -2, np.inf, np.nan], F4)
     program, number = single(np.power, 2, F4), np.array(exponent, F4)
