@@ -47,7 +47,7 @@ def _element_wise() -> Iterator[str]:
     for name, row in unary.TABLE.items():
         low, high = max(row.domain[0], -10), min(row.domain[1], 10)
         x = _rng.uniform(low + 1e-3, high - 1e-3, _COUNT).astype(np.float32)
-        errors = [_ulps(backend, row.op, x) for backend in ("mkl", "onednn", "numpy")]
+        errors = [_ulps(backend, row.op, x) for backend in ("mkl", "onednn", "llvm", "numpy")]
         yield " | ".join([name, *("-" if each is None else f"{each:.1f}" for each in errors)])
 
 
@@ -87,7 +87,7 @@ def _pullback(work: Callable[..., Any], *arrays: Any) -> Any:
 
 
 def main() -> None:
-    print(f"{cpu_name()}\n\nLargest error in ulp | MKL | oneDNN | NumPy")
+    print(f"{cpu_name()}\n\nLargest error in ulp | MKL | oneDNN | LLVM | NumPy")
     print(*_element_wise(), sep="\n")
     print("\nLargest error over largest result | oneDNN | NumPy | oneDNN's gradients")
     for name, (work, *arrays) in _layers().items():
