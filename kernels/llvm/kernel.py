@@ -14,7 +14,7 @@ from opswitch.kernels.llvm.nest import loop_strides, memory_order
 from opswitch.operators.loop import Loop, can_generate, extent_of, loop, output_specs
 from opswitch.operators.loop_functions import cast
 from opswitch.registry.records import BUILT_IN_PRIORITY, Prepared
-from opswitch.runtime.errors import DispatchError, Unsupported
+from opswitch.runtime.errors import DispatchError, InvalidValue, Unsupported
 from opswitch.storage import Array, Order, Spec
 from opswitch.storage.spec import spec_in_order
 from opswitch.storage.tensors import spec_of
@@ -25,7 +25,7 @@ _MOST_LAYOUTS = 16
 # How hard NumPy may try to prove that two views have no element in common.
 _OVERLAP_EFFORT: Any = 1000
 
-_describe = attrgetter("shape", "strides", "dtype")
+_describe = attrgetter("shape", "strides", "dtype", "flags.writeable")
 _only_arrays = frozenset([np.ndarray]).issuperset
 
 
@@ -132,6 +132,8 @@ class _Kernel:
         if [(a.shape, a.dtype) for a in arrays] != [(s.shape, s.dtype) for s in self.specs]:
             raise DispatchError(f"the kernel was prepared for {', '.join(map(str, self.specs))}")
         job = self._job(list(map(spec_of, arrays)))
+        if not all(arrays[at].flags.writeable for _, at in job.sinks):
+            raise InvalidValue("an array that the loop writes is read-only")
         step = steps.staged(job, self._targets) if is_staged else steps.direct(job)
         if len(self._by_layout) >= _MOST_LAYOUTS:
             self._by_layout = {}

@@ -65,7 +65,7 @@ def check_sample(op, sample):
 
 def test_every_differentiable_built_in_has_a_gradient():
     def is_exempt(op):
-        derived = op.body.__module__.split(".")[2] in ("fused", "int8") or op.composite
+        derived = op.body.__module__.split(".")[2] in ("fused", "int8", "loop") or op.composite
         return derived or op.name.startswith("_backward_") or op.num_outputs == 0
 
     assert [name for name, op in BUILT_IN.items() if not (op.gradient or is_exempt(op))] == [

@@ -156,13 +156,16 @@ def test_an_output_can_overwrite_the_input_that_the_kernel_names():
     np.testing.assert_array_equal(x, expected)
 
 
-def test_a_kernel_takes_numpy_scalars_and_refuses_other_shapes():
+def test_a_kernel_takes_numpy_scalars_and_refuses_other_shapes_and_read_only_outputs():
     x, out = np.ones(9), np.empty(9)
     kernel = prepared(ADD, x, np.array(1.0))
     kernel.run(x, np.float64(2), out)
     assert (out == 3).all()
     with pytest.raises(DispatchError, match="prepared for"):
         kernel.run(x[:5], np.array(1.0), out)
+    out.flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        kernel.run(x, np.array(1.0), out)
 
 
 def test_no_element_outside_an_array_is_touched():

@@ -77,4 +77,7 @@ def test_the_input_may_be_the_output(op):
 @pytest.mark.parametrize("op", ["exp", "square", "tanh"])
 def test_only_large_arrays_go_to_onednn_by_default(op):
     assert osw.resolve(op, osw.Spec((1000,), "float32")).backend == "numpy"
-    assert osw.resolve(op, osw.Spec((10**6,), "float32")).backend == "onednn"
+    assert osw.resolve(op, osw.Spec((1 << 18,), "float32")).backend != "llvm"
+    # The generated exp and tanh are faster still.
+    with osw.config(llvm=op == "square"):
+        assert osw.resolve(op, osw.Spec((10**6,), "float32")).backend == "onednn"

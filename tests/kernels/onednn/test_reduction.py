@@ -70,7 +70,8 @@ def test_special_values_come_out_as_in_numpy(op, length, value, slow_per_row):
 @pytest.mark.parametrize(("op", "length"), [("max", 256), ("min", 256), ("prod", 16)])
 def test_where_each_row_is_costly_only_sums_stay_on_onednn(op, length, slow_per_row):
     x = osw.Spec((1 << 14, length), "float32")
-    assert osw.resolve(op, x, axis=1).backend == ("numpy" if slow_per_row else "onednn")
+    otherwise = "numpy" if op == "prod" else "llvm"
+    assert osw.resolve(op, x, axis=1).backend == (otherwise if slow_per_row else "onednn")
     summed = osw.resolve("sum", x, axis=1)
     assert (summed.backend, "gemm" in summed.implementation) == ("onednn", slow_per_row)
 
