@@ -15,6 +15,7 @@ from opswitch.runtime.errors import NativeError
 
 _MAX_ISA = "OPSWITCH_LLVM_MAX_ISA"
 _OLDEST = (0, 50)
+_OPENMP = ("GOMP_parallel", "omp_get_thread_num")
 
 # Held around every use of llvmlite. A child forked meanwhile would find llvmlite's own lock taken.
 compiling = locks.held_across_forks()
@@ -38,11 +39,11 @@ _INSTRUCTION_SETS = (
 
 @attrs.frozen
 class Llvm(Library):
-    """`model` is None for this very CPU. `parallel` is the address of `GOMP_parallel`, or 0."""
+    """`model` is None for this very CPU. `runtime` has the addresses of `_OPENMP`, or zeros."""
 
     register_bytes: int
     model: str | None
-    parallel: int
+    runtime: tuple[int, ...]
 
 
 def _instruction_set() -> tuple[InstructionSet, bool]:
@@ -67,15 +68,15 @@ def _load() -> Llvm | Missing:
         return Missing(f"llvmlite {version} is too old", "pip install --upgrade llvmlite")
     chosen, is_limited = _instruction_set()
     team = openmp.team_of(openmp.RUNTIME)
-    parallel = team.address_of("GOMP_parallel") if team else 0
+    runtime = tuple(team.address_of(name) if team else 0 for name in _OPENMP)
     return Llvm(
         str(found.origin),
         f"llvmlite {version}",
         chosen.name,
-        team.size if team and parallel else lambda: 1,
+        team.size if team and all(runtime) else lambda: 1,
         chosen.register_bytes,
         chosen.model if is_limited else None,
-        parallel,
+        runtime,
     )
 
 

@@ -12,9 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from opswitch.kernels.llvm.costs import Costs, Traffic, step_of
+from opswitch.kernels.llvm.library import llvm
 from opswitch.kernels.llvm.variant import (
     LONGEST_SAVED_ROW,
     LONGEST_TILE,
+    MOST_TASKS,
     Access,
     Field,
     Variant,
@@ -31,8 +33,8 @@ _TRANSPOSED_TILE, _CROWDED_TILE, _CROWDING_STRIDE = 256, 16, 1024
 # NumPy's pairwise sum also adds this many values one after another.
 _PLAIN_TERMS = 16
 
-# In cycles: the work that repays waking the team, and the most that a thread takes at a time.
-_THREADED_FROM, _LARGEST_TASK = 70_000, 100_000
+# In cycles: the work that repays waking the team, and how much a thread takes at a time.
+_THREADED_FROM, _CYCLES_PER_TASK = 70_000, 100_000
 _FEWEST_TASKS = 8
 
 
@@ -120,8 +122,8 @@ def arrange(
 
     tile, terms_per_item, outer = _work_items(variant, axes, vector, terms, parts)
     items, cycles = math.prod(row[0] for row in outer), size * costs.per_element(*vector)
-    per_task = math.ceil(items / max(cycles / _LARGEST_TASK, _FEWEST_TASKS))
-    head = [items, per_task, vector.length, tile, terms, terms_per_item]
+    per_task = -(-items // min(max(int(cycles / _CYCLES_PER_TASK), _FEWEST_TASKS), MOST_TASKS))
+    head = [*llvm().runtime, items, per_task, vector.length, tile, terms, terms_per_item]
     indexed = [
         number
         for value, spec in sources.items()

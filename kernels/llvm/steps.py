@@ -73,7 +73,6 @@ class Launch:
         positions = [*read.values(), *(at for _, at in job.sinks)]
         self._used, self._pack = itemgetter(*positions), struct.Struct(f"{len(positions)}P").pack
         self._arguments = np.array(arguments, np.int64).tobytes()
-        self._parallel = llvm().parallel
         self._threads: Callable[[], int] = llvm().threads if is_threaded else lambda: 1
 
     @lazy
@@ -85,7 +84,7 @@ class Launch:
 
     def __call__(self, arrays: Sequence[Array]) -> None:
         objects = self._pack(*map(id, self._used(arrays)))
-        if self._machine.function(self._arguments, objects, self._parallel, self._threads()):
+        if self._machine.function(self._arguments, objects, self._threads()):
             raise IndexError("an index is out of bounds for its axis")
 
 

@@ -9,6 +9,8 @@ from opswitch.operators.loop import Loop
 # Buffers on a thread's stack hold a value for each element of a tile, or of a row that fits.
 LONGEST_TILE = 1024
 LONGEST_SAVED_ROW = 4096
+# The threads share a flag for each.
+MOST_TASKS = 256
 
 
 class Access(NamedTuple):
@@ -66,14 +68,16 @@ class Field(IntEnum):
     cursor, and the innermost comes first.
     """
 
-    ITEMS = 0  # The count of work items, which is the product of the outer axes.
-    ITEMS_PER_TASK = 1
-    LENGTH = 2  # Of the vector axis.
-    TILE = 3  # How much of that an item covers.
-    TERMS = 4  # The product of the reduced axes besides the vector axis.
-    TERMS_PER_ITEM = 5
-    OUTER_AT = 6  # Where in the table the outer axes start.
-    OUTER_RANK = 7
-    REDUCED_AT = 8
-    REDUCED_RANK = 9
-    STRIDES = 10
+    PARALLEL = 0  # The address of `GOMP_parallel`.
+    THREAD_NUMBER = 1  # That of `omp_get_thread_num`.
+    ITEMS = 2  # The count of work items, which is the product of the outer axes.
+    ITEMS_PER_TASK = 3
+    LENGTH = 4  # Of the vector axis.
+    TILE = 5  # How much of that an item covers.
+    TERMS = 6  # The product of the reduced axes besides the vector axis.
+    TERMS_PER_ITEM = 7
+    OUTER_AT = 8  # Where in the table the outer axes start.
+    OUTER_RANK = 9
+    REDUCED_AT = 10
+    REDUCED_RANK = 11
+    STRIDES = 12

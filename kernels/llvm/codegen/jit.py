@@ -15,7 +15,7 @@ from opswitch.kernels.llvm.variant import Variant
 MAX_KERNELS = 256
 
 _ffi: Any = FFI()
-_SIGNATURE = _ffi.typeof("int64_t (*)(const char *, const char *, uintptr_t, int)")
+_SIGNATURE = _ffi.typeof("int64_t (*)(const char *, const char *, int64_t)")
 
 # A kernel may be dropped on any thread at any time, so the next compilation frees its code.
 _retired: list[Any] = []

@@ -1,7 +1,8 @@
 """A kernel's entry point, and how its threads share the work items.
 
-Each thread takes the next few items from a counter until none is left. So a team of any size gives
-the same result, and a thread that starts late takes less.
+The items are grouped into tasks. Each thread goes round all of them, and does those that no other
+has taken. So a team of any size gives the same result, and a thread that starts late does less.
+Each starts at a share of its own, whose data the call before has left in its cache.
 """
 
 from collections.abc import Iterator
@@ -9,34 +10,49 @@ from contextlib import contextmanager
 
 from llvmlite import ir
 
-from opswitch.kernels.llvm.codegen.builder import BYTE, INT32, INT64, POINTER, VOID, Builder, Value
-from opswitch.kernels.llvm.variant import Field, Variant
+from opswitch.kernels.llvm.codegen.builder import (
+    BYTE,
+    INT32,
+    INT64,
+    POINTER,
+    VOID,
+    Builder,
+    Type,
+    Value,
+    constant,
+)
+from opswitch.kernels.llvm.variant import MOST_TASKS, Field, Variant
 
 ENTRY = "run"
 
 # The address of its data is an ndarray's first field, which NumPy's C interface fixes.
 _DATA_AT = object.__basicsize__
-# What the threads share, as int64s. The counter has a cache line to itself.
-_COUNTER, _ARGUMENTS, _ARRAYS, _FAILED, _SHARED = 0, 8, 9, 10, 16
+# What the threads share, as int64s. From `_TAKEN` on there is a byte for each task.
+_ARGUMENTS, _ARRAYS, _THREADS, _FAILED, _TAKEN = 0, 1, 2, 3, 8
+
+
+def _call_runtime(b: Builder, table: Value, field: Field, result: Type, *operands: Value) -> Value:
+    kind = ir.FunctionType(result, [each.type for each in operands]).as_pointer()
+    return b.call(b.load(b.offset(table, field, INT64), typ=kind), operands)
 
 
 def define_entry(worker: Value) -> None:
-    """`run(arguments, arrays, GOMP_parallel, threads)` returns whether an index was out of range.
+    """`run(arguments, arrays, threads)` returns whether an index was out of range.
 
     `arrays` holds the address of each ndarray object, as getting that of its data costs a
     microsecond in Python.
     """
-    parallel = ir.FunctionType(VOID, [POINTER, POINTER, INT32, INT32])
-    kind = ir.FunctionType(INT64, [POINTER, POINTER, parallel.as_pointer(), INT32])
+    kind = ir.FunctionType(INT64, [POINTER, POINTER, INT64])
     b = Builder(ir.Function(worker.module, kind, ENTRY))
-    arguments, arrays, start_team, threads = b.function.args
-    shared = b.slot(INT64, _SHARED)
-    zero = INT64(0)
-    for at, value in (_COUNTER, zero), (_ARGUMENTS, arguments), (_ARRAYS, arrays), (_FAILED, zero):
-        b.store(value, b.offset(shared, at, INT64))
-    with b.if_else(b.icmp_signed(">", threads, INT32(1))) as (together, alone):
+    arguments, arrays, threads = b.function.args
+    shared = b.slot(INT64, _TAKEN + MOST_TASKS // 8)
+    head = {_ARGUMENTS: arguments, _ARRAYS: arrays, _THREADS: threads, _FAILED: INT64(0)}
+    for at, value in (*head.items(), (_TAKEN, constant(ir.VectorType(INT64, MOST_TASKS // 8), 0))):
+        b.store(value, b.offset(shared, at, INT64), align=8)
+    with b.if_else(b.icmp_signed(">", threads, INT64(1))) as (together, alone):
         with together:
-            b.call(start_team, [b.bitcast(worker, POINTER), shared, threads, INT32(0)])
+            operands = b.bitcast(worker, POINTER), shared, b.trunc(threads, INT32), INT32(0)
+            _call_runtime(b, arguments, Field.PARALLEL, VOID, *operands)
         with alone:
             b.call(worker, [shared])
     b.ret(b.load(b.offset(shared, _FAILED, INT64), typ=INT64))
@@ -68,18 +84,36 @@ class Worker:
     def items(self) -> Iterator[Value]:
         """Around the code of one work item, which gets its cursors."""
         b, fields = self.b, self.fields
-        count, per_task, taken = fields[Field.ITEMS], fields[Field.ITEMS_PER_TASK], []
-
-        def takes_a_task() -> Value:
-            taken.append(b.atomic_rmw("add", self._shared, per_task, "monotonic"))
-            return b.icmp_signed("<", taken[0], count)
-
-        with b.repeating(takes_a_task):
-            stop = b.intrinsic("smin", b.add(taken[0], per_task), count)
-            axes = fields[Field.OUTER_AT], fields[Field.OUTER_RANK]
-            with self.walk(*axes, self.origin, taken[0], stop) as cursors:
-                yield cursors
+        count, per_task = fields[Field.ITEMS], fields[Field.ITEMS_PER_TASK]
+        tasks = b.add(b.udiv(b.sub(count, INT64(1)), per_task), INT64(1))
+        first = self._first_task(tasks)
+        with b.counting(first, b.add(first, tasks)) as turn:
+            task = b.urem(turn, tasks)
+            flag = b.offset(b.offset(self._shared, _TAKEN, INT64), task)
+            # A look first spares the other threads the cache line of flags that are set already.
+            seen = b.load_atomic(flag, "monotonic", 1, typ=BYTE)
+            (taken,) = b.either(
+                b.icmp_unsigned("==", seen, BYTE(0)),
+                lambda: [b.atomic_rmw("xchg", flag, BYTE(1), "monotonic")],
+                lambda: [seen],
+            )
+            with b.if_then(b.icmp_unsigned("==", taken, BYTE(0))):
+                start = b.mul(task, per_task)
+                stop = b.intrinsic("smin", b.add(start, per_task), count)
+                axes = fields[Field.OUTER_AT], fields[Field.OUTER_RANK]
+                with self.walk(*axes, self.origin, start, stop) as cursors:
+                    yield cursors
         b.ret_void()
+
+    def _first_task(self, tasks: Value) -> Value:
+        b = self.b
+        threads = b.load(b.offset(self._shared, _THREADS, INT64), typ=INT64)
+
+        def own_share() -> list[Value]:
+            number = _call_runtime(b, self._arguments, Field.THREAD_NUMBER, INT32)
+            return [b.udiv(b.mul(b.zext(number, INT64), tasks), threads)]
+
+        return b.either(b.icmp_signed(">", threads, INT64(1)), own_share, lambda: [INT64(0)])[0]
 
     @contextmanager
     def walk(
