@@ -1,0 +1,187 @@
+"""`prepare`: from a `Loop` and its inputs' Specs to a kernel that any operator can attach."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from opswitch.kernels.llvm import steps
+from opswitch.kernels.llvm.library import llvm
+from opswitch.kernels.llvm.nest import loop_strides, memory_order
+from opswitch.operators.loop import Loop, can_generate, extent_of, loop, output_specs
+from opswitch.operators.loop_functions import cast
+from opswitch.registry.records import BUILT_IN_PRIORITY, Prepared
+from opswitch.runtime.errors import DispatchError, InvalidValue, Unsupported
+from opswitch.storage import Array, Order, Spec
+from opswitch.storage.spec import spec_in_order
+from opswitch.storage.tensors import spec_of
+
+# Elements times instructions. Below this NumPy takes some microseconds, and compiling never pays.
+WORTH_COMPILING = 1 << 16
+_MOST_LAYOUTS = 16
+# How hard NumPy may try to prove that two views have no element in common.
+_OVERLAP_EFFORT: Any = 1000
+
+_describe = attrgetter("shape", "strides", "dtype", "flags.writeable")
+_only_arrays = frozenset([np.ndarray]).issuperset
+
+
+def prepare(program: Loop, specs: Sequence[Spec], constants: Sequence[Array] = ()) -> Prepared:
+    """Its `run(*inputs, out)` takes the outputs as a tuple or, if there is one, as an array.
+
+    They may be views with any strides. `constants` are the program's last inputs, which `run` does
+    not take. It compiles on its first run. What cannot be generated raises `Unsupported` now.
+    """
+    specs = [*specs, *map(spec_of, constants)]
+    if reason := why_not(*specs, program=program):
+        raise Unsupported(reason)
+    kernel = _Kernel(program, specs, tuple(constants))
+    return Prepared(
+        kernel.run,
+        implementation=llvm().code_path,
+        orders=kernel.orders,
+        slower=too_small(*specs, program=program),
+        overwrites=kernel.overwritable(),
+        bind=kernel.bind,
+        code=kernel,
+    )
+
+
+def why_not(*specs: Spec, program: Loop) -> str | None:
+    dtypes = program.dtypes(specs)
+    for dtype in dtypes:
+        if not can_generate(cast, [dtype], dtype):
+            return f"takes float32, float64, integers and bools, not {dtype}"
+    for each in program.instructions:
+        operands = [dtypes[at] for at in each.operands]
+        if not can_generate(each.function, operands, each.dtype):
+            return f"cannot generate {each} of {', '.join(map(str, operands))}"
+    if not (program.outputs or program.writes) or not all(spec.size for spec in specs):
+        return "there is nothing to compute"
+    return None
+
+
+def too_small(*specs: Spec, program: Loop) -> str | None:
+    size = math.prod(extent_of(program, specs).shape)
+    if size * max(len(program.instructions), 1) < WORTH_COMPILING:
+        return "the loop is too small to repay compiling it"
+    return None
+
+
+class _Kernel:
+    """Generated code trusts its strides, so each call looks up the step for those it is given.
+
+    Its arrays are the inputs, the constants and then the outputs.
+    """
+
+    def __init__(self, program: Loop, specs: Sequence[Spec], constants: tuple[Array, ...]) -> None:
+        self.program, self.extent, self._constants = program, extent_of(program, specs), constants
+        self.orders = [self._output_order(specs)] * len(program.outputs)
+        outputs = map(spec_in_order, output_specs(*specs, program=program), self.orders)
+        self.specs = [*specs, *outputs]
+        self._targets = [target for target, _ in program.writes]
+        read = [at for at in self._job(self.specs).needed() if at < program.inputs]
+        self._may_clash = [(target, at) for target in self._targets for at in read if at != target]
+        # NumPy writes nothing if an index is out of range.
+        self._is_always_staged = bool(program.writes and program.tables())
+        self._by_layout: dict[tuple[Any, ...], steps.Step] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Kernel, (self.program, self.specs[: self.program.inputs], self._constants)
+
+    def _output_order(self, specs: Sequence[Spec]) -> Order:
+        program, shape, tables = self.program, self.extent.shape, self.program.tables()
+        strides = [loop_strides(spec, shape, tables.get(at, 0)) for at, spec in enumerate(specs)]
+        kept = [axis for axis in range(len(shape)) if program.keepdims or axis not in program.axes]
+        return tuple(kept.index(axis) for axis in memory_order(strides, len(shape)) if axis in kept)
+
+    def overwritable(self) -> int | None:
+        """An element is read for the last time before its place in the output is written."""
+        program = self.program
+        if len(program.outputs) != 1 or program.writes or program.tables() or not program.keepdims:
+            return None
+        *inputs, output = [(spec.shape, spec.dtype, spec.strides) for spec in self.specs]
+        given = inputs[: len(inputs) - len(self._constants)]
+        return given.index(output) if output in given else None
+
+    def run(self, *given: Any) -> None:
+        step, arrays = self._step_for(*given)
+        step(arrays)
+
+    def bind(self, *given: Any) -> Callable[[], None]:
+        step, arrays = self._step_for(*given)
+        return partial(step, arrays)
+
+    def _step_for(self, *given: Any) -> tuple[steps.Step, Sequence[Array]]:
+        out = given[-1]
+        arrays = given[:-1] + self._constants + (out if type(out) is tuple else (out,))
+        if not _only_arrays(map(type, arrays)):
+            arrays = tuple(map(np.asarray, arrays))
+        is_staged = self._is_always_staged
+        for target, at in self._may_clash:
+            is_staged = is_staged or _clash(arrays[target], arrays[at])
+        key = is_staged, *map(_describe, arrays)
+        return self._by_layout.get(key) or self._new_step(key, arrays, is_staged), arrays
+
+    def _new_step(
+        self, key: tuple[Any, ...], arrays: Sequence[Array], is_staged: bool
+    ) -> steps.Step:
+        if [(a.shape, a.dtype) for a in arrays] != [(s.shape, s.dtype) for s in self.specs]:
+            raise DispatchError(f"the kernel was prepared for {', '.join(map(str, self.specs))}")
+        job = self._job(list(map(spec_of, arrays)))
+        if not all(arrays[at].flags.writeable for _, at in job.sinks):
+            raise InvalidValue("an array that the loop writes is read-only")
+        step = steps.staged(job, self._targets) if is_staged else steps.direct(job)
+        if len(self._by_layout) >= _MOST_LAYOUTS:
+            self._by_layout = {}
+        self._by_layout[key] = step
+        return step
+
+    def _job(self, specs: Sequence[Spec]) -> steps.Job:
+        program, specs = self.program, list(specs)
+        sinks = [(value, at) for at, value in enumerate(program.outputs, program.inputs)]
+        # A kernel sees an output with the axes that it loses without `keepdims`.
+        for _, at in () if program.keepdims else sinks:
+            strides = list(specs[at].strides)
+            for axis in sorted(program.axes):
+                strides.insert(axis, 0)
+            specs[at] = Spec(self.extent.reduced, specs[at].dtype, strides=strides)
+        sinks += [(value, target) for target, value in program.writes]
+        sources = {at: at for at in range(program.inputs)}
+        return steps.Job(program, self.extent, specs, sources, sinks)
+
+    def ir(self) -> str:
+        return self._listing(assembled=False)
+
+    def assembly(self) -> str:
+        return self._listing(assembled=True)
+
+    def _listing(self, assembled: bool) -> str:
+        """Of a loop that takes several kernels, this is the first."""
+        return str(steps.load_jit().listing(steps.direct(self._job(self.specs)).variant, assembled))
+
+
+def _clash(target: Array, other: Array) -> bool:
+    """Whether writing an element of `target` could change another element of `other`."""
+    if not np.may_share_memory(target, other):
+        return False
+    if _describe(target) == _describe(other) and target.ctypes.data == other.ctypes.data:
+        return False
+    try:
+        return np.shares_memory(target, other, max_work=_OVERLAP_EFFORT)
+    except np.exceptions.TooHardError:
+        return True
+
+
+loop.fcompute(
+    lambda *specs, program: prepare(program, specs),
+    name="llvm_loop",
+    backend="llvm",
+    priority=BUILT_IN_PRIORITY,
+    prepared=True,
+    unless=why_not,
+    slower=too_small,
+)
