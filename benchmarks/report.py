@@ -4,6 +4,7 @@ import os
 import platform
 from collections.abc import Mapping, Sequence
 from importlib import import_module, metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 import matplotlib.figure
@@ -21,6 +22,8 @@ TITLES = {
     "mobileface": "MXNet checkpoints",
     "int8": "int8",
     "training": "Training",
+    "formulas": "Users' formulas, on (1024, 1024) float32",
+    "loops": "NumPy programs, compiled",
     "calls": "The cost of a call",
     "compiling": "The time to compile",
     "unary": "Unary operators",
@@ -29,7 +32,7 @@ TITLES = {
     "special_values": "Special values",
     "neighbours": "Beside NumPy's BLAS",
 }
-_PACKAGES = ("numpy", "scipy", "torch", "onnxruntime", "openvino")
+_PACKAGES = ("numpy", "scipy", "torch", "onnxruntime", "openvino", "jax", "numba")
 
 
 def machine() -> str:
@@ -39,7 +42,7 @@ def machine() -> str:
         for backend in backends.switchable()
         if isinstance(found := backends.probe(backend.name), backends.Library)
     ]
-    packages = [f"{name} {metadata.version(name)}" for name in _PACKAGES]
+    packages = [f"{name} {metadata.version(name)}" for name in _PACKAGES if find_spec(name)]
     versions = ", ".join([f"Python {platform.python_version()}", *libraries, *packages])
     return f"**{cpu_name()}, {len(os.sched_getaffinity(0))} cores.** {versions}."
 

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -91,6 +91,17 @@ def against_fastest(
     return Result(work, peer, statistics.median(ours), peer_time, ratios, limit, ", ".join(others))
 
 
+def geometric_mean(work: str, rows: Sequence[Result], goal: float) -> Result:
+    """One row for several that were timed for the same number of rounds."""
+    mean = statistics.geometric_mean
+    peers = {row.peer for row in rows}
+    # Sorted, so that the median of these is the mean of the rows' own medians.
+    ratios = [mean(each) for each in zip(*(sorted(row.ratios) for row in rows), strict=True)]
+    ours, theirs = mean(row.ours for row in rows), mean(row.theirs for row in rows)
+    peer = peers.pop() if len(peers) == 1 else "the fastest for each"
+    return Result(work, peer, ours, theirs, ratios, goal)
+
+
 def race(
     work: str,
     ours: Work,
@@ -111,6 +122,10 @@ def race(
 
 
 def require_agreement(what: str, ours: object, theirs: object, tolerance: float = 1e-3) -> None:
+    if isinstance(ours, tuple | list):
+        for mine, other in zip(ours, theirs, strict=True):
+            require_agreement(what, np.asarray(mine), np.asarray(other), tolerance)
+        return
     sparse = osw.stype(ours) == osw.stype(theirs) == "csr"
     mine, other = (ours, theirs) if sparse else (osw.to_dense(ours), osw.to_dense(theirs))
     error, largest = abs(mine - other).max(), abs(other).max()

@@ -33,8 +33,10 @@ def _dense() -> Iterator[Result]:
 
     for name in PEERS:
         yield against_numpy(name, -1, 1 / 1.8 if name == "sum" else 1.1)
+    yield against_numpy("sum", 0, 0.7)
     for name in PEERS:
-        others = (against_numpy(name, axis, 1.1) for axis in (0, 1, (0, 1), (0, 2)))
+        axes = [axis for axis in (0, 1, (0, 1), (0, 2)) if (name, axis) != ("sum", 0)]
+        others = (against_numpy(name, axis, 1.1) for axis in axes)
         yield max(others, key=lambda result: result.ratio)
 
 

@@ -17,8 +17,8 @@ from opswitch.operators.unary import TABLE
 MILLION = 10**6
 SIZES = (16, 256, 4096, 65_536, MILLION, 10 * MILLION)
 SPECIAL_VALUES = (0, -1, 200, -200, np.nan, np.inf, 1e-40)
-# How many times faster than the peer each must be at a million elements, on Intel and on AMD.
-SPEEDUPS = {"log": (2.67, None), "exp": (3, 3), "erf": (10, 5), "square": (1.3, 1.3)}
+# The most that each may take at a million elements, as a share of the peer's time.
+GOALS = {"log": 0.37, "exp": 0.33, "tanh": 0.5, "square": 0.77, "erf": 0.1 if is_intel() else 0.2}
 # One quick pass over every operator has outliers, so its worst few are timed again, properly.
 RETIMED = 2
 
@@ -86,9 +86,8 @@ def _worst(title: str, groups: Iterable[list[Case]], goal: float, allowance: flo
 
 
 def run() -> Iterator[Result]:
-    for name, (on_intel, on_amd) in SPEEDUPS.items():
-        speedup = on_intel if is_intel() else on_amd
-        yield Case(name, MILLION).timed(speedup and 1 / speedup, rounds=31)
+    for name, goal in GOALS.items():
+        yield Case(name, MILLION).timed(goal, rounds=31)
     by_size = (
         [Case(name, size, dtype) for name in TABLE]
         for size in SIZES
