@@ -64,8 +64,8 @@ class Traced:
     #: `numpy.generic` for a scalar, `numpy.matrix` or `csr_matrix`.
     kind: type | None = None
 
-    def __init__(self, trace: Trace, spec: Spec) -> None:
-        self.trace, self.spec = trace, spec
+    def __init__(self, recorder: Trace, spec: Spec) -> None:
+        self.recorder, self.spec = recorder, spec
 
     @property
     def shape(self) -> Shape:
@@ -129,8 +129,8 @@ def trace_for(values: Iterable[object]) -> Trace | None:
     watching = watch.get()
     latest = watching.trace if watching else None
     for value in values:
-        if isinstance(value, Traced) and (latest is None or value.trace.level > latest.level):
-            latest = value.trace
+        if isinstance(value, Traced) and (latest is None or value.recorder.level > latest.level):
+            latest = value.recorder
     return latest
 
 

@@ -42,10 +42,10 @@ def as_outputs(op: Definition, result: Any, count: int, source: str) -> tuple[An
 
 
 def apply_storage_rule(
-    op: Definition, query: StorageQuery
+    op: Definition, query: StorageQuery, count: int | None = None
 ) -> tuple[DispatchMode, tuple[StorageType, ...]]:
     answer: Any = (op.storage_rule or dense_rule)(query)
-    count = op.output_count(query.attrs, len(query.stypes))
+    count = op.output_count(query.attrs, len(query.stypes)) if count is None else count
     try:
         mode, *stypes = (answer, DENSE) if isinstance(answer, str) else answer
         if len(stypes) == 1:
@@ -109,14 +109,21 @@ class Request:
 
     @lazy
     def storage(self) -> tuple[DispatchMode, tuple[StorageType, ...]]:
-        return apply_storage_rule(self.op, self.query)
+        is_derived = "num_outputs" in self.op.derived_rules
+        count = _learn_output_count(self.op, self._shapes) if is_derived else None
+        return apply_storage_rule(self.op, self.query, count)
+
+    @lazy
+    def _shapes(self) -> Any:
+        assert self.op.shape_rule is not None
+        return self.op.shape_rule(*self.specs, **self.attrs)
 
     @lazy
     def declared_outputs(self) -> tuple[Spec, ...] | None:
         """What the shape rule says, or None without one. Built-in rules also refuse bad input."""
         if self.op.shape_rule is None:
             return None
-        answer = self.op.shape_rule(*self.specs, **self.attrs)
+        answer = self._shapes
         specs = as_outputs(self.op, answer, len(self.storage[1]), "the shape rule")
         if not all(isinstance(spec, Spec) for spec in specs):
             raise DispatchError(f"the shape rule must return Specs, got {answer!r}")
@@ -169,6 +176,16 @@ class Request:
             Spec(spec.shape, spec.dtype, stype, self.device)
             for spec, stype in zip(specs, self.storage[1], strict=True)
         )
+
+
+def _learn_output_count(op: Definition, shapes: Any) -> int:
+    """A derived operator has as many outputs as its shape rule gives for the call."""
+    is_tuple = isinstance(shapes, tuple | list)
+    if op.returns_tuple and not is_tuple:
+        raise DispatchError("the body must return a tuple for every call, or for none")
+    count = len(shapes) if is_tuple else int(shapes is not None)
+    op.num_outputs = (lambda *_: count) if is_tuple else count
+    return count
 
 
 def _ramp(shape: Shape, dtype: Any) -> Array:

@@ -4,6 +4,7 @@ import inspect
 import reprlib
 import typing
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from inspect import Parameter
 from types import SimpleNamespace
 from typing import Any
@@ -27,6 +28,19 @@ class Attribute:
     @property
     def required(self) -> bool:
         return self.default is Parameter.empty
+
+    @property
+    def example(self) -> Any:
+        """A value for when the real one is not known. Not 0 or 1, as `1 / (1 - p)` is common."""
+        for value in (0.375, 3, True):
+            with suppress(InvalidOption):
+                return self.check(value)
+        if self.required:
+            raise InvalidOption(
+                f"the shapes cannot be found without attribute {self.name!r}, which is a Runtime "
+                "one and no number. Give it a default, or make it an ordinary attribute or an input"
+            )
+        return self.default
 
     def check(self, value: Any) -> Any:
         try:

@@ -1,6 +1,7 @@
 """An operator's body, and its gradient, as graphs."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import lru_cache
 from typing import Any
 
@@ -10,6 +11,7 @@ from opswitch.graph.gradients.transforms import gradients_of
 from opswitch.graph.tracing.captures import Captures
 from opswitch.graph.tracing.errors import at_line
 from opswitch.graph.tracing.function import TracedFunction
+from opswitch.graph.tracing.randomness import without_draws
 from opswitch.graph.tracing.recording import Recording, record
 from opswitch.graph.tracing.replay import replay
 from opswitch.graph.tracing.scalars import concrete, is_number, plain
@@ -46,7 +48,7 @@ class Body:
     def attributes(self, given: Attrs) -> list[Any]:
         """As the last arguments of a graph. Rules are not told the `Runtime` ones."""
         values = [
-            given[name] if name in given else found.check(1) if found.required else found.default
+            given[name] if name in given else found.example if found.required else found.default
             for name, found in self._op.schema.attributes.items()
         ]
         return [x if is_number(plain(x)) else _Static(concrete(x)) for x in values]
@@ -64,7 +66,8 @@ class Body:
     def _call(self, *leaves: Any) -> Any:
         count = len(leaves) - len(self._names)
         values = [x.value if type(x) is _Static else x for x in leaves[count:]]
-        return self._op.body(*leaves[:count], **dict(zip(self._names, values, strict=True)))
+        with without_draws(self._op.body, values) if self._op.pure else nullcontext():
+            return self._op.body(*leaves[:count], **dict(zip(self._names, values, strict=True)))
 
     def _check_writes(self, recording: Recording, attributes: Attrs) -> None:
         graph, allowed = recording.graph, self._op.mutated_positions(attributes)
@@ -89,10 +92,19 @@ class Body:
         graph, given = recording.graph, self._backward.as_traced(given, len(given))
         read = graph.readers()
         for at in range(1 + len(seeds), 1 + len(seeds) + len(inputs)):
-            if given[at] is not None and stype(given[at]) is not DENSE and graph.inputs[at] in read:
-                given[at] = numpy_astype(given[at])
-        found = iter(recording.result(replay(graph, given), given, ()))
+            if graph.inputs.get(at) in read:
+                given[at] = _densified(given[at])
+        # The graph has copies of the arrays that the body closes over, which may have changed.
+        if self._closes_over_arrays(inputs, attributes):
+            given[1:] = [_densified(each) for each in given[1:]]
+            found = iter(self._pull(*given))
+        else:
+            found = iter(recording.result(replay(graph, given), given, ()))
         return [next(found) if is_wanted else None for is_wanted in wanted]
+
+    def _closes_over_arrays(self, inputs: Sequence[Tensor], attributes: Attrs) -> bool:
+        constants = () if self._op.built_in else self.traced(inputs, attributes).graph.constants
+        return any(slot.spec.ndim for slot in constants)
 
     def _pull(self, counts: _Static, *leaves: Any) -> list[Tensor]:
         count, wanted = counts.value
@@ -104,6 +116,10 @@ class Body:
             return list(result) if self._op.returns_tuple else [result]
 
         return gradients_of(of_chosen, [arguments[at] for at in chosen], list(dy))
+
+
+def _densified(value: Any) -> Any:
+    return value if stype(value) is DENSE else numpy_astype(value)
 
 
 def _dense(value: Any) -> Spec | None:

@@ -31,17 +31,7 @@ def _shape_rule(op: Definition, /, *specs: Spec | None, **attributes: Any) -> An
     )
     if not all(isinstance(each, Spec) for each in results):
         raise TracingError(f"the body must return arrays, got {returned!r}{at_line(op.place)}")
-    if "num_outputs" in op.derived_rules:
-        is_single = len(results) == 1 and results is returned
-        op.num_outputs, op.derived_rules = (
-            _one if is_single else len(results),
-            op.derived_rules - {"num_outputs"},
-        )
     return returned
-
-
-def _one(*_: Any) -> int:
-    return 1
 
 
 def _gradient(

@@ -11,12 +11,13 @@ from opswitch.dispatch import hooks
 from opswitch.graph.derivation.body import body_of
 from opswitch.graph.ir import Graph, Node
 from opswitch.graph.tracing.replay import replay
+from opswitch.operators.primitives.calls import NumPyCall, numpy_call
 from opswitch.operators.primitives.elementwise import numpy_astype, numpy_full_like, numpy_number
 from opswitch.operators.primitives.indexing import ARRAY, numpy_write
 from opswitch.registry.modes import FALLBACK, FCOMPUTE, FCOMPUTE_EX, StorageAnswer, StorageQuery
 from opswitch.registry.records import Attrs, Definition
 from opswitch.runtime.errors import OpswitchError, Unsupported
-from opswitch.storage import CSR, DENSE, Array, Spec, Tensor
+from opswitch.storage import CSR, DENSE, Array, Shape, Spec, Tensor
 from opswitch.storage.csr import flat_positions, index_dtype, stored_rows, trusted_csr
 from opswitch.storage.row_sparse import trusted_row_sparse
 from opswitch.storage.tensors import buffers, stype
@@ -24,6 +25,10 @@ from opswitch.storage.tensors import buffers, stype
 # A storage rule is not told shapes and values, so it tries these for the dense inputs. The kernel
 # checks the real ones.
 _DENSE_VALUES = np.array([[-3.25, -1.5, -0.25], [0.75, 2.5, 7.0]])
+_NO_FLOAT16 = "SciPy has no float16 arrays"
+
+# They are no ufuncs, so they run as one step, but they take each element alone.
+_ELEMENTWISE_STEPS = (np.round, np.around, np.fix, np.nan_to_num, np.sinc, np.isclose, np.i0)
 
 
 def storage_rule(op: Definition, query: StorageQuery) -> StorageAnswer:
@@ -40,17 +45,22 @@ def why_dense(op: Definition, query: StorageQuery) -> str | None:
     if len(set(query.stypes) - {DENSE}) > 1:
         return "the sparse inputs differ in storage type"
     absent = [None] * (len(op.schema.inputs) - len(query.stypes))
+    # Nor is it told the `Runtime` attributes, for which a default of 0 would be no fair trial.
+    examples = {name: op.schema.attributes[name].example for name in op.schema.runtime}
+    attributes = {**examples, **query.attrs}
     for dtype in (np.float64, np.int64):
         inputs = [(_DENSE_VALUES * (each is DENSE)).astype(dtype) for each in query.stypes]
         try:
             specs = [*map(hooks.described, inputs), *absent]
-            reason = _not_elementwise(op, specs, query.attrs)
-            results = [] if reason else _quietly(op, specs, [*inputs, *absent], query.attrs)
+            reason = _not_elementwise(op, specs, attributes)
+            results = [] if reason else _quietly(op, specs, [*inputs, *absent], attributes)
         except (OpswitchError, ValueError, TypeError, IndexError):
             continue
+        if CSR in query.stypes and any(each.dtype == np.float16 for each in results):
+            return _NO_FLOAT16
         # NaN beside zeros says only that a trial value was outside the body's domain.
         found = [x[x == x] if DENSE in query.stypes and (x == 0).any() else x for x in results]
-        return reason or _not_zero(found)
+        return reason or (_not_zero(found) if found else "the body returns nothing")
     return "the body is not element-wise: it takes only some shapes"
 
 
@@ -74,9 +84,17 @@ def _is_elementwise(node: Node) -> bool:
         return is_masked and not (value.ndim or node.attrs["function"])
     if op.operator is numpy_full_like:
         return bool(specs[0] and node.attrs["shape"] == specs[0].shape)
+    if op.operator is numpy_call:
+        return all(map(_is_elementwise_call, node.attrs["calls"]))
     if op.derived and op.pure and not (op.elementwise or op.mutates):
         return _not_elementwise(op, specs, node.attrs) is None
     return bool(op.elementwise) or op.operator in (numpy_astype, numpy_number)
+
+
+def _is_elementwise_call(call: NumPyCall) -> bool:
+    function, given = call.function, (*call.args, *call.kwargs.values())
+    is_ufunc = isinstance(function, np.ufunc) and not function.signature
+    return (is_ufunc or function in _ELEMENTWISE_STEPS) and not any(map(np.ndim, given))
 
 
 def _not_zero(results: Sequence[Array]) -> str | None:
@@ -94,17 +112,15 @@ def _evaluated(
         return [np.asarray(op.body(*values, **attributes))]
     body, shape = body_of(op), next(each.shape for each in values if each is not None)
     graph: Graph = body.traced(specs, attributes).graph
-    nodes = [
-        attrs.evolve(node, attrs={**node.attrs, "shape": shape})
-        if node.op.operator is numpy_full_like
-        else node
-        for node in graph.nodes
-    ]
+    graph = attrs.evolve(graph, nodes=tuple(_for_shape(node, shape) for node in graph.nodes))
     with hooks.unwatched():
-        results = replay(
-            attrs.evolve(graph, nodes=tuple(nodes)), [*values, *body.attributes(attributes)]
-        )
+        results = replay(graph, [*values, *body.attributes(attributes)])
     return [np.asarray(each) for each in results]
+
+
+def _for_shape(node: Node, shape: Shape) -> Node:
+    is_filled = node.op.operator is numpy_full_like
+    return attrs.evolve(node, attrs={**node.attrs, "shape": shape}) if is_filled else node
 
 
 _quietly = np.errstate(all="ignore")(_evaluated)
@@ -123,7 +139,7 @@ def objection(op: Definition, /, *specs: Spec | None, **attributes: Any) -> str 
     ((storage, shape),) = sparse
     results = [slot.spec for slot in body_of(op).traced(specs, attributes).graph.outputs]
     if storage is CSR and any(each.dtype == np.float16 for each in results):
-        return "SciPy has no float16 arrays"
+        return _NO_FLOAT16
     reason = _not_elementwise(op, specs, attributes)
     if reason is None and any(each.shape != shape for each in results):
         return "the result does not have the shape of the sparse input"
@@ -141,7 +157,9 @@ def on_stored_values(op: Definition, /, *inputs: Tensor, **attributes: Any) -> A
         else np.broadcast_to(each if stype(each) is DENSE else each.dtype.type(0), shape)
         for each in inputs
     ]
-    if reason := _not_zero(_quietly(op, specs, at_zero, attributes)):
+    # The body may take another branch for these `Runtime` attributes.
+    reason = op.schema.runtime and objection(op, *specs, **attributes)
+    if reason := reason or _not_zero(_quietly(op, specs, at_zero, attributes)):
         raise Unsupported(reason)
     union = _Union(sparse)
     values = [None if each is None else union.values_of(each) for each in inputs]

@@ -84,7 +84,7 @@ def _traces(value: Any) -> set[hooks.Trace]:
     """Those that see what is done with this value."""
     found = set()
     while isinstance(value, hooks.Traced):
-        found.add(value.trace)
+        found.add(value.recorder)
         value = getattr(value, "primal", None)
     return found
 

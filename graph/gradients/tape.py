@@ -43,7 +43,7 @@ class Taped(Value):
     """
 
     base_value: "Taped | None" = None
-    view: View
+    made_by: View
     base_node: Number
 
     def __init__(self, tape: "Tape", primal: Tensor, node: Number) -> None:
@@ -55,9 +55,9 @@ class Taped(Value):
         return self.primal.owner if isinstance(self.primal, Value) else self
 
     def lifted(self, value: Tensor) -> Tensor:
-        tape, inner = self.trace, self.primal
+        tape, inner = self.recorder, self.primal
         assert isinstance(tape, Tape)
-        if type(value) is Taped and value.trace.level > tape.level:
+        if type(value) is Taped and value.recorder.level > tape.level:
             value.primal = self.lifted(value.primal)
             return value
         primal = tape.primal_of(value)
@@ -85,7 +85,7 @@ class Tape(hooks.Trace):
         return Taped(self, primal, next(self._nodes))
 
     def owns(self, value: object) -> bool:
-        return type(value) is Taped and value.trace is self
+        return type(value) is Taped and value.recorder is self
 
     def primal_of(self, value: Any) -> Any:
         return value.primal if self.owns(value) else value
@@ -100,7 +100,7 @@ class Tape(hooks.Trace):
             value.base_value is not None
             and (base := self.node_of(value.base_value)) != value.base_node
         ):
-            entry, position = value.view
+            entry, position = value.made_by
             value.node, value.base_node = next(self._nodes), base
             nodes = [value.node if at == position else -1 for at in range(len(entry.nodes))]
             sources = [base, *[None] * len(entry.sources[1:])]
@@ -153,7 +153,8 @@ class Tape(hooks.Trace):
             return
         for position, value in enumerate(values):
             if value is not None and _is_view(innermost(value), innermost(first)):
-                value.base_value, value.view, value.base_node = first, View(entry, position), base
+                value.base_value, value.base_node = first, base
+                value.made_by = View(entry, position)
 
     def _checked_attributes(self, call: hooks.Call) -> dict[str, Any]:
         """Every attribute with its default filled in, if the call is one that can be taped."""
@@ -211,7 +212,7 @@ class Tape(hooks.Trace):
         key, indices = known[0], tuple(map(self.primal_of, known[1]))
         source, root, views = self._source(value), target, list[View]()
         while root.base_value is not None:
-            root, views = root.base_value, [root.view, *views]
+            root, views = root.base_value, [root.made_by, *views]
         self._require_unshared(root)
         given = [target.primal, self.primal_of(value), *indices]
         numpy_write(*given, key=key, function=function)
@@ -306,5 +307,5 @@ def carries_gradient(value: Taped) -> bool:
 
 def _is_view(result: Tensor, source: Tensor) -> bool:
     if isinstance(result, GraphValue):
-        return result.trace.reshapes.seems_a_view(result.slot)
+        return result.recorder.reshapes.seems_a_view(result.slot)
     return type(result) is type(source) is np.ndarray and np.may_share_memory(result, source)

@@ -40,15 +40,15 @@ def labelled(**fields: Any) -> Assigned[Mapping[str, Any] | None]:
 
 
 class GraphValue(Value):
-    trace: "Tracer"
+    recorder: "Tracer"
 
-    def __init__(self, trace: "Tracer", slot: Slot) -> None:
-        super().__init__(trace, slot.spec)
+    def __init__(self, tracer: "Tracer", slot: Slot) -> None:
+        super().__init__(tracer, slot.spec)
         self.slot = slot
 
     @property
     def owner(self) -> Slot:
-        return self.trace.owners.get(self.slot, self.slot)
+        return self.recorder.owners.get(self.slot, self.slot)
 
 
 def without_layout(spec: Spec) -> Spec:
@@ -104,7 +104,7 @@ class Tracer(hooks.Trace):
 
     def slot_of(self, value: Any) -> Slot:
         """The slot of a traced value, or of a copy of an array that the function closes over."""
-        if isinstance(value, GraphValue) and value.trace is self:
+        if isinstance(value, GraphValue) and value.recorder is self:
             return value.slot
         if isinstance(value, hooks.Traced):
             raise TracingError("a traced value was kept from another trace; return it instead")

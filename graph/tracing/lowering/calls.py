@@ -34,7 +34,7 @@ def lowered(value: hooks.Traced, function: Any, args: Any, kwargs: dict[str, Any
         return matrices.lowered(function, *args, **kwargs)
     out = kwargs.pop("out", None)
     if any(type(leaf) is np.ndarray for leaf in leaves):
-        trace = hooks.trace_for(leaves) or value.trace
+        trace = hooks.trace_for(leaves) or value.recorder
 
         def kept(leaf: Any) -> Any:
             return trace.kept(leaf) if type(leaf) is np.ndarray else leaf
