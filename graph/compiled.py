@@ -1,7 +1,7 @@
 """`compile`: a function that is traced once per signature, and then runs as a graph."""
 
 import functools
-import sys
+import inspect
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from contextvars import copy_context
@@ -19,7 +19,12 @@ from opswitch.graph.ir import Graph
 from opswitch.graph.passes.int8.naming import Calibration
 from opswitch.graph.passes.pipeline import Pipeline
 from opswitch.graph.tracing.arguments import flattened, is_array, validated
-from opswitch.graph.tracing.function import MAX_SIGNATURES, TracedFunction, in_float32
+from opswitch.graph.tracing.function import (
+    MAX_SIGNATURES,
+    TracedFunction,
+    in_float32,
+    under_name_of,
+)
 from opswitch.graph.tracing.recording import Recording
 from opswitch.graph.tracing.replay import replay
 from opswitch.graph.tracing.scalars import plain
@@ -134,8 +139,12 @@ class Compiled:
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         """A compiled method is bound. Any other function that a class holds is not."""
-        is_method = instance is not None and self.input_names[:1] == ("self",)
-        return _Method(self, instance) if is_method else self
+        defined_in = getattr(self, "__qualname__", "").rpartition(".")[0]
+        is_method = self.input_names[:1] in (("self",), ("cls",)) or (
+            inspect.isfunction(self._function.fn)
+            and any(each.__qualname__ == defined_in for each in type(instance).__mro__)
+        )
+        return _Method(self, instance) if is_method and instance is not None else self
 
     def plan(self, /, *args: Any, **kwargs: Any) -> GraphPlan:
         """The steps that this call would run. Arrays may be given as Specs."""
@@ -145,11 +154,10 @@ class Compiled:
         return report(program, [parameters.name(at, form) for at in range(len(given))])
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        name, module = getattr(self, "__qualname__", ""), sys.modules.get(self.__module__)
-        is_importable = self.__module__ != "__main__" and getattr(module, name, None) is self
+        is_importable = self.__module__ != "__main__" and under_name_of(self) is self
         # By name, the receiver compiles it once however often it is sent.
         if is_importable and not self._function.holds_arrays:
-            return name
+            return str(vars(self)["__qualname__"])
         return assembled, (self._function, self._tune, self._pipeline.calibration)
 
     def __repr__(self) -> str:
@@ -160,6 +168,11 @@ class _Method(functools.partial[Any]):
     def plan(self, /, *args: Any, **kwargs: Any) -> GraphPlan:
         compiled: Compiled = self.func  # type: ignore[assignment]
         return compiled.plan(*self.args, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("__name__", "__qualname__", "input_names"):
+            raise AttributeError(name)
+        return getattr(self.func, name)
 
 
 def assembled(function: TracedFunction, tune: Tune, calibration: Calibration | None) -> Compiled:

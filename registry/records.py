@@ -154,7 +154,7 @@ class Definition:
 
     @property
     def built_in(self) -> bool:
-        return self.body.__module__.startswith("opswitch.")
+        return str(self.body.__module__).startswith("opswitch.")
 
     def output_count(self, attributes: Attrs, input_count: int) -> int:
         count = self.num_outputs

@@ -48,7 +48,9 @@ class Body:
     def attributes(self, given: Attrs) -> list[Any]:
         """As the last arguments of a graph. Rules are not told the `Runtime` ones."""
         values = [
-            given[name] if name in given else found.example if found.required else found.default
+            found.example
+            if found.required and name not in given
+            else given.get(name, found.default)
             for name, found in self._op.schema.attributes.items()
         ]
         return [x if is_number(plain(x)) else _Static(concrete(x)) for x in values]

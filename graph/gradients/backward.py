@@ -32,7 +32,7 @@ from opswitch.storage.row_sparse import RowSparse
 from opswitch.storage.tensors import as_tensor, buffers, stype
 
 # The number of a value on a tape. An array gets a new one each time that it is written.
-Number: TypeAlias = int
+ValueId: TypeAlias = int
 
 
 @attrs.define(eq=False)
@@ -45,10 +45,10 @@ class Entry:
 
     op: Definition
     inputs: list[Tensor]
-    sources: list[Number | None]
+    sources: list[ValueId | None]
     attrs: Mapping[str, Any]
     outputs: list[Tensor]
-    nodes: list[Number]
+    nodes: list[ValueId]
     line: str
     views: Sequence["View"] | None = None
     # What was changed in place since the call, and by which operator.
@@ -93,17 +93,17 @@ class Gradients:
     """What has arrived at each value so far."""
 
     def __init__(self) -> None:
-        self.found: dict[Number, Tensor] = {}
+        self.found: dict[ValueId, Tensor] = {}
         # One array may be the gradient of several values. These are not, so they can be written.
-        self._private: set[Number] = set()
+        self._private: set[ValueId] = set()
 
-    def add(self, node: Number, gradient: Tensor) -> None:
+    def add(self, node: ValueId, gradient: Tensor) -> None:
         earlier = self.found.get(node)
         self.found[node] = gradient if earlier is None else elemwise_add(earlier, gradient)
         if earlier is not None and stype(self.found[node]) is DENSE:
             self._private.add(node)
 
-    def place(self, node: Number, part: Placed, array: Tensor) -> None:
+    def place(self, node: ValueId, part: Placed, array: Tensor) -> None:
         """Add to a part of the gradient of `array`, without touching the rest."""
         values = in_dtype(part.values, array.dtype)
         total = self._writable(node, array, (values, part.at))
@@ -112,7 +112,7 @@ class Gradients:
         else:
             total[part.at] += values
 
-    def _writable(self, node: Number, like: Tensor, others: Any) -> Tensor:
+    def _writable(self, node: ValueId, like: Tensor, others: Any) -> Tensor:
         """The node's gradient as a dense array of its own, into which `others` can be written."""
         total = self.found.get(node)
         # An array that a trace does not see cannot take that trace's values.

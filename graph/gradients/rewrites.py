@@ -1,7 +1,7 @@
 """NumPy functions that run as one step, written again in functions that have gradients."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -130,6 +130,20 @@ def _matrix_power(a: Tensor, n: int) -> Tensor:
     return result
 
 
+def _bincount(x: Tensor, weights: Tensor, minlength: int = 0) -> Tensor:
+    total = np.zeros_like(weights, np.float64, shape=len(np.bincount(x, minlength=minlength)))
+    np.add.at(total, x, weights)
+    return total
+
+
+def _block(arrays: Any) -> Tensor:
+    if not isinstance(arrays[0], list):
+        return np.concatenate([np.atleast_1d(each) for each in arrays], -1)
+    if isinstance(arrays[0][0], list):
+        raise TypeError
+    return np.concatenate([_block([*map(np.atleast_2d, row)]) for row in arrays], -2)
+
+
 def _in_float32(function: Callable[..., Any]) -> Callable[..., Any]:
     """For float16, which NumPy's statistics treat in ways of their own."""
 
@@ -151,6 +165,9 @@ REWRITES: dict[Any, Callable[..., Any]] = {
     np.average: _average,
     np.trapezoid: _trapezoid,
     np.kron: _kron,
+    np.bincount: _bincount,
+    np.block: _block,
+    np.linalg.multi_dot: lambda arrays: reduce(np.matmul, arrays),
     np.convolve: _convolve,
     np.correlate: lambda a, v, mode="valid": _convolve(a, as_array(v)[::-1], mode),
     np.interp: _interp,

@@ -12,7 +12,7 @@ from opswitch.dispatch.hooks import described
 from opswitch.dispatch.keys import snapshot
 from opswitch.dispatch.operator import definition_of
 from opswitch.dispatch.outputs import Destination, per_output
-from opswitch.graph.gradients.backward import Entry, Gradients, Number, View, usable
+from opswitch.graph.gradients.backward import Entry, Gradients, ValueId, View, usable
 from opswitch.graph.gradients.saved import SavedValues, innermost, overlap
 from opswitch.graph.tracing.captures import Captures
 from opswitch.graph.tracing.errors import ORDINARY_ARRAY
@@ -44,9 +44,9 @@ class Taped(Value):
 
     base_value: "Taped | None" = None
     made_by: View
-    base_node: Number
+    base_node: ValueId
 
-    def __init__(self, tape: "Tape", primal: Tensor, node: Number) -> None:
+    def __init__(self, tape: "Tape", primal: Tensor, node: ValueId) -> None:
         super().__init__(tape, described(primal))
         self.primal, self.node = primal, node
 
@@ -94,7 +94,7 @@ class Tape(hooks.Trace):
         outer = hooks.trace_for(())
         return outer.kept(array) if outer else self._captures.copy_of(array)
 
-    def node_of(self, value: Taped) -> Number:
+    def node_of(self, value: Taped) -> ValueId:
         """A view whose memory has been written is noted again, as taken of the new contents."""
         if (
             value.base_value is not None
@@ -107,7 +107,7 @@ class Tape(hooks.Trace):
             self._entries.append(attrs.evolve(entry, sources=sources, nodes=nodes))
         return value.node
 
-    def _source(self, value: Any) -> Number | None:
+    def _source(self, value: Any) -> ValueId | None:
         return self.node_of(value) if self.owns(value) and carries_gradient(value) else None
 
     def take_over(self, call: hooks.Call) -> Any:
@@ -241,8 +241,8 @@ class Tape(hooks.Trace):
             _write_by_copy(target, inputs, calls)
 
     def pull(
-        self, seeds: Sequence[tuple[Number, Tensor]], consume: bool = False
-    ) -> dict[Number, Tensor]:
+        self, seeds: Sequence[tuple[ValueId, Tensor]], consume: bool = False
+    ) -> dict[ValueId, Tensor]:
         """The gradients that reach the followed arguments. `consume` frees entries as it goes."""
         gradients, entries = Gradients(), self._entries.copy()
         for node, seed in seeds:

@@ -3,6 +3,7 @@
 import functools
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from types import MethodType
 from typing import Any
 
 import attrs
@@ -11,7 +12,7 @@ from scipy.sparse import csr_array, issparse
 
 from opswitch.dispatch.hooks import described
 from opswitch.dispatch.queries import invoke
-from opswitch.graph.gradients.backward import Number, in_dtype, usable
+from opswitch.graph.gradients.backward import ValueId, in_dtype, usable
 from opswitch.graph.gradients.saved import innermost
 from opswitch.graph.gradients.tape import Tape, is_differentiable
 from opswitch.graph.tracing import trees
@@ -19,6 +20,7 @@ from opswitch.graph.tracing.errors import located
 from opswitch.graph.tracing.lowering.matrices import as_kind, kind_of
 from opswitch.graph.tracing.lowering.steps import Deferred
 from opswitch.graph.tracing.lowering.subscripts import as_stored
+from opswitch.graph.tracing.opaque import require_no_stand_ins
 from opswitch.graph.tracing.trees import flatten, unflatten
 from opswitch.graph.tracing.values import Value
 from opswitch.operators.casting import cast
@@ -29,6 +31,8 @@ from opswitch.storage.row_sparse import RowSparse
 from opswitch.storage.tensors import buffers
 
 Function = Callable[..., Any]
+
+_CALLS = (MethodType, functools.partial)
 
 
 def vjp(
@@ -46,8 +50,11 @@ def vjp(
 def _vjp(
     function: Function, arguments: tuple[Any, ...], keywords: dict[str, Any], of_numbers: bool
 ) -> tuple[Any, "_Pullback"]:
+    opaque = [x for x in arguments if type(x) in _CALLS or _is_opaque(x, of_numbers)]
+    # The function gets these as they are, and may store its values in them.
+    shared = trees.Changes(trees.mutable_parts((function, opaque, keywords)))
     tape, originals, copies = Tape(), list[Any](), list[Any]()
-    closed = {id(each) for each in arguments if _is_opaque(each, of_numbers)}
+    closed = {id(each) for each in opaque}
     given, structure = flatten(arguments, lambda node: id(node) in closed, originals)
     followed = [_follow(tape, leaf, of_numbers) for leaf in given]
     tape.arguments = [leaf.primal for leaf in followed if tape.owns(leaf)]
@@ -60,17 +67,26 @@ def _vjp(
             result = function(*arguments, **keywords)
     finally:
         tape.saved.is_recording = False
-    known = {id(copy): original for copy, original in zip(copies, originals, strict=True)}
-    known |= {id(x): leaf for x, leaf in zip(followed, given, strict=True) if tape.owns(x)}
+    parts = {id(copy): original for copy, original in zip(copies, originals, strict=True)}
+    parts |= {id(part): part for part in shared.parts}
+    known = parts | {id(x): leaf for x, leaf in zip(followed, given, strict=True) if tape.owns(x)}
     for number, new in changes.found().items():
-        leaves, of_new = flatten(new, lambda node: id(node) in known)
-        leaves = [known[id(x)] if id(x) in known else _exported(tape, x) for x in leaves]
-        trees.refill(originals[number], unflatten(of_new, leaves))
+        trees.refill(originals[number], _for_the_caller(tape, new, known))
+    for number, new in shared.found().items():
+        if any(map(tape.owns, flatten(new, lambda node: id(node) in known)[0])):
+            trees.refill(shared.parts[number], _for_the_caller(tape, new, known))
     leaves, of_result = flatten(result, functools.partial(_is_opaque, of_numbers=False))
+    require_no_stand_ins([x for x in leaves if not _is_array(x)], function, tape)
     ends = [_Followed(tape.node_of(x), x.spec) if tape.owns(x) else x for x in leaves]
     visible = [*tape.arguments, *map(tape.primal_of, leaves)]
     pullback = _Pullback(tape, starts, structure, unflatten(of_result, ends), visible)
-    return unflatten(of_result, [_exported(tape, leaf) for leaf in leaves]), pullback
+    return _for_the_caller(tape, result, parts), pullback
+
+
+def _for_the_caller(tape: Tape, tree: Any, known: dict[int, Any]) -> Any:
+    """`known` has the caller's own objects, by the ids of what stood for them."""
+    leaves, structure = flatten(tree, lambda node: id(node) in known or _is_opaque(node, False))
+    return unflatten(structure, [known.get(id(x), _exported(tape, x)) for x in leaves])
 
 
 def gradients_of(function: Function, arguments: Sequence[Tensor], dy: Any) -> list[Tensor | None]:
@@ -80,14 +96,15 @@ def gradients_of(function: Function, arguments: Sequence[Tensor], dy: Any) -> li
 
 @attrs.frozen
 class _Followed:
-    node: Number
+    node: ValueId
     spec: Spec
 
 
 def _is_opaque(node: Any, of_numbers: bool) -> bool:
     """An object that holds nothing to differentiate is passed on as it is."""
     return trees.is_record(node) and not any(
-        _is_float_array(leaf) or (of_numbers and _is_float(leaf)) for leaf in flatten(node)[0]
+        _is_float_array(leaf) or isinstance(leaf, Value) or (of_numbers and _is_float(leaf))
+        for leaf in flatten(node)[0]
     )
 
 
@@ -134,12 +151,10 @@ def _value_and_grad(
             f"got {argnums[0] if bare else argnums}"
         )
 
-    def of_chosen(*chosen: Any) -> Any:
-        replaced = dict(zip(positions, chosen, strict=True))
-        return fn(*(replaced.get(at, value) for at, value in enumerate(given)), **keywords)
-
+    others = {at: each for at, each in enumerate(given) if at not in positions}
+    of_chosen = functools.partial(_with_others, fn, positions, others)
     chosen = tuple(_all_floats(given[at], at) for at in positions)
-    result, pullback = _vjp(of_chosen, chosen, {}, of_numbers=True)
+    result, pullback = _vjp(of_chosen, chosen, keywords, of_numbers=True)
     if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
         raise InvalidType(f"with has_aux the function must return a pair, got {_kind(result)}")
     value = result[0] if has_aux else result
@@ -151,6 +166,13 @@ def _value_and_grad(
     one = np.ones(value.shape, value.dtype)
     gradients = pullback.pull((one, None) if has_aux else one, consume=True)
     return result, gradients[0] if bare else gradients
+
+
+def _with_others(
+    fn: Function, positions: list[int], others: dict[int, Any], /, *chosen: Any, **keywords: Any
+) -> Any:
+    given = others | dict(zip(positions, chosen, strict=True))
+    return fn(*(given[at] for at in sorted(given)), **keywords)
 
 
 class _Pullback:
@@ -188,7 +210,7 @@ class _Pullback:
         ]
         return tuple(unflatten(self._structure, _unshared(gradients, taken)))
 
-    def _seeds(self, name: str, result: Any, dy: Any) -> list[tuple[Number, Tensor]]:
+    def _seeds(self, name: str, result: Any, dy: Any) -> list[tuple[ValueId, Tensor]]:
         """Each followed part of the result with its part of `dy`, in which None means zero."""
         if dy is None:
             return []

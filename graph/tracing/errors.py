@@ -4,9 +4,11 @@ import linecache
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
-from opswitch.runtime.callers import is_users
+from opswitch.runtime.callers import is_users, users_line
 from opswitch.runtime.errors import OpswitchError, TracingError
+from opswitch.runtime.scoping import Assigned
 
 ORDINARY_ARRAY = (
     "Make the array that receives it from a traced one, with np.zeros_like(x, shape=..., "
@@ -15,19 +17,34 @@ ORDINARY_ARRAY = (
 
 _AT = "\n  at "
 
+_refusals: ContextVar[list[TracingError] | None] = ContextVar("opswitch.refusals", default=None)
+
+
+def binding(refusal: TracingError) -> TracingError:
+    """Make the trace fail even if this error is caught, as the plain call would not raise it."""
+    if (refusals := _refusals.get()) is not None:
+        add_line(refusal, users_line())
+        refusals.append(refusal)
+    return refusal
+
 
 @contextmanager
 def located() -> Iterator[None]:
+    refusals: list[TracingError] = []
     try:
-        yield
+        with Assigned(_refusals, refusals):
+            yield
     except OpswitchError as error:
         _locate(error)
         raise
     except Exception as error:
         # NumPy puts an error of its own in front of ours when it cannot store a value.
-        if not isinstance(cause := error.__cause__, TracingError):
+        cause = refusals[-1] if refusals else error.__cause__
+        if not isinstance(cause, TracingError):
             raise
         raise _locate(cause.with_traceback(error.__traceback__)) from None
+    if refusals:
+        raise refusals[0]
 
 
 def _locate(error: OpswitchError) -> OpswitchError:

@@ -17,7 +17,7 @@ from opswitch.graph.tracing import trees
 from opswitch.graph.tracing.arguments import Parameters, as_form, is_array
 from opswitch.graph.tracing.captures import Captures
 from opswitch.graph.tracing.recording import Recording, record
-from opswitch.graph.tracing.scalars import concrete, is_number
+from opswitch.graph.tracing.scalars import asks_for_types, concrete, is_number
 from opswitch.graph.tracing.tracer import without_layout
 from opswitch.registry import plugins, table
 from opswitch.runtime import locks
@@ -64,7 +64,7 @@ class TracedFunction:
             if is_array(leaf)
             else type(leaf)
             if is_number(leaf) and position not in baked_in
-            else (value_key(frozenset(leaf) if type(leaf) is set else leaf),)
+            else (value_key(leaf),)
             for position, leaf in enumerate(leaves)
         ]
 
@@ -107,7 +107,7 @@ class TracedFunction:
         baked_in = self.baked_in.get(form, frozenset())
         numbers = frozenset(at for at, leaf in enumerate(leaves) if is_number(leaf))
         recording = None
-        if not numbers <= baked_in:
+        if not numbers <= baked_in and not asks_for_types(self.fn):
             try:
                 recording, more = self._attempt(leaves, form, float32, baked_in)
             except LimitError:
@@ -162,8 +162,7 @@ class TracedFunction:
         return any(each.graph.constants for each in [*self.recordings.values(), *self._received])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        module = sys.modules.get(self.carrier.__module__)
-        owner = getattr(getattr(module, getattr(self.fn, "__qualname__", ""), None), "_function", 0)
+        owner = getattr(under_name_of(self.fn), "_function", None)
         is_decorated = isinstance(owner, TracedFunction) and owner.fn is self.fn
         fn = _Carried(getattr(owner, "carrier", None)) if is_decorated else self.fn
         with self.lock():
@@ -198,6 +197,14 @@ class TracedFunction:
 
     def __str__(self) -> str:
         return getattr(self.fn, "__name__", type(self.fn).__name__)
+
+
+def under_name_of(fn: Any) -> Any:
+    """What pickle would find by the function's name, or None."""
+    found = sys.modules.get(getattr(fn, "__module__", ""))
+    for name in getattr(fn, "__qualname__", "").split("."):
+        found = getattr(found, name, None)
+    return found
 
 
 class _Carried(NamedTuple):

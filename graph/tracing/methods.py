@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from opswitch.graph.tracing.errors import ORDINARY_ARRAY
+from opswitch.graph.tracing.errors import ORDINARY_ARRAY, binding
 from opswitch.graph.tracing.scalars import Lowered, plain
 from opswitch.runtime.errors import TracingError
 
@@ -100,16 +100,22 @@ class ArrayMethods(Lowered):
 
     T = property(lambda self: self.transpose())
     mT = property(np.matrix_transpose)
-    real = property(np.real)
-    imag = property(np.imag)
-    flat = property(lambda self: _Flat(self))
+    real = property(np.real, lambda self, value: np.copyto(self.real, value, "unsafe"))
+    imag = property(np.imag, lambda self, value: np.copyto(self.imag, value, "unsafe"))
+    flat = property(lambda self: _Flat(self), lambda self, value: self.put(range(self.size), value))
     itemsize = property(lambda self: self.dtype.itemsize)
     nbytes = property(lambda self: self.size * self.dtype.itemsize)
     device = "cpu"
 
+    def to_device(self, device: Any, /, *, stream: Any = None) -> Any:
+        np.empty(0).to_device(device, stream=stream)
+        return self
+
     def _converted(self, convert: Any, use: str, cure: str) -> Any:
         if (array := self.contents(convert)) is None:
-            raise TracingError(f"{self!r} cannot be {use}, {_UNKNOWN}. {cure}")
+            refusal = TracingError(f"{self!r} cannot be {use}, {_UNKNOWN}. {cure}")
+            # NumPy and SciPy try whether a value is an integer, and go on if it is not.
+            raise refusal if convert is int else binding(refusal)
         return array
 
     def __bool__(self) -> bool:

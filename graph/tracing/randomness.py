@@ -35,7 +35,7 @@ def _named_by(fn: FunctionType) -> Iterator[Any]:
 
 def _generators(fn: Callable[..., Any], leaves: Sequence[Any]) -> list[Any]:
     """Those among the arguments, and those that the function and its module's helpers name."""
-    found, pending, seen = [], [fn, *leaves], set[int]()
+    found, pending, seen = [], list[Any]([fn, *leaves]), set[int]()
     module = getattr(fn, "__module__", None)
     while pending:
         if id(each := pending.pop()) in seen:

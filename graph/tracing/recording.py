@@ -12,6 +12,7 @@ from opswitch.graph.tracing.captures import Captures
 from opswitch.graph.tracing.errors import located
 from opswitch.graph.tracing.lowering.matrices import as_kind, kind_of
 from opswitch.graph.tracing.lowering.steps import Deferred
+from opswitch.graph.tracing.opaque import require_no_stand_ins, require_readable
 from opswitch.graph.tracing.randomness import without_draws
 from opswitch.graph.tracing.scalars import Number, is_number
 from opswitch.graph.tracing.tracer import GraphValue, Tracer
@@ -73,13 +74,10 @@ class Recording(NamedTuple):
         for leaf in self.results:
             if type(leaf) is Argument and leaf.position >= len(given):
                 given = self.graph.with_numbers(given)
-            leaves.append(
-                as_kind(next(remaining), leaf.kind)
-                if type(leaf) is _Output
-                else parts[leaf.number]
-                if type(leaf) is _Part
-                else value_of(leaf, given)
-            )
+            if type(leaf) is _Output:
+                leaves.append(as_kind(next(remaining), leaf.kind))
+            else:
+                leaves.append(parts[leaf.number] if type(leaf) is _Part else value_of(leaf, given))
         returned, changes = trees.unflatten(self.result_structure, leaves)
         for number, new in changes.items():
             trees.refill(parts[number], new)
@@ -104,8 +102,13 @@ def record(
     args, kwargs = arguments = trees.unflatten(structure, stand_ins)
     changes = trees.Changes(trees.mutable_parts(arguments))
     with located(), tracer.recording():
-        with without_draws(fn, leaves):
-            returned, changed = fn(*args, **kwargs), changes.found()
+        require_readable(leaves, fn)
+        try:
+            with without_draws(fn, leaves):
+                returned, changed = fn(*args, **kwargs), changes.found()
+        finally:
+            # A token is the caller's own object, which must not be left with traced values.
+            changes.undo()
         markers: dict[int, Any] = {id(x): _Part(at) for at, x in enumerate(changes.parts)}
         found, result_structure = trees.flatten((returned, changed), lambda x: id(x) in markers)
         # An argument that stays in a container must stay the caller's own object.
@@ -114,6 +117,7 @@ def record(
         results = [
             markers.get(id(x)) or passed_on.get(id(x)) or _marker(tracer, x, outputs) for x in found
         ]
+        require_no_stand_ins(results, fn)
     graph = Graph(
         inputs,
         tracer.constants,
@@ -131,7 +135,7 @@ def record(
 def _marker(tracer: Tracer, leaf: Any, outputs: list[Slot]) -> Any:
     if type(leaf) is Deferred:
         raise leaf.returned()
-    if not is_array(leaf):
+    if not is_array(leaf) or trees.must_be_held(leaf):
         return tracer.arithmetic.reference(leaf)
     outputs.append(tracer.slot_of(leaf))
     tracer.read(outputs[-1])

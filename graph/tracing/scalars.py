@@ -1,5 +1,6 @@
 """Numbers among a function's arguments. Arithmetic with them needs no new trace."""
 
+import dis
 import math
 import operator
 from collections.abc import Callable
@@ -15,7 +16,16 @@ from opswitch.runtime.errors import InvalidValue
 
 def is_number(leaf: object) -> bool:
     """True and False are left out: they are for choosing a branch."""
-    return type(leaf) in (int, float) or issubclass(type(leaf), np.integer | np.floating)
+    if type(leaf) is int:
+        return leaf.bit_length() < 64
+    return type(leaf) is float or issubclass(type(leaf), np.integer | np.floating)
+
+
+def asks_for_types(fn: Callable[..., Any]) -> bool:
+    """A `Number` passes `isinstance`, but would take the wrong branch of `type(n) is int`."""
+    code = getattr(fn, "__code__", None)
+    steps = dis.get_instructions(code) if code and "type" in code.co_names else ()
+    return any((each.opname, each.argval) == ("LOAD_GLOBAL", "type") for each in steps)
 
 
 class Arithmetic:
@@ -69,7 +79,8 @@ class Number:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        return getattr(self.bake_in(), name)
+        follows_from_type = name in ("dtype", "shape", "ndim") or not hasattr(self.value, name)
+        return getattr(self.value if follows_from_type else self.bake_in(), name)
 
     def __array__(self, dtype: Any = None, copy: object = None) -> Any:
         return np.asarray(self.bake_in(), dtype)
@@ -132,9 +143,10 @@ def _computed(function: Callable[..., Any], *operands: Any) -> Any:
 
 
 def _with_an_array(function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
-    """A float makes a traced array of an ordinary one. An integer may be meant for an index."""
-    floats = [x for x in operands if type(x) is Number and isinstance(x, float | np.floating)]
-    if not floats or not any(type(each) is np.ndarray for each in operands):
+    """Floats make a traced array of an ordinary one. Integers may be meant for an index."""
+    arrays = [each for each in operands if type(each) is np.ndarray]
+    has_floats = any(isinstance(each, float | np.floating) for each in operands)
+    if not arrays or not (has_floats or any(each.dtype.kind == "f" for each in arrays)):
         return function(*concrete(operands))
     return function(*(numpy_view(x, key=(...,)) if type(x) is np.ndarray else x for x in operands))
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from opswitch.dispatch import hooks, settings
 from opswitch.dispatch.call import checked_inputs
+from opswitch.dispatch.environment import Setting
 from opswitch.dispatch.keys import snapshot, value_key
 from opswitch.dispatch.outputs import Destination, per_output
 from opswitch.dispatch.request import Request
@@ -30,6 +31,9 @@ from opswitch.storage import Array, Spec, Tensor
 from opswitch.storage.tensors import spec_of
 
 MAX_NODES = 100_000
+
+_UNSET: Any = "call"
+_ON_NUMPY = {"prefer": Setting("numpy", "a numpy.errstate block that raises")}
 
 _labels: ContextVar[Mapping[str, Any] | None] = ContextVar("opswitch.labels", default=None)
 
@@ -82,14 +86,15 @@ class Tracer(hooks.Trace):
         self._numbers: dict[Hashable, Node] = {}
         self._calls: Counter[str] = Counter()
         self._outer_settings = settings.scope.get().overrides
-        self._outer_errstate = np.geterr()
         self._open = False
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         self._open = True
         try:
-            with hooks.tracing(self), Assigned(_labels, None):
+            # A mode that nobody sets shows which ones the function's own blocks do set.
+            unset = np.errstate(all=_UNSET, call=lambda *_: None)
+            with hooks.tracing(self), Assigned(_labels, None), unset:
                 yield
         finally:
             self._open = self.arithmetic.is_open = False
@@ -133,7 +138,7 @@ class Tracer(hooks.Trace):
         request, stem, title = self._checked(op, specs, call.attrs)
         outputs = tuple(map(Slot, request.outputs))
         into = per_output(op, call.out, call.req, len(outputs))
-        errstate = np.geterr()
+        errstate = {kind: mode for kind, mode in np.geterr().items() if mode != _UNSET}
         labels: dict[str, Any] = {"name": f"{stem}{self._calls[stem]}", "members": (title,)}
         node = Node(
             op=op,
@@ -142,8 +147,8 @@ class Tracer(hooks.Trace):
             attrs=request.attrs,
             runtime=self._runtime_attributes(op, call.attrs) if op.schema.runtime else {},
             into=tuple([(None if out is None else self.slot_of(out), req) for out, req in into]),
-            settings=self._inner_settings(),
-            errstate=None if errstate == self._outer_errstate else errstate,
+            settings=self._inner_settings() | (_ON_NUMPY if "raise" in errstate.values() else {}),
+            errstate=errstate or None,
             **{**labels, "source": users_line(), **(_labels.get() or {})},
         )
         if op.primitive and not inputs:

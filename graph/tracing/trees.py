@@ -8,19 +8,30 @@ import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from functools import lru_cache
-from types import SimpleNamespace
+from enum import Enum
+from functools import cached_property, lru_cache, partial
+from types import BuiltinFunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
 import optree
 
-from opswitch.dispatch.keys import value_key
+from opswitch.dispatch.keys import fingerprint, value_key
 
 _NAMESPACE = "opswitch"
 # optree would sort a dict's keys. This holds for our namespace alone, and for good.
 (_settings := ExitStack()).enter_context(optree.dict_insertion_ordered(True, namespace=_NAMESPACE))
 
-_MUTABLE = frozenset([list, dict, OrderedDict, defaultdict, deque])
+_register: Any = partial(optree.register_pytree_node, namespace=_NAMESPACE)
+_register(set, lambda items: (list(items), None), lambda _, items: set(items))
+_register(MethodType, lambda m: ([m.__self__], m.__func__), lambda fn, self: MethodType(fn, *self))
+_register(
+    partial,
+    lambda call: ([call.func, call.args, call.keywords], None),
+    lambda _, parts: partial(parts[0], *parts[1], **parts[2]),
+)
+
+_MUTABLE = frozenset([list, dict, set, OrderedDict, defaultdict, deque])
 _PLAIN_BASES = (object.__new__, dict.__new__, list.__new__, SimpleNamespace.__new__)
 # Their objects, such as loggers and locks, are not data.
 _LIBRARIES = {*sys.stdlib_module_names, "opswitch", "numpy", "scipy", "torch"}
@@ -28,13 +39,45 @@ _LIBRARIES -= {"argparse", "collections", "types"}
 
 
 class Structure(NamedTuple):
-    """`specs` are of the tree and then of each object's contents. `links` lead to the objects."""
+    """`specs` are of the tree and then of each object's contents.
+
+    `links` are the places among their leaves that hold an object, by its number, or a `_Held`.
+    """
 
     specs: tuple[optree.PyTreeSpec, ...]
     classes: tuple[type, ...]
-    links: tuple[tuple[int, int], ...]
+    links: tuple[tuple[int, "int | _Held"], ...]
     # To optree the keys 1, 1.0 and True are one.
     odd_keys: tuple[object, ...]
+
+
+class _Held:
+    """An attribute that is no input of a graph, such as labels or a table, and has no hash."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    @cached_property
+    def key(self) -> object:
+        return id(self.value), fingerprint(self.value)
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _Held and self.key == other.key
+
+
+def must_be_held(attribute: Any) -> bool:
+    kind = type(attribute)
+    if issubclass(kind, np.ndarray):
+        return attribute.dtype.kind not in "biufc" or issubclass(kind, np.ma.MaskedArray)
+    is_tensor = hasattr(kind, "__dlpack__") or _package_of(kind) in ("opswitch", "scipy")
+    return kind.__hash__ is None and not is_tensor
+
+
+def _package_of(kind: type) -> str:
+    return kind.__module__.partition(".")[0]
 
 
 def is_record(value: object) -> bool:
@@ -46,10 +89,23 @@ def is_record(value: object) -> bool:
 @lru_cache(maxsize=1024)
 def _is_record_class(kind: Any) -> bool:
     return (
-        kind.__new__ in _PLAIN_BASES
-        and kind.__module__.partition(".")[0] not in _LIBRARIES
+        _allocator(kind) in _PLAIN_BASES
+        and _package_of(kind) not in _LIBRARIES
+        and not issubclass(kind, Enum)
         and not any(hasattr(kind, name) for name in ("__del__", "__array__", "__dlpack__"))
     )
+
+
+@lru_cache(maxsize=1024)
+def _allocator(kind: Any) -> Any:
+    """The `__new__` of the nearest built-in class, which needs no arguments."""
+    return next(x.__new__ for x in kind.__mro__ if type(x.__new__) is BuiltinFunctionType)
+
+
+def is_token(value: object) -> bool:
+    """An object that holds nothing may be there to be compared by identity, so it is not copied."""
+    kind: Any = type(value)
+    return is_record(value) and kind.__eq__ is object.__eq__ and not any(contents(value))
 
 
 def contents(container: Any) -> Any:
@@ -58,6 +114,8 @@ def contents(container: Any) -> Any:
         return dict(container) if isinstance(container, dict) else list(container)
     state = object.__getstate__(container)
     named, slots = state if isinstance(state, tuple) else (state, None)
+    if isinstance(container, dict) and named and vars(container) is container:
+        named = {"__dict__": container}
     items = next((kind(container) for kind in (dict, list) if isinstance(container, kind)), ())
     return {**(named or {}), **(slots or {})}, items
 
@@ -66,18 +124,18 @@ def refill(container: Any, new: Any) -> None:
     """Make `new` the `contents` of a container or an object."""
     if type(container) not in _MUTABLE:
         attributes, new = new
-        for name in contents(container)[0].keys() - attributes.keys():
+        for name in contents(container)[0].keys() - attributes.keys() - {"__dict__"}:
             object.__delattr__(container, name)
         for name, value in attributes.items():
             is_slot = hasattr(getattr(type(container), name, None), "__objclass__")
-            if is_slot or not hasattr(container, "__dict__"):
+            if is_slot or name == "__dict__":
                 object.__setattr__(container, name, value)
             else:
                 vars(container)[name] = value
     if new != ():
         base: Any = next(kind for kind in type(container).__mro__ if kind in _MUTABLE)
         base.clear(container)
-        (base.update if isinstance(new, dict) else base.extend)(container, new)
+        (base.extend if hasattr(base, "extend") else base.update)(container, new)
 
 
 def flatten(
@@ -98,7 +156,7 @@ def flatten(
                 odd_keys.extend([value_key(key) for key in node if type(key) is not str])
         return False
 
-    leaves, specs, links, numbers = list[Any](), [], list[tuple[int, int]](), dict[int, int]()
+    leaves, specs, links, numbers = list[Any](), [], list[tuple[int, Any]](), dict[int, int]()
     objects, state, items = [tree], None, None
     for number, each in enumerate(objects):
         if number:
@@ -106,15 +164,19 @@ def flatten(
         found, spec = optree.tree_flatten(each, is_leaf, none_is_leaf=True, namespace=_NAMESPACE)
         specs.append(spec)
         for leaf in found:
-            if is_record(leaf) and id(leaf) not in closed and any(contents(leaf)):
+            if id(leaf) in closed:
+                leaves.append(leaf)
+            elif is_record(leaf) and not is_token(leaf):
                 if id(leaf) not in numbers:
                     numbers[id(leaf)] = len(numbers)
                     objects.append(leaf)
                 links.append((len(leaves) + len(links), numbers[id(leaf)]))
+            elif number and must_be_held(leaf):
+                links.append((len(leaves) + len(links), _Held(leaf)))
             else:
                 leaves.append(leaf)
     if mutable is not None:
-        mutable += objects[1:]
+        mutable += [*objects[1:], *{id(x): x for x in leaves if is_token(x)}.values()]
     classes = tuple(map(type, objects[1:]))
     return leaves, Structure(tuple(specs), classes, tuple(links), tuple(odd_keys))
 
@@ -122,10 +184,10 @@ def flatten(
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
     if not structure.classes:
         return structure.specs[0].unflatten(leaves)
-    objects: list[Any] = [kind.__new__(kind) for kind in structure.classes]  # type: ignore[call-overload]
+    objects: list[Any] = [_allocator(kind)(kind) for kind in structure.classes]
     rest = list(leaves)
-    for position, number in structure.links:
-        rest.insert(position, objects[number])
+    for position, link in structure.links:
+        rest.insert(position, link.value if isinstance(link, _Held) else objects[link])
     remaining = iter(rest)
     tree, *parts = [
         spec.unflatten([next(remaining) for _ in range(spec.num_leaves)])
@@ -139,7 +201,7 @@ def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
 def paths(structure: Structure) -> list[str]:
     """For each leaf, the positions and keys that lead to it, whatever the order of the keys."""
     links, found, position = dict(structure.links), [], 0
-    above = {-1: ""}
+    above: dict[object, str] = {-1: ""}
     for number, spec in enumerate(structure.specs, -1):
         for steps in spec.paths():
             path = above[number] + "".join(f"[{step!r}]" for step in steps)
@@ -168,6 +230,10 @@ class Changes:
         """The new contents, by the number of the part."""
         now = enumerate(map(contents, self.parts))
         return {at: new for at, new in now if not _is_same(new, self._before[at])}
+
+    def undo(self) -> None:
+        for at in self.found():
+            refill(self.parts[at], self._before[at])
 
 
 def _is_same(new: Any, old: Any) -> bool:

@@ -4,12 +4,27 @@ import sys
 from typing import Any
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from opswitch.dispatch.hooks import Traced
 from opswitch.graph.tracing.lowering.calls import lowered
 from opswitch.graph.tracing.lowering.matrices import MatrixMethods
 from opswitch.graph.tracing.methods import ArrayMethods
-from opswitch.storage import DENSE
+from opswitch.runtime.callers import is_users
+from opswitch.runtime.errors import TracingError
+from opswitch.storage import CSR, DENSE, ROW_SPARSE
+from opswitch.storage.row_sparse import RowSparse
+
+_CLASSES = {DENSE: np.ndarray, CSR: csr_array, ROW_SPARSE: RowSparse}
+# They ask for a value's class on behalf of their caller.
+_TYPE_TESTS = ("__instancecheck__", "isscalar", "issparse", "isspmatrix", "isspmatrix_csr")
+
+
+def _refuse_assignment(*_: Any) -> None:
+    raise TracingError(
+        "the shape and dtype of a traced value cannot be set; bind the result of .reshape() or "
+        ".view() instead"
+    )
 
 
 class Value(Traced, MatrixMethods, ArrayMethods):
@@ -30,13 +45,24 @@ class Value(Traced, MatrixMethods, ArrayMethods):
     def lower(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return lowered(self, function, args, kwargs)
 
+    shape = property(lambda self: self.spec.shape, _refuse_assignment)
+    dtype = property(lambda self: self.spec.dtype, _refuse_assignment)
+
+    @property
+    def size(self) -> int:
+        if self.stype is CSR and is_users(sys._getframe(1)):
+            raise TracingError("a sparse array's size counts its stored values; use .shape")
+        return self.spec.size
+
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """Makes `isinstance(value, np.ndarray)` true, but not for code that would then read it."""
-        asking = sys._getframe(1).f_globals.get("__name__", "")
-        if self.stype is not DENSE or asking.startswith(("opswitch.", "scipy.")):
+        asking = sys._getframe(1)
+        while asking.f_code.co_name in _TYPE_TESTS and asking.f_back:
+            asking = asking.f_back
+        if asking.f_globals.get("__name__", "").startswith(("opswitch.", "scipy.")):
             return type(self)
-        return self.dtype.type if self.kind is np.generic else self.kind or np.ndarray
+        return self.dtype.type if self.kind is np.generic else self.kind or _CLASSES[self.stype]
 
     def __repr__(self) -> str:
         return f"<traced {self.spec}>"

@@ -34,19 +34,13 @@ class Placed(NamedTuple):
 
 
 def index_of(key: Key, arrays: Sequence[Any]) -> tuple[Any, ...]:
-    rest = iter(arrays)
-    return tuple(
-        [
-            slice(*entry)
-            if type(entry) is tuple
-            else entry
-            if type(entry) is not str
-            else next(rest)[()]
-            if entry == SCALAR
-            else next(rest)
-            for entry in key
-        ]
-    )
+    rest, index = iter(arrays), []
+    for entry in key:
+        if type(entry) is str:
+            index.append(next(rest)[()] if entry == SCALAR else next(rest))
+        else:
+            index.append(slice(*entry) if type(entry) is tuple else entry)
+    return tuple(index)
 
 
 def selected_shape(shape: Shape, key: Key, arrays: Sequence[Any]) -> Shape:

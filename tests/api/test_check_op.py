@@ -276,3 +276,21 @@ def test_an_invalid_call_raises_the_operators_own_error():
         check_op(ops.elemwise_add, X, X.T)
     with pytest.raises(ValueError, match="tolerance must be"):
         check_op(ops.cast_storage, X, stype=StorageType.CSR, tolerance=-1)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [lambda dy, y, x: (2 * np.asarray(dy),), lambda dy, y, x: (2 * dy if dy.any() else dy,)],
+    ids=["asarray", "branch"],
+)
+def test_a_gradient_that_cannot_be_traced(double, rule):
+    double.gradient(rule)
+    message = failure(double, X)
+    assert "the gradient, inside opswitch.compile," in message and "test_check_op.py" in message
+
+
+def test_a_rule_written_by_hand_for_a_derived_operator():
+    cube = osw.operator(lambda x: x**3, name="cube", derive=True)
+    check_op(cube, X)
+    cube.gradient(lambda dy, y, x: (dy * x**2,))
+    assert "the gradient of input 'x' is wrong" in failure(cube, X)

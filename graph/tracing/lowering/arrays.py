@@ -242,15 +242,18 @@ def _meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str =
 
 @lowers(np.concatenate)
 def _concatenate(arrays: Any, axis: int | None = 0, *, dtype: Any = None) -> Any:
-    if dtype is not None or (axis is None and not all(hasattr(x, "dtype") for x in arrays)):
+    if axis is None and not all(hasattr(x, "dtype") for x in arrays):
         return NotImplemented
     parts = [as_array(each).ravel() if axis is None else as_array(each) for each in arrays]
+    if dtype is not None:
+        parts = [each.astype(dtype, casting="same_kind", copy=False) for each in parts]
     return concat(*parts, dim=axis or 0)
 
 
 @lowers(np.stack)
-def _stack(arrays: Any, axis: int = 0) -> Tensor:
-    return _concatenate([np.expand_dims(as_array(each), axis) for each in arrays], axis)
+def _stack(arrays: Any, axis: int = 0, *, dtype: Any = None) -> Tensor:
+    parts = [np.expand_dims(as_array(each), axis) for each in arrays]
+    return _concatenate(parts, axis, dtype=dtype)
 
 
 @lowers(np.hstack)

@@ -1,7 +1,8 @@
 """The path of each NumPy call that has a traced argument."""
 
 import inspect
-from functools import cache
+from contextlib import suppress
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,8 @@ def lowered(value: hooks.Traced, function: Any, args: Any, kwargs: dict[str, Any
         return steps.with_deferred(function, args, kwargs)
     if any(map(matrices.is_matrix, leaves)):
         return matrices.lowered(function, *args, **kwargs)
+    if len(args) > 1 and len(args) == _position_of_out(function) + 1:
+        args, kwargs["out"] = args[:-1], args[-1]
     out = kwargs.pop("out", None)
     if any(type(leaf) is np.ndarray for leaf in leaves):
         trace = hooks.trace_for(leaves) or value.recorder
@@ -44,8 +47,26 @@ def lowered(value: hooks.Traced, function: Any, args: Any, kwargs: dict[str, Any
     if out is None:
         return _result(function, args, kwargs)
     if isinstance(out, tuple) and len(out) > 1:
-        raise TracingError(f"{function.__name__} cannot take out=; assign its results instead")
+        mask, casting = kwargs.pop("where", True), kwargs.get("casting", "same_kind")
+        pairs = list(zip(out, _result(function, args, kwargs), strict=True))
+        for target, result in pairs:
+            if target is not None:
+                subscripts.copy_to(target, result, casting, mask)
+        return tuple(result if target is None else target for target, result in pairs)
     return _into(writable(out[0] if isinstance(out, tuple) else out), function, args, kwargs)
+
+
+@lru_cache(maxsize=1024)
+def _position_of_out(function: Any) -> int:
+    """For a function that takes `out` by position too, and else -1. A ufunc has moved it."""
+    if function is np.dot:
+        return 2
+    if type(function) is not type(np.sum) and function != "clip":
+        return -1
+    with suppress(ValueError):
+        names = list(_signature(np.clip if function == "clip" else function).parameters)
+        return names.index("out") if function is not np.einsum else -1
+    return -1
 
 
 def _result(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:

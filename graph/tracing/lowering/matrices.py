@@ -1,6 +1,8 @@
 """Sparse arrays, and the matrix classes, for which `*` is the matrix product."""
 
 import operator
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -27,13 +29,9 @@ def kind_of(array: Any) -> type | None:
     """See `Traced.kind`."""
     if isinstance(array, Traced):
         return array.kind
-    return (
-        np.matrix
-        if isinstance(array, np.matrix)
-        else csr_matrix
-        if isinstance(array, spmatrix)
-        else None
-    )
+    if isinstance(array, np.matrix):
+        return np.matrix
+    return csr_matrix if isinstance(array, spmatrix) else None
 
 
 def as_kind(array: Tensor, kind: type | None) -> Tensor:
@@ -72,14 +70,16 @@ def _bare(operand: Any) -> Any:
 def lowered(function: Any, *args: Any, out: Any = None, **kwargs: Any) -> Any:
     kinds = [kind_of(each) for each in args]
     has_matrix_class = np.matrix in kinds or csr_matrix in kinds
+    out = out[0] if isinstance(out, tuple) else out
+    if out is args[0] and stype(out) is DENSE and any(stype(x) is not DENSE for x in args):
+        out = None  # `dense += sparse` binds the name to a new array.
     if function is operator.mul:
-        is_product = has_matrix_class and all(
-            np.shape(plain(each)) if not is_matrix(each) else True for each in args
-        )
-        function = np.matmul if is_product else np.multiply
+        # ndarray's own `*=` does not ask whether the other operand is a matrix.
+        is_product = has_matrix_class and (out is None or is_matrix(out))
+        function = np.dot if is_product else np.multiply
     if function in (np.shape, np.ndim):
         return getattr(args[0], function.__name__)
-    if function in (np.sum, np.mean) and np.matrix not in kinds:
+    if function in (np.sum, np.mean):
         return _reduced(function, *args, **kwargs)
     if function in ("transpose", np.transpose) and len(args) == 1:
         return (
@@ -87,8 +87,9 @@ def lowered(function: Any, *args: Any, out: Any = None, **kwargs: Any) -> Any:
             if stype(args[0]) is not DENSE
             else as_kind(_bare(args[0]).T, np.matrix)
         )
-    if function in ("astype", "copy") and stype(args[0]) is not DENSE and not kwargs:
-        return as_kind(cast(args[0], dtype=(*args, args[0].dtype)[1]), kinds[0])
+    if function in ("astype", "copy") and not kwargs:
+        dtype = args[1] if function == "astype" else args[0].dtype
+        return as_kind(cast(args[0], dtype=dtype), kinds[0])
     if function in (np.matmul, np.dot) and not kwargs:
         result = _product(*args)
     elif (
@@ -97,12 +98,11 @@ def lowered(function: Any, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         result = _elementwise(function, *map(_bare, args))
     else:
         _refuse(function)
-    if out is not None:
-        return _in_place(out[0] if isinstance(out, tuple) else out, result, function)
     if stype(result) is not DENSE:
-        return as_kind(result, csr_matrix if csr_matrix in kinds else None)
-    gives_matrix = np.matrix in kinds or (has_matrix_class and function in (np.add, np.subtract))
-    return as_kind(np.atleast_2d(result), np.matrix) if gives_matrix else result
+        result = as_kind(result, csr_matrix if csr_matrix in kinds else None)
+    elif np.matrix in kinds or (has_matrix_class and function not in (np.matmul, np.dot)):
+        result = as_kind(np.atleast_2d(result), np.matrix)
+    return result if out is None else _in_place(out, result, function)
 
 
 def _in_place(out: Any, result: Tensor, function: Any) -> Any:
@@ -112,12 +112,14 @@ def _in_place(out: Any, result: Tensor, function: Any) -> Any:
     if out.stype is not DENSE:
         is_rebound = function in (np.add, np.subtract) or result.spec != out.spec
         return result if is_rebound else cast(result, dtype=out.dtype, out=out)
-    np.copyto(_bare(out), result if stype(result) is DENSE else cast_storage(result, stype=DENSE))
+    np.copyto(_bare(out), _bare(result) if stype(result) is DENSE else result.toarray())
     return out
 
 
 def _product(lhs: Any, rhs: Any) -> Tensor:
     if not (np.shape(plain(lhs)) and np.shape(plain(rhs))):
+        if stype(lhs) is stype(rhs) is DENSE:
+            return np.dot(_bare(lhs), _bare(rhs))
         return _elementwise(np.multiply, _bare(lhs), _bare(rhs))
     if stype(lhs) is not DENSE and stype(rhs) is not DENSE:
         return dot(lhs, rhs, forward_stype="csr" if stype(lhs) is stype(rhs) else "default")
@@ -147,9 +149,12 @@ def _scale(function: Any, operands: tuple[Any, ...], operand: Any) -> Any:
 
 
 def _reduced(function: Any, array: Tensor, axis: Any = None, dtype: Any = None) -> Tensor:
-    result = (reductions.sum if function is np.sum else reductions.mean)(
-        array, axis=axis, dtype=dtype, keepdims=array.kind is csr_matrix and axis is not None
-    )
+    keepdims = array.kind is not None and axis is not None
+    reduce = reductions.sum if function is np.sum else reductions.mean
+    if stype(array) is DENSE:
+        result = function(_bare(array), axis, dtype, keepdims=keepdims)
+    else:
+        result = reduce(array, axis=concrete(axis), dtype=dtype, keepdims=keepdims)
     return as_kind(result, np.matrix) if result.ndim == array.ndim else scalar_if_0d(result)
 
 
@@ -162,17 +167,42 @@ class _Transposed:
         self.T, self.shape, self.dtype, self.ndim = array, array.shape[::-1], array.dtype, 2
 
     def __matmul__(self, other: Any) -> Tensor:
-        return dot(self.T, other, transpose_a=True, forward_stype="default")
+        return self._product(self.T, other, transpose_a=True)
 
     def __rmatmul__(self, other: Any) -> Tensor:
-        return dot(other, self.T, transpose_b=True, forward_stype="default")
+        return self._product(other, self.T, transpose_b=True)
 
     dot = __matmul__
 
-    def _other_use(self, *_: Any, **__: Any) -> NoReturn:
-        _refuse("any use of `.T` but `@`")
+    def __mul__(self, other: Any) -> Tensor:
+        return self @ other if self._multiplies_as_matrix(other) else self._other_use()
 
-    __array__ = __getitem__ = __mul__ = __rmul__ = __add__ = __radd__ = __neg__ = _other_use
+    def __rmul__(self, other: Any) -> Tensor:
+        return self.__rmatmul__(other) if self._multiplies_as_matrix(other) else self._other_use()
+
+    def _multiplies_as_matrix(self, other: Any) -> bool:
+        return self.T.kind is csr_matrix and np.ndim(plain(other)) > 0
+
+    def _product(self, lhs: Any, rhs: Any, **transposed: Any) -> Tensor:
+        if stype(lhs) is stype(rhs):
+            return as_kind(dot(lhs, rhs, forward_stype="csr", **transposed), self.T.kind)
+        result = dot(_bare(lhs), _bare(rhs), forward_stype="default", **transposed)
+        return as_kind(result, np.matrix if np.matrix in map(kind_of, (lhs, rhs)) else None)
+
+    def _other_use(self, *_: Any, **__: Any) -> NoReturn:
+        _refuse("any use of `.T` but a product")
+
+    __array__ = __getitem__ = __neg__ = __truediv__ = _other_use
+    __add__ = __radd__ = __sub__ = __rsub__ = toarray = tocsr = sum = _other_use
+
+
+_SPARSE_METHODS: dict[str, Callable[..., Tensor]] = {
+    "toarray": lambda array: cast_storage(array, stype=DENSE),
+    "todense": lambda array: as_kind(array.toarray(), array.kind and np.matrix),
+    "tocsr": lambda array: array,
+    "multiply": lambda array, other: lowered(np.multiply, array, other),
+    "power": lambda array, n: as_kind(_elementwise(operator.pow, array, n), array.kind),
+}
 
 
 class MatrixMethods:
@@ -181,8 +211,8 @@ class MatrixMethods:
     def __getattr__(self: Any, name: str) -> Any:
         if name == "A" and self.kind is np.matrix:
             return _bare(self)
-        if name == "toarray" and self.stype is not DENSE:
-            return lambda: cast_storage(self, stype=DENSE)
-        if name == "multiply" and self.stype is not DENSE:
-            return lambda other: lowered(np.multiply, self, other)
+        if name == "A1" and self.kind is np.matrix:
+            return _bare(self).ravel()
+        if name in _SPARSE_METHODS and self.stype is not DENSE:
+            return partial(_SPARSE_METHODS[name], self)
         return super().__getattr__(name)  # type: ignore[misc]

@@ -204,14 +204,21 @@ def as_one_step(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     shares = may_be_view or first.is_view
     if first.structure.is_leaf():
         return Deferred(pending, first.specs[0], shares)
-    return first.structure.unflatten(
-        Deferred(_Pending(_leaf, (pending, at), {}), spec, shares)
+    parts: list[Any] = [
+        Deferred(_Pending(_leaves, (pending, at), {}), spec, shares)
         for at, spec in enumerate(first.specs)
-    )
+    ]
+    # Some results may have a fixed shape, as the solution of `lstsq` has beside its residuals.
+    fixed = [at for at, x in enumerate(first.specs) if all(x == each.specs[at] for each in others)]
+    if fixed and not shares:
+        found = as_one_step(_leaves, (pending, *fixed), {})
+        for at, each in zip(fixed, found if len(fixed) > 1 else [found], strict=True):
+            parts[at] = each
+    return first.structure.unflatten(parts)
 
 
-def _leaf(results: Any, position: int) -> Any:
-    return optree.tree_leaves(results)[position]
+def _leaves(results: Any, *positions: int) -> Any:
+    return operator.itemgetter(*positions)(optree.tree_leaves(results))
 
 
 _known: dict[object, list[_Trial]] = {}
@@ -227,7 +234,9 @@ def _trials(calls: list[NumPyCall], inputs: Sequence[Tensor]) -> list[_Trial]:
     if key in _known:
         return _known[key]
     found, failure = [], None
-    for make in (_varied,) if is_known else (_varied, np.ones, np.zeros):
+    # LAPACK prints a complaint about the fit to constant data.
+    is_tried_once = is_known or calls[-1].function is np.polyfit
+    for make in (_varied,) if is_tried_once else (_varied, np.ones, np.zeros):
         try:
             found.append(_trial(calls, [_made_up(make, each) for each in described], inputs))
         except OpswitchError:
@@ -238,11 +247,8 @@ def _trials(calls: list[NumPyCall], inputs: Sequence[Tensor]) -> list[_Trial]:
         writes = "read-only" in str(failure)
         if is_known and not writes:
             raise failure  # type: ignore[misc]
-        cure = (
-            "Use its result in place of letting it write"
-            if writes
-            else ("If the call is right, register it as an operator with a shape rule")
-        )
+        cure = "If the call is right, register it as an operator with a shape rule"
+        cure = "Use its result in place of letting it write" if writes else cure
         raise TracingError(f"{calls[-1].name} cannot be traced: {failure}. {cure}") from failure
     if key is not None:
         if len(_known) >= _REMEMBERED_TRIALS:

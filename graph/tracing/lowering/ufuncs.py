@@ -113,6 +113,16 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
     return np.minimum(a, high) if low is None else np.maximum(a, low)
 
 
+@lowers(np.nan_to_num)
+def _nan_to_num(x: Any, copy: Any = True, *args: Any, **options: Any) -> Any:
+    if copy:
+        return NotImplemented
+    if x.kind is np.generic:
+        return np.nan_to_num(x, True, *args, **options)
+    x[...] = np.nan_to_num(x, True, *args, **options)
+    return x
+
+
 lowers("clip")(lambda a, min=None, max=None: np.clip(a, min, max))
 lowers(np.divmod)(lambda a, b: (np.floor_divide(a, b), np.remainder(a, b)))
 
