@@ -85,6 +85,15 @@ class Node:
     def reads(self) -> list[Slot]:
         return [*filter(None, self.inputs), *[slot for slot, _ in self.into if slot]]
 
+    def renamed(self, slots: Mapping[Any, Any]) -> "Node":
+        """With other slots in the place of these."""
+        return attrs.evolve(
+            self,
+            inputs=tuple([slots.get(slot, slot) for slot in self.inputs]),
+            outputs=tuple([slots.get(slot, slot) for slot in self.outputs]),
+            into=tuple([(slots.get(slot, slot), req) for slot, req in self.into]),
+        )
+
     def runtime_values(self, arguments: Sequence[Any]) -> dict[str, Any]:
         return {name: value_of(value, arguments) for name, value in self.runtime.items()}
 

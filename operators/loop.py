@@ -8,7 +8,7 @@ import numpy as np
 
 from opswitch.operators import checks
 from opswitch.operators.checks import DType
-from opswitch.operators.composite import newer
+from opswitch.operators.composite import newer, primitive
 from opswitch.operators.loop_functions import (
     Function,
     Reduce,
@@ -21,9 +21,14 @@ from opswitch.operators.primitives.chain import chain
 from opswitch.operators.reductions import reduced_shape
 from opswitch.registry.samples import Sample
 from opswitch.runtime.errors import InvalidType, InvalidValue
+from opswitch.runtime.pool import recycled_bytes
 from opswitch.storage import Array, Shape, Spec, Tensor
+from opswitch.storage.layout import allocator, row_major
 
 __all__ = ["Instruction", "Loop", "Reduce", "can_generate", "cast", "chain", "gather", "loop"]
+
+# Elements times instructions. Below this NumPy takes some microseconds, and compiling never pays.
+WORTH_COMPILING = 1 << 16
 
 
 class Instruction(NamedTuple):
@@ -249,3 +254,13 @@ def _check_instructions(program: Loop, inputs: Sequence[Spec], shape: Shape) -> 
         raise InvalidType(f"the program cannot take these inputs: {error}") from None
     except ValueError as error:
         raise InvalidValue(f"the program cannot take these inputs: {error}") from None
+
+
+@primitive(Sample(shape=(0, 3), dtype="float32"))
+def _empty(*, shape: Sequence[int], dtype: np.dtype[Any]) -> Tensor:
+    """An array with any contents, for loops to fill."""
+    return allocator(tuple(shape), dtype, row_major(len(shape)), recycled_bytes)()
+
+
+uninitialised = _empty
+uninitialised.infer_shape(lambda shape, dtype: Spec(shape, dtype))

@@ -6,6 +6,7 @@ from typing import Any, Protocol, TypeAlias
 
 import attrs
 
+from opswitch.registry import backends
 from opswitch.registry.modes import DispatchMode, StorageQuery, StorageRule
 from opswitch.registry.samples import Sample
 from opswitch.registry.schema import Schema
@@ -131,6 +132,8 @@ class Definition:
     derived_rules: frozenset[str] = frozenset()
     # Says, from a call's inputs and attributes, whether a trace records the body in its place.
     inlined: Callable[[Sequence[Any], Attrs], bool] | None = None
+    # From Specs and attributes to the `Graph` of its body, for a loop to take in.
+    expansion: Callable[[Sequence[Any], Attrs], Any] | None = None
     # From its inputs and attributes to the element-wise NumPy function and operands that it is.
     elementwise: Callable[..., tuple[Function, Sequence[Any]]] | None = None
     # Its body is what a line of NumPy does, with NumPy's checks and handling of overlaps.
@@ -155,6 +158,13 @@ class Definition:
     @property
     def built_in(self) -> bool:
         return self.body.__module__.startswith("opswitch.")
+
+    @property
+    def has_own_kernel(self) -> bool:
+        """Whether an extension has attached one, which must then get its turn."""
+        return any(
+            each.priority >= 0 or not backends.find(each.backend).built_in for each in self.kernels
+        )
 
     def output_count(self, attributes: Attrs, input_count: int) -> int:
         count = self.num_outputs

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from opswitch.dispatch.hooks import described
+from opswitch.dispatch.hooks import described, trace_for
 from opswitch.dispatch.keys import fingerprint, snapshot
+from opswitch.graph.compiled import assembled
 from opswitch.graph.gradients.transforms import gradients_of
 from opswitch.graph.tracing.captures import Captures
 from opswitch.graph.tracing.errors import at_line
@@ -42,6 +43,7 @@ class Body:
     def __init__(self, op: Definition) -> None:
         self._op, self._names = op, list(op.schema.attributes)
         self._forward, self._backward = TracedFunction(self._call), TracedFunction(self._pull)
+        self._compiled_backward = assembled(self._backward, False, None)
 
     def attributes(self, given: Attrs) -> list[Any]:
         """As the last arguments of a graph. Rules are not told the `Runtime` ones."""
@@ -60,6 +62,15 @@ class Body:
         recording = self._forward.trace(leaves, len(leaves))
         self._check_writes(recording, attributes)
         return recording
+
+    def depends_on_runtime_values(self, inputs: Sequence[Any], attributes: Attrs) -> bool:
+        leaves = self.traced(inputs, attributes).leaves
+        baked_in = self._forward.baked_in.get(len(leaves), frozenset())
+        return any(
+            at in baked_in or not is_number(leaves[at])
+            for at, name in enumerate(self._names, len(inputs))
+            if name in self._op.schema.runtime
+        )
 
     def _call(self, *leaves: Any) -> Any:
         count = len(leaves) - len(self._names)
@@ -85,6 +96,9 @@ class Body:
         rest = self.attributes(attributes)
         given = [_Static((len(seeds), tuple(wanted))), *seeds, *inputs, *rest]
         leaves = [given[0], *seeds, *map(_dense, inputs), *map(plain, rest)]
+        if trace_for(given) is None and all(stype(x) is DENSE for x in (*seeds, *inputs)):
+            found = iter(self._compiled_backward(*given))
+            return [next(found) if is_wanted else None for is_wanted in wanted]
         recording = self._backward.trace(leaves, len(leaves))
         graph, given = recording.graph, self._backward.as_traced(given, len(given))
         read = graph.readers()

@@ -4,16 +4,17 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from opswitch.dispatch.operator import OperatorOptions, derivers
-from opswitch.graph.derivation import sparse
+from opswitch.dispatch.operator import OperatorOptions, definition_of, derivers
+from opswitch.graph.derivation import generated, sparse
 from opswitch.graph.derivation.body import body_of
 from opswitch.graph.gradients import rules as _gradient_rules  # noqa: F401 - the primitives' gradients
 from opswitch.graph.gradients.backward import usable
 from opswitch.graph.tracing.errors import at_line
 from opswitch.graph.tracing.scalars import concrete
+from opswitch.operators.loop import loop
 from opswitch.registry import table
-from opswitch.registry.modes import FCOMPUTE_EX
-from opswitch.registry.records import BUILT_IN_PRIORITY, Attrs, Definition, Kernel
+from opswitch.registry.modes import FCOMPUTE, FCOMPUTE_EX, DispatchMode
+from opswitch.registry.records import BUILT_IN_PRIORITY, Attrs, Definition, Function, Kernel
 from opswitch.runtime.errors import OpswitchError, TracingError
 from opswitch.storage import CSR, DENSE, ROW_SPARSE, Spec, Tensor
 from opswitch.storage.tensors import stype
@@ -76,34 +77,43 @@ def _derive(op: Definition, rules: dict[str, Any]) -> None:
         setattr(op, field, rule)
     op.derived_rules |= rules.keys()
     if "storage_rule" in rules:
-        kernel = Kernel(
-            name=f"sparse_{op.body.__name__}",
-            function=partial(sparse.on_stored_values, op),
-            mode=FCOMPUTE_EX,
-            backend="sparse",
-            stypes=(frozenset([CSR, ROW_SPARSE]),)
-            if len(op.schema.inputs) == 1 and not op.schema.variadic
-            else None,
-            priority=BUILT_IN_PRIORITY - 1,
+        is_unary = len(op.schema.inputs) == 1 and not op.schema.variadic
+        _attach(
+            op,
+            "sparse",
+            sparse.on_stored_values,
+            FCOMPUTE_EX,
+            stypes=(frozenset([CSR, ROW_SPARSE]),) if is_unary else None,
             unless=partial(sparse.objection, op),
             explain=partial(sparse.why_dense, op),
         )
-        op.kernels = tuple(sorted((*op.kernels, kernel), key=lambda each: -each.priority))
+
+
+def _attach(
+    op: Definition, backend: str, function: Function, mode: DispatchMode, **more: Any
+) -> None:
+    name, priority = f"{backend}_{op.body.__name__}", BUILT_IN_PRIORITY - 1
+    kernel = Kernel(name, partial(function, op), mode, backend, priority, **more)
+    op.kernels = tuple(sorted((*op.kernels, kernel), key=lambda each: -each.priority))
 
 
 def _rules(op: Definition, has_sparse_path: bool) -> dict[str, Any]:
     rules: dict[str, Any] = {"shape_rule": _shape_rule}
     if op.pure and not op.mutates:
-        rules |= {"gradient": _gradient} | (
-            {"storage_rule": sparse.storage_rule} if has_sparse_path else {}
-        )
+        rules |= {"gradient": _gradient, "expansion": generated.expansion}
+        rules |= {"storage_rule": sparse.storage_rule} if has_sparse_path else {}
     return rules
 
 
 def _derive_users(op: Definition, options: OperatorOptions) -> None:
-    if not op.built_in:
-        _derive(op, _rules(op, True) | ({"inlined": _is_inlined} if op.pure else {}))
-        op.derived_rules |= {"num_outputs"} - options.keys()
+    if op.built_in:
+        return
+    _derive(op, _rules(op, True) | ({"inlined": _is_inlined} if op.pure else {}))
+    op.derived_rules |= {"num_outputs"} - options.keys()
+    # Each backend that can run a loop can run a body.
+    for kernel in definition_of(loop).kernels[:-1] if op.pure else ():
+        slower = partial(generated.too_small, op)
+        _attach(op, kernel.backend, generated.prepare, FCOMPUTE, prepared=True, slower=slower)
 
 
 def derive_built_ins() -> None:
@@ -111,6 +121,8 @@ def derive_built_ins() -> None:
     for op in table.built_ins.values():
         if op.derived:
             _derive(op, _rules(op, op.elementwise is not None))
+        elif op.elementwise and not op.primitive:
+            _derive(op, {"expansion": generated.expansion})
 
 
 derivers.append(_derive_users)

@@ -1,5 +1,6 @@
 """The sparse path of an element-wise body that keeps zero at zero: it runs on the stored values."""
 
+import math
 from collections.abc import Sequence
 from functools import reduce
 from typing import Any
@@ -8,6 +9,7 @@ import attrs
 import numpy as np
 
 from opswitch.dispatch import hooks
+from opswitch.dispatch.keys import fingerprint
 from opswitch.graph.derivation.body import body_of
 from opswitch.graph.ir import Graph, Node
 from opswitch.graph.tracing.replay import replay
@@ -24,6 +26,7 @@ from opswitch.storage.tensors import buffers, stype
 # A storage rule is not told shapes and values, so it tries these for the dense inputs. The kernel
 # checks the real ones.
 _DENSE_VALUES = np.array([[-3.25, -1.5, -0.25], [0.75, 2.5, 7.0]])
+_MANY_VALUES = 1 << 14
 
 
 def storage_rule(op: Definition, query: StorageQuery) -> StorageAnswer:
@@ -94,6 +97,12 @@ def _evaluated(
         return [np.asarray(op.body(*values, **attributes))]
     body, shape = body_of(op), next(each.shape for each in values if each is not None)
     graph: Graph = body.traced(specs, attributes).graph
+    # The operator has faster kernels for many values, if it treats their shape as it does this one.
+    if math.prod(shape) >= _MANY_VALUES and _steps(graph) == _steps(
+        body.traced(values, attributes).graph
+    ):
+        found = op.operator(*values, **attributes)
+        return list(found) if op.returns_tuple else [found]
     nodes = [
         attrs.evolve(node, attrs={**node.attrs, "shape": shape})
         if node.op.operator is numpy_full_like
@@ -105,6 +114,19 @@ def _evaluated(
             attrs.evolve(graph, nodes=tuple(nodes)), [*values, *body.attributes(attributes)]
         )
     return [np.asarray(each) for each in results]
+
+
+def _steps(graph: Graph) -> object:
+    """What an element-wise graph does, without the shapes to which it does that."""
+    slots = [*graph.inputs.values(), *graph.constants, *(x for n in graph.nodes for x in n.outputs)]
+    numbers = {slot: number for number, slot in enumerate(slots)}
+    nodes = [
+        (node.op, {**node.attrs, "shape": None}, node.runtime, [*map(numbers.get, node.reads())])
+        for node in graph.nodes
+    ]
+    return fingerprint(
+        (nodes, graph.numbers, [*graph.constants.values()], [*map(numbers.get, graph.outputs)])
+    )
 
 
 _quietly = np.errstate(all="ignore")(_evaluated)

@@ -1,4 +1,4 @@
-"""Running a stretch of NumPy steps as generated Python, which costs what the user's own lines did.
+"""Running a stretch of NumPy steps and loops as generated Python, with no work between them.
 
 A step that goes through its plan takes about 10 µs more, as long as NumPy takes for 50,000 floats.
 """
@@ -13,11 +13,14 @@ import numpy as np
 from opswitch.graph.execution.memory import MemoryPlan, in_layout
 from opswitch.graph.execution.schedule import Schedule, Scheduled
 from opswitch.graph.ir import Node, Slot
+from opswitch.operators.loop import uninitialised
 from opswitch.operators.primitives.indexing import index_of, numpy_view, numpy_write
 from opswitch.registry.modes import FALLBACK
 from opswitch.registry.records import Attrs, Definition
 from opswitch.runtime.errors import OpswitchError
+from opswitch.runtime.pool import recycled_bytes
 from opswitch.storage import Tensor
+from opswitch.storage.layout import allocator
 
 # Where a frame's values hold the call's arguments.
 ARGUMENTS: Any = object()
@@ -38,6 +41,8 @@ def stretches(
 
 def _is_direct(step: Scheduled) -> bool:
     node = step.node
+    if step.is_generated:
+        return True
     if not (step.runs_body and node.op.built_in) or step.plan.decision.mode is FALLBACK:
         return False
     if not node.has_effects:
@@ -73,10 +78,14 @@ class _Source:
         made = set[Slot]()
         for position in positions:
             step = self._schedule.steps[position]
-            expression, node = self._expression(step), step.node
-            if node.has_effects:
-                self._lines.append(expression)
+            node = step.node
+            if step.is_generated or node.op.operator is uninitialised:
+                made.update(slot for slot in node.outputs if slot not in self._memory.blocks)
+                self._fill(step)
+            elif node.has_effects:
+                self._lines.append(self._expression(step))
             else:
+                expression = self._expression(step)
                 (slot,) = node.outputs
                 made.add(slot)
                 self._locals[slot] = f"v{position}"
@@ -92,6 +101,20 @@ class _Source:
         # The function refers to its globals, so it must not be among them.
         run: Callable[[Values], None] = self._globals.pop("run")
         return run
+
+    def _fill(self, step: Scheduled) -> None:
+        """An output has its place in the arena or from the caller, or else takes pooled memory."""
+        node, prepared = step.node, step.plan.prepared
+        for slot in node.outputs:
+            if slot not in self._memory.blocks:
+                spec, name = self._schedule.specs[slot], f"new{len(self._lines)}"
+                new = self._global(allocator(spec.shape, spec.dtype, spec.order, recycled_bytes))
+                given = self._global(slot)
+                self._lines.append(f"{name} = values[{given}] if {given} in values else {new}()")
+                self._locals[slot] = name
+        if prepared:
+            outputs = "".join(f"{self._operand(slot)}, " for slot in node.outputs)
+            self._lines.append(self._call(node, prepared.run, node.inputs, f"({outputs})"))
 
     def _global(self, value: Any) -> str:
         self._globals[name := f"g{id(value)}"] = value

@@ -129,7 +129,9 @@ def _held(schedule: Schedule) -> set[Slot]:
     held: set[Slot] = set()
     for step in reversed(schedule.steps):
         node = step.node
-        if not step.runs_body or (node.op.returns_view and not held.isdisjoint(node.outputs)):
+        if not (step.runs_body or step.is_generated) or (
+            node.op.returns_view and not held.isdisjoint(node.outputs)
+        ):
             held.update(node.reads())
     return held
 

@@ -61,9 +61,16 @@ class Program:
         return self.memory.arena_bytes * max(len(self._idle), 1)
 
     def run(
-        self, given: Sequence[Any], arguments: Sequence[Any], visit: Visitor | None = None
+        self,
+        given: Sequence[Any],
+        arguments: Sequence[Any],
+        visit: Visitor | None = None,
+        into: Sequence[Array] = (),
     ) -> list[Tensor]:
-        """`arguments` are the caller's, `given`, with the arrays among them validated."""
+        """`arguments` are the caller's, `given`, with the arrays among them validated.
+
+        `into` offers an array for each output. The caller checks whether the result is that array.
+        """
         for position in self._written_inputs:
             _require_in_place(given[position], arguments[position], position)
             hooks.announce_writes([arguments[position]], "a compiled function")
@@ -74,6 +81,8 @@ class Program:
         except IndexError:
             frame = _Frame(self)
         # After an error or an interrupt the frame is dropped, with whatever it still holds.
+        for slot, array in zip(self.schedule.graph.outputs, into, strict=False):
+            frame.values.setdefault(slot, array)
         results = frame.run(self, arguments, visit)
         if len(self._idle) < _IDLE_FRAMES:
             self._idle.append(frame)
@@ -127,7 +136,11 @@ class _Frame:
         node, prepared = step.node, step.plan.prepared
         in_place = all(slot in self.fixed for slot in (*node.inputs, *node.outputs))
         if not (
-            prepared and step.bindable and in_place and program.wanted.issuperset(node.outputs)
+            prepared
+            and step.bindable
+            and in_place
+            and not step.is_generated
+            and program.wanted.issuperset(node.outputs)
         ):
             return None
         out = step.plan.package([self.planned[slot] for slot in node.outputs])

@@ -14,6 +14,7 @@ from opswitch.dispatch.plan import Plan
 from opswitch.dispatch.request import as_outputs, blaming
 from opswitch.dispatch.settings import overriding
 from opswitch.graph.ir import Argument, Graph, Node, Slot
+from opswitch.operators.loop import loop
 from opswitch.registry.modes import FALLBACK
 from opswitch.storage import DENSE, Array, Device, Spec
 from opswitch.storage.layout import row_major
@@ -50,6 +51,11 @@ class Scheduled:
         plan = self.plan
         is_dense = plan.request.all_dense and set(plan.decision.out_stypes) <= {DENSE}
         return is_dense and plan.kernel is self.node.op.kernels[-1]
+
+    @property
+    def is_generated(self) -> bool:
+        """Whether it runs a generated loop, which also takes any layout."""
+        return self.node.op.operator is loop and self.plan.decision.code is not None
 
     @property
     def ufunc(self) -> tuple[np.ufunc, Sequence[Any]] | None:

@@ -16,7 +16,7 @@ def respell(graph: Graph) -> Graph:
             attrs.evolve(each, settings={**each.settings, **_ON_NUMPY}) for each in graph.nodes
         ]
         return attrs.evolve(graph, nodes=tuple(nodes))
-    graph = _without_needless_writes(graph)
+    graph = without_needless_writes(graph)
     return attrs.evolve(graph, nodes=tuple(map(_respelt, graph.nodes)))
 
 
@@ -27,17 +27,15 @@ def _respelt(node: Node) -> Node:
     return attrs.evolve(node, op=definition_of(found.op), attrs=found.attrs) if found else node
 
 
-def _without_needless_writes(graph: Graph) -> Graph:
+def without_needless_writes(graph: Graph) -> Graph:
     """`y += b` becomes `y = y + b` where nothing else can see `y`, so that it can be fused."""
-    private, latest, nodes = graph.private(), dict[Slot | None, Slot](), []
+    private, latest, nodes = graph.private(), dict[Slot, Slot](), []
     private -= set(graph.owners().values())
     for node in graph.nodes:
         target = node.into[0][0] if node.op.primitive and node.into else None
         if any(slot in latest for slot in node.reads()):
-            inputs = tuple(latest.get(slot, slot) for slot in node.inputs)
-            into = tuple((latest.get(slot, slot), req) for slot, req in node.into)
-            node = attrs.evolve(node, inputs=inputs, into=into)
-        if target in private and node.into[0][1] == "write":
+            node = node.renamed(latest)
+        if target and target in private and node.into[0][1] == "write":
             node, latest[target] = attrs.evolve(node, into=((None, "write"),)), node.outputs[0]
         nodes.append(node)
     outputs = tuple(latest.get(slot, slot) for slot in graph.outputs)

@@ -21,6 +21,7 @@ from opswitch.graph.tracing.reshapes import Reshapes
 from opswitch.graph.tracing.scalars import Arithmetic, concrete, plain
 from opswitch.graph.tracing.values import Value
 from opswitch.operators.primitives.calls import NumPyCall, Operand, numpy_call
+from opswitch.operators.primitives.elementwise import numpy_number
 from opswitch.operators.primitives.spelling import spelling
 from opswitch.registry.records import Attrs, Definition
 from opswitch.runtime.callers import users_line
@@ -126,7 +127,7 @@ class Tracer(hooks.Trace):
         if not all(type(each) is GraphValue for each in given):
             checked_inputs(op, [None if isinstance(x, hooks.Traced) else x for x in given])
         # A kernel that someone has added to a composite operator must get its turn.
-        if call.expands and all(kernel.explain for kernel in op.kernels[:-1]):
+        if call.expands and not op.has_own_kernel:
             return call.expanded()
         inputs = tuple([None if each is None else self.slot_of(each) for each in given])
         specs = tuple([slot and slot.spec for slot in inputs])
@@ -146,7 +147,7 @@ class Tracer(hooks.Trace):
             errstate=None if errstate == self._outer_errstate else errstate,
             **{**labels, "source": users_line(), **(_labels.get() or {})},
         )
-        if op.primitive and not inputs:
+        if op.operator is numpy_number:
             # A loop uses its numbers again and again.
             known = self._numbers.setdefault(
                 (request, *map(value_key, node.runtime.values())), node

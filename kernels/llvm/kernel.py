@@ -11,7 +11,14 @@ import numpy as np
 from opswitch.kernels.llvm import steps
 from opswitch.kernels.llvm.library import llvm
 from opswitch.kernels.llvm.nest import loop_strides, memory_order
-from opswitch.operators.loop import Loop, can_generate, extent_of, loop, output_specs
+from opswitch.operators.loop import (
+    WORTH_COMPILING,
+    Loop,
+    can_generate,
+    extent_of,
+    loop,
+    output_specs,
+)
 from opswitch.operators.loop_functions import cast
 from opswitch.registry.records import BUILT_IN_PRIORITY, Prepared
 from opswitch.runtime.errors import DispatchError, InvalidValue, Unsupported
@@ -19,8 +26,6 @@ from opswitch.storage import Array, Order, Spec
 from opswitch.storage.spec import spec_in_order
 from opswitch.storage.tensors import spec_of
 
-# Elements times instructions. Below this NumPy takes some microseconds, and compiling never pays.
-WORTH_COMPILING = 1 << 16
 _MOST_LAYOUTS = 16
 # How hard NumPy may try to prove that two views have no element in common.
 _OVERLAP_EFFORT: Any = 1000

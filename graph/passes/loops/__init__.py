@@ -1,0 +1,1 @@
+"""Fusing element-wise steps, reductions and writes into loops that can be generated."""

@@ -1,0 +1,141 @@
+"""What a node is to a loop: an element-wise term, a reduction, or an assignment through a mask."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opswitch.graph.ir import Node, Slot
+from opswitch.graph.passes.loops.terms import Term, Terms
+from opswitch.graph.tracing.lowering.steps import changed_copy
+from opswitch.operators import reductions
+from opswitch.operators.casting import backward_cast, cast
+from opswitch.operators.primitives.calls import NumPyCall, Operand
+from opswitch.operators.primitives.elementwise import numpy_astype, numpy_full_like
+from opswitch.operators.primitives.indexing import ARRAY, numpy_broadcast, numpy_reshape, numpy_view
+from opswitch.operators.primitives.reduction import numpy_reduce
+from opswitch.operators.reshaping import backward_reshape, reshape
+from opswitch.runtime.errors import Unsupported
+from opswitch.storage import Shape
+
+_REDUCING: dict[Any, np.ufunc] = {
+    **{reductions.sum: np.add, reductions.mean: np.add, reductions.prod: np.multiply},
+    **{reductions.max: np.maximum, reductions.min: np.minimum},
+}
+_OPERATORS: dict[Any, Any] = {operator.mul: np.multiply, operator.pow: np.power}
+
+
+def may_be_elementwise(node: Node) -> bool:
+    op = node.op
+    is_known = op.operator in (numpy_astype, cast, backward_cast, numpy_full_like)
+    return len(node.outputs) == 1 and bool(is_known or op.elementwise or op.expansion)
+
+
+def values_read(node: Node) -> Sequence[Slot | None]:
+    """Its inputs, with None for one that only gives a layout."""
+    return (None, *node.inputs[1:]) if node.op.operator is numpy_full_like else node.inputs
+
+
+def elementwise_term(terms: Terms, node: Node, inputs: Sequence[Term | None]) -> Term:
+    if not may_be_elementwise(node) or node.runtime:
+        raise Unsupported("it is not element-wise")
+    op, (spec,) = node.op, [slot.spec for slot in node.outputs]
+    if op.operator in (numpy_astype, cast, backward_cast, numpy_full_like):
+        if node.attrs.get("order", "K") != "K" and spec.ndim > 1 and op.operator is numpy_astype:
+            raise Unsupported("a loop keeps the order of its inputs")
+        return terms.cast(inputs[-1] or terms.number(0, spec.dtype), spec.dtype)
+    if op.elementwise:
+        try:
+            return terms.call(*op.elementwise(*inputs, **node.attrs), spec.dtype)
+        except Unsupported:
+            if op.expansion is None:
+                raise
+    assert op.expansion is not None
+    body = op.expansion([slot and slot.spec for slot in node.inputs], node.attrs)
+    if len(body.outputs) != 1 or op.returns_view:
+        raise Unsupported("it is not element-wise")
+    found: dict[Slot | None, Term | None] = {None: None}
+    found |= {slot: inputs[position] for position, slot in body.inputs.items()}
+    for slot, array in body.constants.items():
+        if array.ndim:
+            raise Unsupported("its body has arrays of its own")
+        found[slot] = terms.number(array, array.dtype)
+    for inner in body.nodes:
+        if inner.has_effects:
+            raise Unsupported("its body writes")
+        term = elementwise_term(terms, inner, [found[slot] for slot in values_read(inner)])
+        found[inner.outputs[0]] = term
+    result = found[body.outputs[0]]
+    assert result is not None
+    return result
+
+
+class Reduction(NamedTuple):
+    ufunc: np.ufunc
+    axes: Shape
+    averages: bool
+
+
+def reduction_of(node: Node) -> Reduction | None:
+    op, attributes, data = node.op.operator, node.attrs, node.inputs[:1]
+    if not (op is numpy_reduce or op in _REDUCING) or attributes.get("initial") is not None:
+        return None
+    assert data[0] is not None
+    if op is numpy_reduce:
+        return Reduction(attributes["function"], attributes["axes"], False)
+    axes = reductions.reduced_axes(data[0].spec.ndim, attributes["axis"], attributes["exclude"])
+    if op is reductions.mean and node.outputs[0].spec.dtype.kind != "f":
+        return None
+    return Reduction(_REDUCING[op], axes, op is reductions.mean)
+
+
+def keeps_order(node: Node) -> bool:
+    """Whether it is a view that has its input's elements in their order, if it has them all."""
+    if node.op.operator is numpy_view:
+        steps = [entry[2] for entry in node.attrs["key"] if type(entry) is tuple]
+        return len(node.inputs) == 1 and set(steps) <= {None, 1}
+    return node.op.operator in (numpy_reshape, reshape, backward_reshape, numpy_broadcast)
+
+
+def masked_term(terms: Terms, node: Node, inputs: Sequence[Term]) -> Term:
+    """The new contents of `x` after `x[mask] = number`, or `x[mask] = f(y[mask], ...)`."""
+    specs = [slot.spec for slot in node.inputs if slot]
+    calls: Sequence[NumPyCall] = node.attrs.get("calls", ())
+    if node.attrs.get("key") == (ARRAY,) and node.attrs["function"] is None:
+        calls = [NumPyCall(operator.setitem, (Operand(0), Operand(2), Operand(1)), {})]
+    if not calls or calls[-1].function is not operator.setitem or any(x.kwargs for x in calls):
+        raise Unsupported("it is no assignment through a mask")
+    values, masks = list(inputs), set()
+
+    def whole(operand: Any) -> Term:
+        is_input = type(operand) is Operand and operand.position < len(specs)
+        if not is_input or specs[operand.position].shape != specs[0].shape:
+            raise Unsupported("the mask does not cover the array")
+        found: Term = values[operand.position]
+        return found
+
+    def selected(operand: Any) -> Any:
+        if type(operand) is not Operand:
+            if not isinstance(operand, int | float | np.generic):
+                raise Unsupported("an operand is no number")
+            return operand
+        if operand.position < len(specs) and specs[operand.position].ndim:
+            raise Unsupported("an operand's length must match the count of the mask")
+        return values[operand.position]
+
+    for function, args, _ in calls[:-1]:
+        function, args = (args[0], args[1:]) if function is changed_copy else (function, args)
+        if function is operator.getitem:
+            masks.add(whole(args[1]))
+            values.append(whole(args[0]))
+        elif isinstance(function := _OPERATORS.get(function, function), np.ufunc):
+            is_update = calls[len(values) - len(inputs)].function is changed_copy
+            operands = [*map(selected, args)]
+            values.append(terms.call(function, operands, operands[0].dtype if is_update else None))
+        else:
+            raise Unsupported("it is not element-wise")
+    _, mask, value = calls[-1].args
+    if masks - {whole(mask)} or whole(mask).dtype != bool:
+        raise Unsupported("the masks may differ")
+    return terms.call(np.where, [whole(mask), selected(value), inputs[0]], inputs[0].dtype)

@@ -1,0 +1,173 @@
+"""The pass: each group that repays compiling becomes one call of `_loop`."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import attrs
+
+from opswitch.dispatch.environment import Setting
+from opswitch.dispatch.operator import definition_of
+from opswitch.dispatch.settings import Flags, current_flags
+from opswitch.graph.ir import Graph, Node, Slot
+from opswitch.graph.passes.loops.grouping import Group, Grouper, helper
+from opswitch.graph.passes.loops.terms import Term, Terms, program_of
+from opswitch.operators.loop import WORTH_COMPILING, Loop, loop
+from opswitch.operators.primitives.indexing import numpy_reshape
+from opswitch.registry import backends
+from opswitch.storage import DENSE, Array, Device, Spec
+
+# In elements times instructions. Below the first, calling a kernel costs more than it saves. From
+# there on, a loop repays compiling if all its repeats together come to the second.
+_WORTH_CALLING, _WORTH_REPEATING = 1 << 12, 1 << 19
+# One function of NumPy's is vectorised already, and only threads make it faster.
+_WORTH_THREADS = 1 << 18
+_SMALLEST_GROUP = 256
+
+
+def loop_backend(flags: Flags) -> str | None:
+    """The backend that would run a loop, unless it is off or another is preferred."""
+    for kernel in definition_of(loop).kernels[:-1]:
+        if flags.prefer in (None, kernel.backend) and not backends.why_not(kernel.backend, flags):
+            return kernel.backend
+    return None
+
+
+def fuse_loops(graph: Graph, also_alone: bool = False) -> Graph:
+    """A released operator that has nothing to be fused with stays as it is, unless `also_alone`."""
+    flags = current_flags()
+    sizes = (slot.spec.size for node in graph.nodes for slot in (*node.reads(), *node.outputs))
+    least_size = 1 if flags.prefer else _SMALLEST_GROUP
+    if (
+        graph.exact_layouts
+        or max(sizes, default=0) < least_size
+        or not (backend := loop_backend(flags))
+    ):
+        return graph
+    spliced = _with_bodies_spliced(graph, least_size)
+    grouper = Grouper(spliced, _is_fusable, least_size)
+    readers, outputs = (
+        Counter(x for node in _nodes(grouper.parts) for x in node.reads()),
+        set(graph.outputs),
+    )
+    drafts = {
+        part: _draft(part, grouper.terms, readers, outputs)
+        for part in grouper.parts
+        if isinstance(part, Group)
+    }
+    repeats = Counter(draft.program for draft in drafts.values())
+    nodes, constants = list[Node](), dict[int, tuple[Slot, Array]]()
+    for part in grouper.parts:
+        if isinstance(part, Node):
+            nodes.append(part)
+        elif flags.prefer or _repays(part, drafts[part].program, repeats, also_alone):
+            nodes += _as_loop(part, drafts[part], constants, backend)
+        else:
+            nodes += part.nodes
+    if not any(node.op.operator is loop for node in nodes):
+        return graph
+    arrays = {**spliced.constants, **dict(constants.values())}
+    return attrs.evolve(graph, nodes=tuple(nodes), constants=arrays).pruned()
+
+
+def _nodes(parts: Sequence[Node | Group]) -> list[Node]:
+    return [node for part in parts for node in (part.nodes if isinstance(part, Group) else [part])]
+
+
+def _is_fusable(node: Node) -> bool:
+    specs = [slot.spec for slot in (*node.reads(), *node.outputs)]
+    is_plain = all(x.stype is DENSE and x.device is Device.CPU and x.size for x in specs)
+    # A generated kernel raises no floating-point error.
+    may_raise = {"raise", "call"} & set((node.errstate or {}).values())
+    return is_plain and node.op.pure and not (node.settings or may_raise or node.op.has_own_kernel)
+
+
+def _with_bodies_spliced(graph: Graph, least_size: int) -> Graph:
+    """Users' derived operators as the steps of their bodies, so that loops cross their borders."""
+    nodes, constants, pending = [], dict(graph.constants), list(reversed(graph.nodes))
+    while pending:
+        node, op = pending[-1], pending.pop().op
+        is_large = any(slot.spec.size >= least_size for slot in (*node.reads(), *node.outputs))
+        is_call = not (op.built_in or node.has_effects or node.takes_arguments)
+        if not (op.expansion and is_call and is_large and _is_fusable(node)):
+            nodes.append(node)
+            continue
+        body = op.expansion(
+            [slot and slot.spec for slot in node.inputs], {**node.attrs, **node.runtime}
+        )
+        made = [slot for inner in body.nodes for slot in inner.outputs]
+        if body.exact_layouts or len(set(made) & set(body.outputs)) != len(node.outputs):
+            nodes.append(node)
+            continue
+        slots: dict[Slot | None, Slot | None] = {x: Slot(x.spec) for x in made}
+        slots |= {slot: node.inputs[position] for position, slot in body.inputs.items()}
+        slots |= dict(zip(body.outputs, node.outputs, strict=True))
+        constants |= body.constants
+        pending += [
+            attrs.evolve(
+                inner.renamed(slots), name=node.name, members=node.members, source=node.source
+            )
+            for inner in reversed(body.nodes)
+        ]
+    return attrs.evolve(graph, nodes=tuple(nodes), constants=constants)
+
+
+class _Draft(NamedTuple):
+    program: Loop
+    leaves: list[Term]
+    results: list[Slot]
+
+
+def _draft(group: Group, terms: Terms, readers: Counter[Slot], outputs: set[Slot]) -> _Draft:
+    inside = Counter(slot for node in group.nodes for slot in node.reads())
+    results = [x for x in group.terms if x in outputs or readers[x] > inside[x]]
+    shapes = [x.spec.shape if x.spec.shape == group.shape else group.reduced(True) for x in results]
+    values = [terms.spread(group.terms[x], shape) for x, shape in zip(results, shapes, strict=True)]
+    writes = [(terms.leaf(slot), terms.spread(term, group.shape)) for slot, term in group.writes]
+    return _Draft(*program_of(values, writes, group.axes or (), keepdims=True), results)
+
+
+def _repays(group: Group, program: Loop, repeats: Counter[Loop], also_alone: bool) -> bool:
+    work = math.prod(group.shape) * max(len(program.instructions), 1)
+    if len(group.nodes) == 1 and len(program.instructions) < 2:
+        return (also_alone or group.nodes[0].op.primitive) and work >= _WORTH_THREADS
+    if len(group.nodes) == 1 and not (also_alone or group.nodes[0].op.primitive):
+        return False
+    is_repeated = work >= _WORTH_CALLING and work * repeats[program] >= _WORTH_REPEATING
+    return work >= WORTH_COMPILING or is_repeated
+
+
+def _as_loop(
+    group: Group, draft: _Draft, constants: dict[int, tuple[Slot, Array]], backend: str
+) -> list[Node]:
+    last, before, after, inputs = group.nodes[-1], [], [], []
+    for leaf in draft.leaves:
+        slot = Slot(Spec(leaf.shape, leaf.dtype))
+        if not isinstance(leaf.array, Slot):
+            assert leaf.array is not None
+            slot = constants.setdefault(id(leaf.array), (slot, leaf.array))[0]
+        elif leaf.array.spec.shape == leaf.shape:
+            slot = leaf.array
+        else:
+            before.append(_reshaped(last, leaf.array, slot))
+        inputs.append(slot)
+    outputs = []
+    for result in draft.results:
+        is_as_made = result.spec.shape in (group.shape, group.reduced(True))
+        outputs.append(result if is_as_made else Slot(Spec(group.reduced(True), result.spec.dtype)))
+        after += [] if is_as_made else [_reshaped(last, outputs[-1], result)]
+    fused = attrs.evolve(
+        helper(last, loop, inputs, None, program=draft.program),
+        name=group.nodes[0].name,
+        outputs=tuple(outputs),
+        into=((None, "write"),) * len(outputs),
+        members=tuple(dict.fromkeys(name for node in group.nodes for name in node.members)),
+        settings={"prefer": Setting(backend, "the loop's repeats")},
+    )
+    return [*before, fused, *after] if outputs or group.writes else []
+
+
+def _reshaped(node: Node, source: Slot, result: Slot) -> Node:
+    made = helper(node, numpy_reshape, [source], result, shape=result.spec.shape, contiguous=False)
+    return attrs.evolve(made, members=("reshape",))
