@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from ctypes import c_ssize_t
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -26,7 +27,8 @@ from opswitch.storage import Array, Order, Spec
 from opswitch.storage.spec import spec_in_order
 from opswitch.storage.tensors import spec_of
 
-_MOST_LAYOUTS = 16
+_MOST_LAYOUTS, _MOST_CLASHES = 16, 4096
+_MUCH_SMALLER = 4
 # How hard NumPy may try to prove that two views have no element in common.
 _OVERLAP_EFFORT: Any = 1000
 
@@ -92,6 +94,7 @@ class _Kernel:
         self._may_clash = [(target, at) for target in self._targets for at in read if at != target]
         # NumPy writes nothing if an index is out of range.
         self._is_always_staged = bool(program.writes and program.tables())
+        self._clashes: dict[tuple[Any, ...], bool] = {}
         self._by_layout: dict[tuple[Any, ...], steps.Step] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -113,23 +116,45 @@ class _Kernel:
         return given.index(output) if output in given else None
 
     def run(self, *given: Any) -> None:
-        step, arrays = self._step_for(*given)
-        step(arrays)
+        arrays = self._arrays(*given)
+        clashing = [pair for pair in self._may_clash if self._clash(*pair, arrays)]
+        # A row or a column that is broadcast is sooner copied than the whole target.
+        if clashing and all(
+            arrays[at].size * _MUCH_SMALLER <= arrays[x].size for x, at in clashing
+        ):
+            while clashing:
+                at = clashing.pop()[1]
+                arrays[at] = arrays[at].copy()
+        self._step_for(arrays, bool(clashing))(arrays)
 
     def bind(self, *given: Any) -> Callable[[], None]:
-        step, arrays = self._step_for(*given)
-        return partial(step, arrays)
+        arrays = self._arrays(*given)
+        clashes = any(self._clash(*pair, arrays) for pair in self._may_clash)
+        return partial(self._step_for(arrays, clashes), arrays)
 
-    def _step_for(self, *given: Any) -> tuple[steps.Step, Sequence[Array]]:
+    def _arrays(self, *given: Any) -> list[Array]:
         out = given[-1]
-        arrays = given[:-1] + self._constants + (out if type(out) is tuple else (out,))
-        if not _only_arrays(map(type, arrays)):
-            arrays = tuple(map(np.asarray, arrays))
-        is_staged = self._is_always_staged
-        for target, at in self._may_clash:
-            is_staged = is_staged or _clash(arrays[target], arrays[at])
+        arrays = [*given[:-1], *self._constants, *(out if type(out) is tuple else (out,))]
+        return arrays if _only_arrays(map(type, arrays)) else [*map(np.asarray, arrays)]
+
+    def _step_for(self, arrays: Sequence[Array], clashes: bool) -> steps.Step:
+        is_staged = clashes or self._is_always_staged
         key = is_staged, *map(_describe, arrays)
-        return self._by_layout.get(key) or self._new_step(key, arrays, is_staged), arrays
+        return self._by_layout.get(key) or self._new_step(key, arrays, is_staged)
+
+    def _clash(self, target: int, at: int, arrays: Sequence[Array]) -> bool:
+        """Whether writing an element of one array could change another element of the other."""
+        written, other = arrays[target], arrays[at]
+        if not np.may_share_memory(written, other):
+            return False
+        # The iterations of a Python loop mostly ask the same question.
+        key = target, at, written.strides, other.strides, _address(other) - _address(written)
+        if (found := self._clashes.get(key)) is None:
+            if len(self._clashes) >= _MOST_CLASHES:
+                self._clashes = {}
+            is_same = key[-1] == 0 and _describe(written)[:3] == _describe(other)[:3]
+            found = self._clashes[key] = not is_same and _share_elements(written, other)
+        return found
 
     def _new_step(
         self, key: tuple[Any, ...], arrays: Sequence[Array], is_staged: bool
@@ -169,12 +194,12 @@ class _Kernel:
         return str(steps.load_jit().listing(steps.direct(self._job(self.specs)).variant, assembled))
 
 
-def _clash(target: Array, other: Array) -> bool:
-    """Whether writing an element of `target` could change another element of `other`."""
-    if not np.may_share_memory(target, other):
-        return False
-    if _describe(target) == _describe(other) and target.ctypes.data == other.ctypes.data:
-        return False
+def _address(array: Array) -> int:
+    """`array.ctypes.data` takes a microsecond. NumPy's C interface puts it first in the object."""
+    return c_ssize_t.from_address(id(array) + object.__basicsize__).value
+
+
+def _share_elements(target: Array, other: Array) -> bool:
     try:
         return np.shares_memory(target, other, max_work=_OVERLAP_EFFORT)
     except np.exceptions.TooHardError:

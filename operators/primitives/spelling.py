@@ -7,8 +7,10 @@ import numpy as np
 
 from opswitch.dispatch.operator import Operator
 from opswitch.operators import binary, scalar
+from opswitch.operators.concat import concat
 from opswitch.operators.primitives.elementwise import Function, Numbers, numpy_elementwise
 from opswitch.operators.primitives.indexing import numpy_reshape
+from opswitch.operators.primitives.joining import numpy_concatenate
 from opswitch.operators.reshaping import reshape
 from opswitch.operators.unary import TABLE
 from opswitch.registry.records import Attrs, Definition
@@ -42,6 +44,8 @@ def spelling(op: Definition, inputs: Sequence[Spec], attributes: Attrs) -> Spell
     """Another operator that gives the same values from the same inputs, if there is one."""
     if op.operator is numpy_elementwise:
         return _elementwise(inputs, attributes["function"], attributes["numbers"])
+    if op.operator is numpy_concatenate:
+        return Spelling(concat, {"dim": attributes["axis"], "num_args": None})
     if op.operator is numpy_reshape and not attributes["contiguous"] and inputs[0].size:
         return Spelling(reshape, {"shape": attributes["shape"], "reverse": False})
     return None

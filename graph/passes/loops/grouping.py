@@ -26,6 +26,7 @@ from opswitch.operators.primitives.indexing import (
     numpy_write,
     selected_shape,
 )
+from opswitch.operators.primitives.joining import numpy_concatenate
 from opswitch.operators.reduction_gradients import backward_sum
 from opswitch.operators.reductions import reduced_count, reduced_shape
 from opswitch.runtime.errors import Unsupported
@@ -118,7 +119,7 @@ class Grouper:
             self._regroup(node)
         elif op is numpy_gather:
             self._gather(node)
-        elif op is concat:
+        elif op in (concat, numpy_concatenate):
             self._concatenate(node)
         elif forms.may_be_elementwise(node):
             self._elementwise(node)
@@ -284,12 +285,13 @@ class Grouper:
             if home is None or shape != home.shape or shape != value.spec.shape:
                 self._keep(node)
                 continue
-            part = Slot(Spec(shape, target.spec.dtype))
+            is_whole = all(entry in (..., (None,) * 3) for entry in key)
+            part = target if is_whole else Slot(Spec(shape, target.spec.dtype))
             pending.append((home, part, self.terms.cast(home.terms[value], part.spec.dtype)))
-            self.parts.append(
-                helper(node, numpy_view, [target], part, key=(*key, *[...] * (... not in key)))
-            )
-            self._owners[part] = self._owners.get(target, target)
+            if not is_whole:
+                key = key if ... in key else (*key, ...)
+                self.parts.append(helper(node, numpy_view, [target], part, key=key))
+                self._owners[part] = self._owners.get(target, target)
             home.nodes.append(node)
         self._finish(pending)
 
@@ -318,7 +320,11 @@ class Grouper:
         self.parts.append(
             helper(node, uninitialised, [], result, shape=spec.shape, dtype=spec.dtype)
         )
-        axis, start, writes = node.attrs["dim"] % spec.ndim, 0, []
+        axis, start, writes = (
+            node.attrs["dim" if node.op.operator is concat else "axis"] % spec.ndim,
+            0,
+            [],
+        )
         for part in parts:
             key = *[(None,) * 3] * axis, (start, start := start + part.spec.shape[axis], None)
             writes.append(helper(node, numpy_write, [result, part], None, key=key, function=None))

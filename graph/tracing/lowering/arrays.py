@@ -12,9 +12,9 @@ from opswitch.dispatch.hooks import Traced
 from opswitch.graph.tracing.lowering.subscripts import as_stored
 from opswitch.graph.tracing.lowering.table import as_array, lowers, mapped, scalar_if_0d
 from opswitch.graph.tracing.scalars import concrete
-from opswitch.operators.concat import concat
 from opswitch.operators.primitives.elementwise import numpy_astype, numpy_full_like
 from opswitch.operators.primitives.indexing import numpy_broadcast, numpy_reshape, numpy_view
+from opswitch.operators.primitives.joining import numpy_concatenate
 from opswitch.operators.slicing import transpose
 from opswitch.runtime.errors import InvalidType, InvalidValue, TracingError
 from opswitch.storage import Shape, Tensor
@@ -62,7 +62,7 @@ for _function in (
 ):
     _from_shapes_and_dtypes(_function)
 for _function in (
-    *(np.moveaxis, np.rollaxis, np.flip, np.split, np.array_split, np.hsplit, np.vsplit, np.dsplit),
+    *(np.moveaxis, np.rollaxis, np.flip, np.split, np.hsplit, np.vsplit, np.dsplit),
     *filter(None, [getattr(np, "unstack", None)]),
 ):
     _as_numpy_writes_it(_function)
@@ -245,7 +245,7 @@ def _concatenate(arrays: Any, axis: int | None = 0, *, dtype: Any = None) -> Any
     if dtype is not None or (axis is None and not all(hasattr(x, "dtype") for x in arrays)):
         return NotImplemented
     parts = [as_array(each).ravel() if axis is None else as_array(each) for each in arrays]
-    return concat(*parts, dim=axis or 0)
+    return numpy_concatenate(*parts, axis=axis or 0)
 
 
 @lowers(np.stack)
@@ -275,6 +275,13 @@ def _append(arr: Any, values: Any, axis: int | None = None) -> Tensor:
 
 def along(array: Tensor, axis: int, part: slice) -> Tensor:
     return array[(slice(None),) * normalize_axis_index(axis, array.ndim) + (part,)]
+
+
+@lowers(np.array_split)
+def _array_split(ary: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
+    """NumPy's own goes through two transposes, which a gradient would have to undo."""
+    parts = np.array_split(np.arange(ary.shape[axis]), concrete(indices_or_sections))
+    return [along(ary, axis, slice(x[0], x[-1] + 1) if len(x) else slice(0)) for x in parts]
 
 
 @lowers(np.roll)

@@ -110,11 +110,16 @@ def _ptp(a: Tensor, axes: Any, keepdims: bool) -> Tensor:
     return a.max(axes, keepdims=keepdims) - a.min(axes, keepdims=keepdims)
 
 
+def _root(squares: Tensor) -> Tensor:
+    """`where` gives a norm of zero the gradient zero, in place of NaN."""
+    return np.sqrt(np.where(squares == 0, 0, squares))
+
+
 def _vector_norm(a: Tensor, axes: Any, keepdims: bool, *, ord: Any = 2) -> Any:
     if ord == 2 and a.ndim == len(axes) == 1 and not keepdims:
-        return np.sqrt(a @ a)
+        return _root(a @ a)
     if ord == 2:
-        return np.sqrt((a * a).sum(axes, keepdims=keepdims))
+        return _root((a * a).sum(axes, keepdims=keepdims))
     if not a.size or ord == 0:
         return NotImplemented
     if ord in (1, math.inf, -math.inf):
