@@ -63,4 +63,6 @@ else:
         return _table.find(name).operator
 
     def __dir__() -> list[str]:
-        return [*globals(), *(each.operator.__name__ for each in _table.built_ins.values())]
+        # The tracer's own operators are not for calling by hand.
+        listed = (each for each in _table.built_ins.values() if not each.primitive)
+        return [*globals(), *(each.operator.__name__ for each in listed)]

@@ -17,7 +17,6 @@ from opswitch.graph.gradients.backward import usable
 from opswitch.graph.gradients.tape import Taped
 from opswitch.graph.ir import Graph
 from opswitch.graph.passes.int8.naming import Calibration
-from opswitch.graph.passes.loops.fusion import fuse_loops
 from opswitch.graph.passes.pipeline import Pipeline
 from opswitch.graph.tracing.arguments import flattened, is_array, validated
 from opswitch.graph.tracing.function import (
@@ -87,7 +86,7 @@ class Programs:
 def _program(
     pipeline: Pipeline, tuner: Tuner | None, graph: Graph, leaves: Sequence[Any]
 ) -> Program:
-    graph = fuse_loops(pipeline(graph))
+    graph = pipeline.for_running(graph)
     return Program(tuner.schedule(graph, leaves) if tuner else schedule(graph, leaves))
 
 

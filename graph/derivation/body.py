@@ -10,6 +10,7 @@ from opswitch.dispatch.keys import fingerprint, snapshot
 from opswitch.graph.compiled import assembled
 from opswitch.graph.gradients.transforms import gradients_of
 from opswitch.graph.tracing.captures import Captures
+from opswitch.graph.tracing.closures import Closure
 from opswitch.graph.tracing.errors import at_line
 from opswitch.graph.tracing.function import TracedFunction
 from opswitch.graph.tracing.randomness import without_draws
@@ -44,6 +45,7 @@ class Body:
 
     def __init__(self, op: Definition) -> None:
         self._op, self._names = op, list(op.schema.attributes)
+        self.closure = Closure(op.body)
         self._forward, self._backward = TracedFunction(self._call), TracedFunction(self._pull)
         self._compiled_backward = assembled(self._backward, False, None)
 
@@ -110,17 +112,8 @@ class Body:
         for at in range(1 + len(seeds), 1 + len(seeds) + len(inputs)):
             if graph.inputs.get(at) in read:
                 given[at] = _densified(given[at])
-        # The graph has copies of the arrays that the body closes over, which may have changed.
-        if self._closes_over_arrays(inputs, attributes):
-            given[1:] = [_densified(each) for each in given[1:]]
-            found = iter(self._pull(*given))
-        else:
-            found = iter(recording.result(replay(graph, given), given, ()))
+        found = iter(recording.result(replay(graph, given), given, ()))
         return [next(found) if is_wanted else None for is_wanted in wanted]
-
-    def _closes_over_arrays(self, inputs: Sequence[Tensor], attributes: Attrs) -> bool:
-        constants = () if self._op.built_in else self.traced(inputs, attributes).graph.constants
-        return any(slot.spec.ndim for slot in constants)
 
     def _pull(self, counts: _Static, *leaves: Any) -> list[Tensor]:
         count, wanted = counts.value
@@ -143,4 +136,14 @@ def _dense(value: Any) -> Spec | None:
     return spec and Spec(spec.shape, spec.dtype)
 
 
-body_of = lru_cache(maxsize=1024)(Body)
+@lru_cache(maxsize=1024)
+def _latest(op: Definition) -> list[Body]:
+    return [Body(op)]
+
+
+def body_of(op: Definition) -> Body:
+    """Its graphs hold the values that it closes over, so they are dropped when one changes."""
+    latest = _latest(op)
+    if not op.built_in and latest[0].closure.has_changed():
+        latest[0] = Body(op)
+    return latest[0]

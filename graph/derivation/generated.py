@@ -61,6 +61,8 @@ def prepare(op: Definition, /, *specs: Spec | None, **attributes: Any) -> Prepar
         raise Unsupported("the body gives a view of its input")
 
     def run(*arrays: Any, **runtime: Any) -> None:
+        if body.closure.has_changed():
+            raise Unsupported("a value that the body closes over has changed")
         *inputs, out = arrays
         targets = out if op.returns_tuple else [out] * len(graph.outputs)
         arguments = [*inputs, *(body.attributes({**attributes, **runtime}) if runtime else rest)]

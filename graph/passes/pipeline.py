@@ -8,6 +8,7 @@ from opswitch.graph.passes.folding import Folder
 from opswitch.graph.passes.fusion import fuse
 from opswitch.graph.passes.int8.lowering import to_int8
 from opswitch.graph.passes.int8.naming import Calibration
+from opswitch.graph.passes.loops.fusion import fuse_loops
 from opswitch.graph.passes.spelling import respell
 from opswitch.graph.tracing.function import in_float32
 
@@ -29,6 +30,10 @@ class Pipeline:
             return applied(self.in_float32(for_int8=False), traced)
         lower = partial(to_int8, traced=traced, calibration=self.calibration)
         return applied([*self.in_float32(for_int8=True), lower], traced)
+
+    def for_running(self, traced: Graph) -> Graph:
+        """Loops have no gradient, so they come last and only in a graph that is to be run."""
+        return fuse_loops(self(traced))
 
 
 def applied(passes: list[Pass], graph: Graph) -> Graph:

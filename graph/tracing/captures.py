@@ -42,7 +42,7 @@ class Captures:
         for key, captured in list(self._captured.items()):
             if (original := captured.original()) is not None:
                 copy, now = captured.copy(), as_tensor(original)
-                self._at_start[key] = copy if _same_contents(copy, now) else constant(now)
+                self._at_start[key] = copy if same_contents(copy, now) else constant(now)
 
     def end_trace(self) -> None:
         self._at_start, self._sampled, self._used = {}, Counter(), set()
@@ -59,7 +59,7 @@ class Captures:
         (owner, key), now = _identity(array), as_tensor(array)
         known = self._captured.get(key)
         if known and known.original() is not None and (copy := known.copy()) is not None:
-            if key not in self._refilled and _same_contents(self._at_start[key], now):
+            if key not in self._refilled and same_contents(self._at_start[key], now):
                 if key not in self._used:
                     self._used.add(key)
                     self._next_key(copy)
@@ -85,7 +85,7 @@ class Captures:
 
     def _shared_copy(self, array: Tensor) -> Tensor:
         copy = self._by_sample.get(key := self._next_key(array))
-        if not _same_contents(copy, array):
+        if not same_contents(copy, array):
             copy = self._by_sample[key] = constant(array)
         return copy
 
@@ -114,7 +114,7 @@ def _weakly(array: Any, owner: Any) -> Callable[[], Tensor]:
     return view
 
 
-def _same_contents(first: Tensor, second: Tensor) -> bool:
+def same_contents(first: Tensor, second: Tensor) -> bool:
     """Bit for bit, so that NaN equals itself and the two zeros differ."""
     if type(first) is not type(second) or (first.shape, first.dtype) != (
         second.shape,

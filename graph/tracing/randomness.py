@@ -2,15 +2,14 @@
 
 import random
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import partial
-from types import CodeType, FunctionType, MethodType
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from opswitch.dispatch import hooks
 from opswitch.dispatch.keys import fingerprint
+from opswitch.graph.tracing.closures import reached_by
 from opswitch.graph.tracing.errors import at_line
 from opswitch.registry.table import place_of
 from opswitch.runtime.errors import TracingError
@@ -18,39 +17,8 @@ from opswitch.runtime.errors import TracingError
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
-def _names_in(code: CodeType) -> list[str]:
-    inner = [each for each in code.co_consts if type(each) is CodeType]
-    return [*code.co_names, *(name for each in inner for name in _names_in(each))]
-
-
-def _named_by(fn: FunctionType) -> Iterator[Any]:
-    names = _names_in(fn.__code__)
-    yield from map(fn.__globals__.get, names)
-    for cell in fn.__closure__ or ():
-        with suppress(ValueError):  # The name is not bound yet.
-            yield cell.cell_contents
-    if "random" in names:
-        yield np.random
-
-
-def _generators(fn: Callable[..., Any], leaves: Sequence[Any]) -> list[Any]:
-    """Those among the arguments, and those that the function and its module's helpers name."""
-    found, pending, seen = [], list[Any]([fn, *leaves]), set[int]()
-    module = getattr(fn, "__module__", None)
-    while pending:
-        if id(each := pending.pop()) in seen:
-            continue
-        seen.add(id(each))
-        kind: Any = type(each)
-        if kind in _GENERATORS or each is random or each is np.random:
-            found.append(each)
-        elif kind is FunctionType and each.__module__ == module:
-            pending += _named_by(each)
-        elif kind is MethodType:
-            pending += [each.__func__, *getattr(each.__self__, "__dict__", {}).values()]
-        elif kind is partial:
-            pending += [each.func, *each.args, *each.keywords.values()]
-    return found
+def _is_generator(value: Any) -> bool:
+    return type(value) in _GENERATORS or value is random or value is np.random
 
 
 def _state(generator: Any) -> object:
@@ -68,7 +36,7 @@ def _may_have_drawn(trace: hooks.Trace | None) -> bool:
 
 @contextmanager
 def without_draws(fn: Callable[..., Any], leaves: Sequence[Any]) -> Iterator[None]:
-    generators = _generators(fn, leaves)
+    generators = [value for _, value in reached_by(fn, leaves) if _is_generator(value)]
     before = [*map(_state, generators)]
     yield
     if [*map(_state, generators)] != before and not _may_have_drawn(hooks.trace_for(())):

@@ -51,7 +51,7 @@ PAST_A_LIMIT = {
     "result": (lambda: ops.exp(HUGE_VIEW), "3.6 TiB; the limit is"),
     "broadcast": (lambda: ops.broadcast_add(HUGE_VIEW[:1], HUGE_VIEW[:, :1]), "3.6 TiB"),
     "padding": (lambda: ops.convolution(*[normal(1, 1, 1, 1)] * 2, pad=(SIDE, SIDE)), "TiB"),
-    "graph": (lambda: osw.compile(lambda x: ops.sum(ops.exp(x)))(HUGE_VIEW), "3.6 TiB"),
+    "graph": (lambda: osw.compile(lambda x: ops.dot(ops.exp(x), x[0]))(HUGE_VIEW), "3.6 TiB"),
     "constant": (lambda: osw.constant(HUGE_VIEW), "3.6 TiB"),
     "cast of csr": (lambda: osw.to_dense(HUGE_CSR), "3.6 TiB"),
     "cast of rows": (lambda: ops.cast_storage(HUGE_ROWS, stype="default"), "3.6 TiB"),

@@ -140,3 +140,41 @@ def test_check_op_tries_the_kernel():
     )
     check_op(op, np.abs(normal(5, 7)) + 1)
     assert run_on("llvm", op, X)[1].shape == (256,)
+
+
+@pytest.mark.parametrize("change", ["contents", "array", "number"])
+def test_a_change_to_what_the_body_closes_over_is_seen_on_every_backend(change):
+    weight, gain = np.ones(256, np.float32), 2.0
+
+    def scaled(x):
+        return np.tanh(x) * gain
+
+    op = osw.operator(lambda x: scaled(x) * (weight + 1), name="weighted", derive=True)
+    assert_close(run_on("llvm", "weighted", X), 4 * np.tanh(X), 1e-6)
+    if change == "contents":
+        weight[:] = 3
+    elif change == "array":
+        weight = weight * 3
+    else:
+        gain = 4.0
+    with osw.config(prefer="llvm"), osw.record() as calls:
+        assert_close(op(X), 8 * np.tanh(X), 1e-6)
+    assert "closes over has changed" in calls[0].rejected["llvm_<lambda>"]
+    assert_close(run_on("llvm", "weighted", X[1:]), 8 * np.tanh(X[1:]), 1e-6)
+    assert_close(osw.compile(lambda x: op(x))(X), 8 * np.tanh(X), 1e-6)
+    slope = osw.value_and_grad(lambda x: op(x).sum())(X)[1]
+    assert_close(slope, 8 / np.cosh(X) ** 2, 1e-5)
+
+
+def test_a_body_that_counts_its_calls_keeps_its_kernel():
+    count = 0
+
+    @osw.operator(derive=True)
+    def counted(x):
+        nonlocal count
+        count += 1
+        return np.tanh(x) * 2
+
+    for _ in range(2):
+        counted(X[0, :2])
+        assert_close(run_on("llvm", "counted", X), 2 * np.tanh(X), 1e-6)

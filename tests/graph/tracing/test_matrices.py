@@ -58,7 +58,8 @@ def test_a_factor_of_a_sparse_array_needs_no_new_trace():
 @pytest.mark.parametrize("kind", [csr_matrix, np.matrix])
 def test_the_gradient_is_that_of_the_matrix_product(kind):
     gradient = osw.value_and_grad(lambda x: (kind(A) * x).sum())(X)[1]
-    assert_same(gradient, A.T @ np.ones((3, 3)))
+    assert osw.stype(gradient) == ("row_sparse" if kind is csr_matrix else "default")
+    assert_same(osw.to_dense(gradient), A.T @ np.ones((3, 3)))
 
 
 @pytest.mark.parametrize("use", [lambda s: s[0], lambda s: s.size, lambda s: s.T + s])
