@@ -293,6 +293,9 @@ def _roll(a: Tensor, shift: Any, axis: Any = None) -> Any:
         return NotImplemented
     axis = normalize_axis_index(axis or 0, a.ndim)
     cut = -operator.index(shift) % (a.shape[axis] or 1)
+    if cut and a.shape[axis] == 2:
+        # Two parts of length 1 would not tell `concatenate` where this axis lies in memory.
+        return numpy_astype(along(a, axis, slice(None, None, -1)))
     return _concatenate([along(a, axis, slice(cut, None)), along(a, axis, slice(cut))], axis)
 
 

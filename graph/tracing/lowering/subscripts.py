@@ -86,6 +86,22 @@ def as_stored(value: Any, dtype: np.dtype[Any]) -> Tensor:
     return as_array(value, None if type(value) is complex else dtype)
 
 
+def stored_scalar(value: Any, dtype: np.dtype[Any]) -> Tensor:
+    stored = np.empty((), dtype)
+    stored[()] = value[()]
+    return stored
+
+
+def _checked(value: Any, dtype: np.dtype[Any]) -> Any:
+    """NumPy refuses a scalar that a signed integer cannot hold, though it casts an array."""
+    is_scalar = isinstance(plain(value), np.generic) or getattr(value, "kind", None) is np.generic
+    if not is_scalar or dtype.kind != "i" or np.can_cast(plain(value).dtype, dtype):
+        return value
+    if isinstance(array := as_stored(value, dtype), Traced):
+        return steps.as_one_step(stored_scalar, (array, dtype), {})
+    return stored_scalar(array, dtype)
+
+
 @lowers(operator.setitem)
 def assign(array: Tensor, index: Any, value: Any) -> None:
     key, arrays = _split(index)
@@ -93,6 +109,7 @@ def assign(array: Tensor, index: Any, value: Any) -> None:
     origin = getattr(value, "indexed", None) or (None,)
     if origin[0] is array and origin[1:-1] == (key, *map(id, arrays)):
         return
+    value = value if ARRAY in key else _checked(value, array.dtype)
     numpy_write(writable(array), as_stored(value, array.dtype), *arrays, key=key)
 
 
@@ -114,7 +131,7 @@ def copy_to(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -
         raise InvalidType(str(error)) from None
     if where is not True:
         src = np.where(where, as_stored(src, dst.dtype).astype(dst.dtype, copy=False), dst)
-    assign(dst, ..., src)
+    numpy_write(dst, as_stored(src, dst.dtype), key=(...,))
 
 
 @lowers("fill")

@@ -8,7 +8,7 @@ import pytest
 
 import opswitch as osw
 from opswitch import Runtime
-from tests.graph.tracing.promise import assert_as_plain, assert_same, cases, function_of
+from tests.graph.tracing.promise import assert_as_plain, assert_same, cases, function_of, under_vjp
 from tests.support import normal
 
 X, BYTES = normal(2), np.array([101, 3], np.uint8)
@@ -71,3 +71,13 @@ def test_a_step_counter_feeds_a_runtime_attribute_without_a_new_trace():
 
     calls = [(X, step) for step in range(20)]
     assert assert_as_plain(lambda x, step: decayed(x, step=step + 1), *calls) == 1
+
+
+@pytest.mark.parametrize("source", ["a.fill(t); a", "a[0] = t; a", "a[1:] = x.max() * t; a"])
+def test_a_scalar_that_an_integer_array_cannot_hold_is_refused_as_numpy_does(source):
+    fn, arrays = function_of("a, x, t", source), (np.zeros(3, np.int32), np.ones(2))
+    assert assert_as_plain(fn, *[(*arrays, np.float32(t)) for t in (2.5, -7)]) == 1
+    assert_as_plain(fn, (*arrays, np.float32(2.5)), transform=under_vjp)
+    for each in (fn, osw.compile(fn)):
+        with pytest.raises((OverflowError, osw.OpswitchError), match="infinity"):
+            each(*arrays, np.float32("inf"))

@@ -106,3 +106,10 @@ def test_a_plan_shows_each_line_and_marks_a_step_on_numpy_in_100_columns():
     assert plan.steps[0].note == plan.steps[-1].note == "runs on NumPy as one step"
     assert f"test_numpy.py:{first + 2}" in str(plan)
     assert max(map(len, str(plan).splitlines())) <= 100
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("columns", [1, 2, 3])
+def test_roll_keeps_the_layout_on_which_a_write_through_a_reshape_depends(columns, order):
+    fn = function_of("x", "y = np.roll(x, 1, axis=1); y.reshape(-1)[-1] = 9; y")
+    assert_as_plain(fn, (normal(4, columns).copy(order),))
