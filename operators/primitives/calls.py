@@ -10,7 +10,7 @@ import optree
 from opswitch.dispatch.operator import definition_of
 from opswitch.operators.composite import primitive
 from opswitch.registry.samples import Sample
-from opswitch.storage import Spec, Tensor
+from opswitch.storage import Array, Spec, Tensor
 
 
 @attrs.frozen
@@ -82,10 +82,12 @@ def _sample(function: Callable[..., Any], shape: tuple[int, ...]) -> Sample:
 def numpy_call(*inputs: Tensor, calls: Sequence[NumPyCall], results: Sequence[Spec]) -> Any:
     """The arrays that the last of `calls` returns, which are to be as `results` says."""
     found = map(np.asarray, optree.tree_leaves(evaluated(calls, inputs)))
-    return tuple(
-        each.copy("K") if any(np.may_share_memory(each, x) for x in inputs) else each
-        for each in found
-    )
+    return tuple(each if _is_own(each, inputs) else each.copy("K") for each in found)
+
+
+def _is_own(result: Array, inputs: Sequence[Array]) -> bool:
+    """A later step may put its own result in this one's place."""
+    return result.flags.writeable and not any(np.may_share_memory(result, x) for x in inputs)
 
 
 @primitive(

@@ -204,6 +204,12 @@ class _Builder:
         # NumPy reads stray memory if a store changes its own mask on the way.
         _require(not any_overlaps(slots.selectors))
         overlaps = any_overlaps(slots.operands)
+        # NumPy 2.4 crashes on a masked comparison with an integer that the array cannot hold.
+        is_masked_comparison = statement.startswith("np.greater(") and "where=" in statement
+        integers = [each for each in given if type(each) is int]
+        for dtype in [each.dtype for each in operands if is_masked_comparison]:
+            limits = np.iinfo(dtype if dtype.kind in "iu" else int)
+            _require(all(limits.min <= each <= limits.max for each in integers))
         self.is_dirty |= family.writes
         exec(statement, scope)
         result = np.asarray(scope[name])

@@ -15,6 +15,7 @@ from opswitch.operators.primitives.indexing import (
     SCALAR,
     Key,
     numpy_gather,
+    numpy_reshape,
     numpy_view,
     numpy_write,
     selected_shape,
@@ -166,7 +167,9 @@ def _take(a: Any, indices: Any, axis: int | None = None) -> Any:
     a, indices = as_array(a), as_array(indices)
     if indices.dtype.kind != "i" or not (indices.ndim and a.ndim) or axis not in (None, 0):
         return NotImplemented
-    return numpy_gather(a.reshape(-1) if axis is None else a, indices, key=(ARRAY,))
+    taken = numpy_gather(a.reshape(-1) if axis is None else a, indices, key=(ARRAY,))
+    # Indexing keeps the layout of the array, and `take` gives C order.
+    return taken if taken.ndim == 1 else numpy_reshape(taken, shape=taken.shape, contiguous=True)
 
 
 @lowers(np.take_along_axis)

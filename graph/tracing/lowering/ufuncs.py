@@ -24,6 +24,10 @@ def behind_operator(function: Any, args: Sequence[Any]) -> tuple[Any, Sequence[A
     if function is not operator.pow:
         return function, args
     base, exponent = args
+    if type(exponent) is Number and base.dtype == bool:
+        # The square of bools has another dtype than their other powers.
+        exponent = exponent.bake_in()
+        args = base, exponent
     if type(exponent) in (int, float) and exponent in _POWERS and base.kind is not np.generic:
         ufunc, empty = _POWERS[exponent], np.empty(0, base.dtype)
         with suppress(ValueError):

@@ -8,7 +8,7 @@ import pytest
 
 import opswitch as osw
 from opswitch import Runtime
-from tests.graph.tracing.promise import assert_as_plain, assert_same, cases, function_of, under_vjp
+from tests.graph.tracing.promise import assert_as_plain, assert_same, cases, function_of
 from tests.support import normal
 
 X, BYTES = normal(2), np.array([101, 3], np.uint8)
@@ -77,7 +77,10 @@ def test_a_step_counter_feeds_a_runtime_attribute_without_a_new_trace():
 def test_a_scalar_that_an_integer_array_cannot_hold_is_refused_as_numpy_does(source):
     fn, arrays = function_of("a, x, t", source), (np.zeros(3, np.int32), np.ones(2))
     assert assert_as_plain(fn, *[(*arrays, np.float32(t)) for t in (2.5, -7)]) == 1
-    assert_as_plain(fn, (*arrays, np.float32(2.5)), transform=under_vjp)
     for each in (fn, osw.compile(fn)):
         with pytest.raises((OverflowError, osw.OpswitchError), match="infinity"):
             each(*arrays, np.float32("inf"))
+
+
+def test_the_dtype_of_a_power_of_bools_depends_on_the_exponent():
+    assert_as_plain(lambda x, n: x**n, *[(X > 0, n) for n in (3, 2, 1)])

@@ -113,3 +113,12 @@ def test_a_plan_shows_each_line_and_marks_a_step_on_numpy_in_100_columns():
 def test_roll_keeps_the_layout_on_which_a_write_through_a_reshape_depends(columns, order):
     fn = function_of("x", "y = np.roll(x, 1, axis=1); y.reshape(-1)[-1] = 9; y")
     assert_as_plain(fn, (normal(4, columns).copy(order),))
+
+
+def test_take_gives_c_order_whatever_the_layout_of_its_array():
+    fn = function_of("x", "y = np.take(x, [1, 0], axis=0); y.reshape(-1)[1] = 9; y")
+    assert_as_plain(fn, (normal(2, 3, 4).copy("F"),))
+
+
+def test_a_read_only_result_of_numpy_is_not_written_over():
+    assert_as_plain(lambda x: np.imag(x) * 2 + x, (X,))
