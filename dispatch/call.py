@@ -116,6 +116,8 @@ def protect_mutated(plan: Plan, given: Sequence[Any], inputs: Sequence[Tensor]) 
             )
     changed = [inputs[position] for position in request.mutated]
     hooks.announce_writes(changed, request.op.name)
+    if request.op.takes_overlaps:
+        return list(inputs)
     return [
         map_buffers(tensor, lambda array: array.copy("K"))
         if position not in request.mutated and any(may_overlap(tensor, each) for each in changed)

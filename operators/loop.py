@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import attrs
 import numpy as np
 
+from opswitch.dispatch.operator import definition_of
 from opswitch.operators import checks
 from opswitch.operators.checks import DType
 from opswitch.operators.composite import newer, primitive
@@ -72,6 +73,8 @@ class Loop:
         Targets must not overlap each other.
     axes: those of the loop's shape that each `Reduce` reduces.
     keepdims: if False, the outputs must all be reduced, and lose these axes.
+    is_recurrence: the program runs once for each place along the first axis, in order, and sees
+        the writes of the earlier steps. It only writes, and neither reduces nor gathers.
 
     The table of a `gather` is an input that has no other use, and its indexed axes take no part in
     the loop's shape.
@@ -83,6 +86,7 @@ class Loop:
     writes: tuple[tuple[int, int], ...] = attrs.field(default=(), converter=_pairs, kw_only=True)
     axes: tuple[int, ...] = attrs.field(default=(), converter=_numbers, kw_only=True)
     keepdims: bool = attrs.field(default=True, kw_only=True)
+    is_recurrence: bool = attrs.field(default=False, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
         tables, targets = self.tables(), [target for target, _ in self.writes]
@@ -98,6 +102,11 @@ class Loop:
             raise InvalidValue("the table of a gather must be an input that has no other use")
         if len(set(targets)) < len(targets) or max(targets, default=-1) >= self.inputs:
             raise InvalidValue(f"writes must go to distinct inputs, got {targets}")
+        if self.is_recurrence and (self.outputs or self.axes or tables):
+            raise InvalidValue("a recurrence can have no outputs, axes or gathers")
+
+    def one_step(self) -> "Loop":
+        return attrs.evolve(self, is_recurrence=False)
 
     def numbered(self) -> Iterable[tuple[int, Instruction]]:
         return enumerate(self.instructions, self.inputs)
@@ -156,6 +165,8 @@ def extent_of(program: Loop, inputs: Sequence[Spec | Array]) -> Extent:
         shape = np.broadcast_shapes(*shapes)
     except ValueError:
         raise InvalidValue(f"the inputs must broadcast to one shape, got {shapes}") from None
+    if program.is_recurrence and not shape:
+        raise InvalidValue("a recurrence needs an axis for its steps")
     if len(set(axes)) < len(axes) or not all(0 <= axis < len(shape) for axis in axes):
         raise InvalidValue(f"the program's axes must be distinct ones of {shape}, got {axes}")
     padded = [(1,) * (len(shape) - len(each)) + each for each in shapes]
@@ -163,6 +174,13 @@ def extent_of(program: Loop, inputs: Sequence[Spec | Array]) -> Extent:
     for function, operands, _ in program.instructions:
         spans.append(not isinstance(function, Reduce) and any(spans[at] for at in operands))
     return Extent(shape, reduced_shape(shape, axes, True), tuple(spans))
+
+
+def steps_of(inputs: Sequence[Array]) -> Iterable[list[Array]]:
+    """The inputs of each step of a recurrence."""
+    count, *rest = np.broadcast_shapes(*(each.shape for each in inputs))
+    for at in range(count):
+        yield [x[at % len(x), ...] if x.ndim > len(rest) else x for x in inputs]
 
 
 @checks.quiet
@@ -197,7 +215,9 @@ def _samples() -> Iterable[Sample]:
     yield Sample((3, 20), program=Loop(1, centred, [2, 1], axes=[1]))
     total = [(Reduce(np.add), [0], single)]
     yield Sample((3, 4, 5), program=Loop(1, total, [1], axes=[0], keepdims=False))
-    yield Sample((3, 4), (4,), program=Loop(2, [(np.add, [0, 1], single)], writes=[(0, 2)]))
+    added = Loop(2, [(np.add, [0, 1], single)], writes=[(0, 2)])
+    yield Sample((3, 4), (4,), program=added)
+    yield Sample((3, 4), (4,), program=attrs.evolve(added, is_recurrence=True))
 
 
 @newer(
@@ -208,6 +228,14 @@ def _samples() -> Iterable[Sample]:
 @checks.quiet
 def _loop(*inputs: Tensor, program: Loop) -> Tensor:
     """Run a fused loop, and return a tuple of its outputs."""
+    if not program.is_recurrence:
+        return _run_once(program, inputs)
+    for step in steps_of(inputs):
+        _run_once(program.one_step(), step)
+    return ()
+
+
+def _run_once(program: Loop, inputs: Sequence[Array]) -> tuple[Array, ...]:
     extent, count = extent_of(program, inputs), len(program.outputs)
     wanted = [*program.outputs, *(value for _, value in program.writes)]
     results = interpret(program, extent.shape, dict(enumerate(inputs)), wanted)
@@ -225,6 +253,7 @@ def _loop(*inputs: Tensor, program: Loop) -> Tensor:
 
 # The function's own name would become a public alias of the operator.
 loop = _loop
+definition_of(loop).takes_overlaps = True
 
 
 @loop.infer_shape

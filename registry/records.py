@@ -138,6 +138,8 @@ class Definition:
     elementwise: Callable[..., tuple[Function, Sequence[Any]]] | None = None
     # Its body is what a line of NumPy does, with NumPy's checks and handling of overlaps.
     primitive: bool = False
+    # It gets the inputs that overlap one which it changes as they are, and not as copies.
+    takes_overlaps: bool = False
     # Its view is a copy for some layouts of the input.
     may_copy: bool = False
     # Its shape rule is a guess. The call must run, so that a wrong one shows.

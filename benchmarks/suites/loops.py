@@ -20,7 +20,8 @@ from benchmarks.timing import (
 )
 from tests.graph.tracing.programs import PROGRAMS
 
-BRIEF = {"rounds": 5, "burst": 0.01, "rest": 0.01}
+# OpenBLAS's threads spin for a tenth of a second after a product.
+BRIEF = {"rounds": 5, "burst": 0.01, "rest": 0.12}
 WITH_PEERS = [name for name in PROGRAMS if hasattr(numba_loops, name)]
 
 

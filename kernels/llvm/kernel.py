@@ -19,6 +19,7 @@ from opswitch.operators.loop import (
     extent_of,
     loop,
     output_specs,
+    steps_of,
 )
 from opswitch.operators.loop_functions import cast
 from opswitch.registry.records import BUILT_IN_PRIORITY, Prepared
@@ -45,7 +46,7 @@ def prepare(program: Loop, specs: Sequence[Spec], constants: Sequence[Array] = (
     specs = [*specs, *map(spec_of, constants)]
     if reason := why_not(*specs, program=program):
         raise Unsupported(reason)
-    kernel = _Kernel(program, specs, tuple(constants))
+    kernel = (_Recurrence if program.is_recurrence else _Kernel)(program, specs, tuple(constants))
     return Prepared(
         kernel.run,
         implementation=llvm().code_path,
@@ -98,7 +99,7 @@ class _Kernel:
         self._by_layout: dict[tuple[Any, ...], steps.Step] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Kernel, (self.program, self.specs[: self.program.inputs], self._constants)
+        return type(self), (self.program, self.specs[: self.program.inputs], self._constants)
 
     def _output_order(self, specs: Sequence[Spec]) -> Order:
         program, shape, tables = self.program, self.extent.shape, self.program.tables()
@@ -192,6 +193,39 @@ class _Kernel:
     def _listing(self, assembled: bool) -> str:
         """Of a loop that takes several kernels, this is the first."""
         return str(steps.load_jit().listing(steps.direct(self._job(self.specs)).variant, assembled))
+
+
+class _Recurrence(_Kernel):
+    """One launch does all steps, if each element depends only on its own place in earlier ones."""
+
+    def run(self, *given: Any) -> None:
+        arrays = self._arrays(*given)
+        if all(_are_in_chains(arrays[at], each) for at in self._targets for each in arrays):
+            self._step_for(arrays, False)(arrays)
+            return
+        first = next(iter(steps_of(arrays)))
+        kernel = _Kernel(self.program.one_step(), [*map(spec_of, first)], ())
+        for step in steps_of(arrays):
+            kernel.run(*step, ())
+
+    def bind(self, *given: Any) -> Callable[[], None]:
+        return partial(self.run, *given)
+
+
+def _are_in_chains(target: Array, other: Array) -> bool:
+    """Whether an element that both have differs between them only in its step."""
+    if not (np.may_share_memory(target, other) and _share_elements(target, other)):
+        return True
+    if _describe(target)[:3] != _describe(other)[:3] or not target.strides[0]:
+        return False
+    lag, rest = divmod(_address(other) - _address(target), target.strides[0])
+    lengths, reach = (len(target) + abs(lag), *target.shape[1:]), target.itemsize
+    # Both are then parts of one longer array, which must not overlap itself.
+    for stride, length in sorted(zip(map(abs, target.strides), lengths, strict=True)):
+        if length > 1 and stride < reach:
+            return False
+        reach += stride * (length - 1)
+    return not rest
 
 
 def _address(array: Array) -> int:

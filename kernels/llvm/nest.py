@@ -96,7 +96,11 @@ def arrange(
     once = math.prod(extent.reduced) / size
     times = [passes if at < len(sources) else 1 if full else once for at, full in enumerate(spans)]
     costs = Costs(work, [Traffic(s.dtype, n) for (_, s), n in zip(arrays, times, strict=True)])
-    axes = _merged_axes(extent.shape, program.axes, strides) or [Axis(1, sizes)]
+    # The steps of a recurrence are neither merged with another axis nor vectorised.
+    first = int(program.is_recurrence)
+    chain = Axis(extent.shape[0], tuple(each[0] for each in strides)) if first else None
+    axes = _merged_axes(extent.shape[first:], program.axes, [each[first:] for each in strides])
+    axes = axes or [Axis(1, sizes)]
     vector = min(axes, key=lambda axis: costs.per_element(*axis))
     inner = [axis for axis in axes if axis.reduced and axis is not vector]
     terms, lanes = math.prod(axis.length for axis in inner), costs.lanes(*vector[:2])
@@ -120,9 +124,11 @@ def arrange(
         saves_rows=fits and passes > 1 and any(each.function in TRANSCENDENTAL for each in work),
     )
 
-    tile, terms_per_item, outer = _work_items(variant, axes, vector, terms, parts)
+    tile, terms_per_item, outer = _work_items(variant, axes, vector, chain, terms, parts)
     items, cycles = math.prod(row[0] for row in outer), size * costs.per_element(*vector)
     per_task = -(-items // min(max(int(cycles / _CYCLES_PER_TASK), _FEWEST_TASKS), MOST_TASKS))
+    # One thread takes a tile through all its steps, while it is in the cache.
+    per_task += -per_task % chain.length if chain else 0
     head = [*llvm().runtime, items, per_task, vector.length, tile, terms, terms_per_item]
     indexed = [
         number
@@ -132,7 +138,7 @@ def arrange(
     ]
     reduced = [_row(variant, axis.length, axis.strides) for axis in inner]
     arguments = _table(head, [*vector.strides, *indexed], [outer, reduced])
-    return Nest(variant, arguments, cycles >= _THREADED_FROM and items > 1)
+    return Nest(variant, arguments, cycles >= _THREADED_FROM and items > per_task)
 
 
 def _passes(work: Sequence[Instruction]) -> int:
@@ -174,14 +180,23 @@ def _row(
 
 
 def _work_items(
-    variant: Variant, axes: Sequence[Axis], vector: Axis, terms: int, parts: Sequence[int]
+    variant: Variant,
+    axes: Sequence[Axis],
+    vector: Axis,
+    chain: Axis | None,
+    terms: int,
+    parts: Sequence[int],
 ) -> tuple[int, int, list[list[int]]]:
     """The length of a tile, the terms of an item, and the rows of the outer axes."""
     lanes, kept = variant.lanes, [axis for axis in axes if not axis.reduced or axis is vector]
     across = _transposed_partner(variant, kept, vector)
     reduces = any(isinstance(each.function, Reduce) for each in variant.program.instructions)
     longest = LONGEST_TILE if reduces else _PLAIN_TILE
-    if across:
+    if chain:
+        kept = [chain, *kept]
+        is_scattered = any(each.step is None for each in (*variant.sources, *variant.sinks))
+        longest = max(_CROWDED_TILE, lanes) if is_scattered else LONGEST_TILE
+    elif across:
         kept = [across, *(axis for axis in kept if axis is not across)]
         is_crowded = any(stride and not stride % _CROWDING_STRIDE for stride in vector.strides)
         longest = max(_CROWDED_TILE, lanes) if is_crowded else _TRANSPOSED_TILE

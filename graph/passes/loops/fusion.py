@@ -12,6 +12,7 @@ from opswitch.dispatch.operator import definition_of
 from opswitch.dispatch.settings import Flags, current_flags
 from opswitch.graph.ir import Graph, Node, Slot
 from opswitch.graph.passes.loops.grouping import Group, Grouper, helper
+from opswitch.graph.passes.loops.recurrences import roll_recurrences
 from opswitch.graph.passes.loops.terms import Term, Terms, program_of
 from opswitch.operators.loop import WORTH_COMPILING, Loop, loop
 from opswitch.operators.primitives.indexing import numpy_reshape
@@ -68,7 +69,7 @@ def fuse_loops(graph: Graph, also_alone: bool = False) -> Graph:
     if not any(node.op.operator is loop for node in nodes):
         return graph
     arrays = {**spliced.constants, **dict(constants.values())}
-    return attrs.evolve(graph, nodes=tuple(nodes), constants=arrays).pruned()
+    return roll_recurrences(attrs.evolve(graph, nodes=tuple(nodes), constants=arrays)).pruned()
 
 
 def _nodes(parts: Sequence[Node | Group]) -> list[Node]:
