@@ -109,6 +109,9 @@ def _error_of(family, text, operands, result, inherited, is_pristine):
     is_arithmetic = family.kind in ("sum", "round", "scale")
     is_complex = any(each.dtype.kind == "c" for each in floats)
     _require(not inherited or (family.kind in ("move", "scale") and _is_float(result)))
+    if family.signed and not is_pristine:
+        given = [each for each in operands if _is_float(each)]
+        _require(not any(((each == 0) | np.isnan(each)).any() for each in given))
     if not _is_float(result):
         # `a[0] /= 2` and `a[0] += 0.5` cast a float to the array's integers, unseen from here.
         _require(not is_arithmetic or not (floats or " /= " in text))
@@ -116,9 +119,6 @@ def _error_of(family, text, operands, result, inherited, is_pristine):
             _require(all(_fits(each, result.dtype) for each in floats))
         return 0
     precision = min(np.finfo(each.dtype).nmant for each in floats)
-    if family.signed and not is_pristine:
-        given = [each for each in operands if _is_float(each)]
-        _require(not any(((each == 0) | np.isnan(each)).any() for each in given))
     if is_complex:
         # Moduli round, and the other functions have branch cuts that the sign of a zero decides.
         _require(family.kind in ("move", "exact", "sum") and "abs" not in text)
