@@ -80,7 +80,7 @@ class GraphPlan:
     def _summary(self) -> str:
         on_numpy = sum(step.decision.backend == "numpy" for step in self.steps)
         return (
-            f"{len(self.steps)} steps, {on_numpy} on NumPy. "
+            f"{len(self.steps)} step{'s' * (len(self.steps) != 1)}, {on_numpy} on NumPy. "
             f"Planned memory: {format_bytes(self.arena_bytes)}. "
             f"Most live at once: {format_bytes(self.live_bytes)}."
         )
