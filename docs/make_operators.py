@@ -54,7 +54,6 @@ def render() -> str:
         if reason := backends.why_not("onednn", current_flags()):
             raise SystemExit(f"the page describes an installation with oneDNN, and {reason}")
         built_in = [op for op in table.definitions() if op.built_in]
-        built_in.sort(key=lambda op: (op.name.lstrip("_").lower(), op.name))
         return _INTRODUCTION + "".join(map(_row, built_in))
 
 

@@ -104,7 +104,7 @@ def names() -> list[str]:
 
 def definitions() -> list[Definition]:
     plugins.load()
-    return sorted(set(_by_name.values()), key=lambda found: found.name.lstrip("_").lower())
+    return sorted(set(_by_name.values()), key=lambda op: (op.name.lstrip("_").lower(), op.name))
 
 
 def backend_names() -> list[str]:
