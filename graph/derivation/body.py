@@ -16,7 +16,7 @@ from opswitch.graph.tracing.function import TracedFunction
 from opswitch.graph.tracing.randomness import without_draws
 from opswitch.graph.tracing.recording import Recording, record
 from opswitch.graph.tracing.replay import replay
-from opswitch.graph.tracing.scalars import concrete, is_number, plain
+from opswitch.graph.tracing.scalars import asks_for_types, concrete, is_number, plain
 from opswitch.operators.primitives.elementwise import numpy_astype
 from opswitch.registry.records import Attrs, Definition
 from opswitch.runtime.errors import TracingError
@@ -45,7 +45,7 @@ class Body:
 
     def __init__(self, op: Definition) -> None:
         self._op, self._names = op, list(op.schema.attributes)
-        self.closure = Closure(op.body)
+        self.closure, self._takes_stand_ins = Closure(op.body), not asks_for_types(op.body)
         self._forward, self._backward = TracedFunction(self._call), TracedFunction(self._pull)
         self._compiled_backward = assembled(self._backward, False, None)
 
@@ -57,7 +57,8 @@ class Body:
             else given.get(name, found.default)
             for name, found in self._op.schema.attributes.items()
         ]
-        return [x if is_number(plain(x)) else _Static(concrete(x)) for x in values]
+        stays = self._takes_stand_ins
+        return [x if stays and is_number(plain(x)) else _Static(concrete(x)) for x in values]
 
     def traced(self, inputs: Sequence[Any], attributes: Attrs) -> Recording:
         """For dense inputs with the shapes and dtypes of these."""
@@ -80,7 +81,7 @@ class Body:
 
     def _call(self, *leaves: Any) -> Any:
         count = len(leaves) - len(self._names)
-        values = [x.value if type(x) is _Static else x for x in leaves[count:]]
+        values = [x.value if isinstance(x, _Static) else x for x in leaves[count:]]
         with without_draws(self._op.body, values) if self._op.pure else nullcontext():
             return self._op.body(*leaves[:count], **dict(zip(self._names, values, strict=True)))
 

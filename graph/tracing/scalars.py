@@ -89,7 +89,7 @@ class Number:
         if any(isinstance(each, Lowered) for each in (*inputs, *keywords.get("out", ()))):
             return NotImplemented
         if method == "__call__" and not keywords and ufunc.nout == 1 and not ufunc.signature:
-            return _computed(ufunc, *inputs)
+            return computed(ufunc, *inputs)
         return getattr(ufunc, method)(*concrete(inputs), **concrete(keywords))
 
     def __deepcopy__(self, memo: object = None) -> "Number":
@@ -126,7 +126,7 @@ def plain(value: Any) -> Any:
     return value.value if type(value) is Number else value
 
 
-def _computed(function: Callable[..., Any], *operands: Any) -> Any:
+def computed(function: Callable[..., Any], *operands: Any) -> Any:
     numbers = [each for each in operands if type(each) is Number]
     arithmetic = numbers[0].arithmetic
     if not arithmetic.is_open or any(each.arithmetic is not arithmetic for each in numbers):
@@ -162,7 +162,7 @@ def _power(base: Any, exponent: Any) -> Any:
 
 def _raised(base: Any, exponent: Any) -> Any:
     if not (is_number(plain(base)) and is_number(plain(exponent))):
-        return _computed(operator.pow, base, exponent)
+        return computed(operator.pow, base, exponent)
     # Between Python's integers, the sign of the exponent decides the type.
     if type(plain(base)) is type(plain(exponent)) is int:
         exponent = concrete(exponent)
@@ -171,7 +171,7 @@ def _raised(base: Any, exponent: Any) -> Any:
         type(exponent),
     ):
         return concrete(base) ** concrete(exponent)
-    return _computed(_power, base, exponent)
+    return computed(_power, base, exponent)
 
 
 def _define(name: str, function: Callable[..., Any], reflected: bool = False) -> None:
@@ -188,7 +188,7 @@ def _baking(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _computing(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *operands: _computed(function, *operands)
+    return lambda *operands: computed(function, *operands)
 
 
 for _reflected in (False, True):

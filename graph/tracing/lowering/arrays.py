@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from opswitch.dispatch.hooks import Traced
-from opswitch.graph.tracing.lowering.subscripts import as_stored
+from opswitch.graph.tracing.lowering.subscripts import as_copied
 from opswitch.graph.tracing.lowering.table import as_array, lowers, mapped, scalar_if_0d
 from opswitch.graph.tracing.scalars import concrete
 from opswitch.operators.primitives.elementwise import numpy_astype, numpy_full_like
@@ -80,7 +80,7 @@ def _full_like(
     shape: Any = None, *, device: Any = None,
 ) -> Tensor:  # fmt: skip
     dtype = a.dtype if dtype is None else np.dtype(dtype)
-    value = None if fill_value is None else as_stored(fill_value, dtype)
+    value = None if fill_value is None else as_copied(fill_value, dtype)
     shape = a.shape if shape is None else _shape(shape)
     return numpy_full_like(a, value, shape=shape, dtype=dtype, order=order or "K")
 

@@ -1,6 +1,7 @@
 """Indexing and assignment."""
 
 import operator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from opswitch.dispatch.hooks import Traced
 from opswitch.graph.tracing.lowering import steps
 from opswitch.graph.tracing.lowering.table import as_array, lowers, scalar_if_0d, writable
-from opswitch.graph.tracing.scalars import Number, plain
+from opswitch.graph.tracing.scalars import Number, computed, plain
 from opswitch.operators.primitives.elementwise import NUMBER, numpy_astype, numpy_number
 from opswitch.operators.primitives.indexing import (
     ARRAY,
@@ -87,6 +88,18 @@ def as_stored(value: Any, dtype: np.dtype[Any]) -> Tensor:
     return as_array(value, None if type(value) is complex else dtype)
 
 
+def copied_integer(value: int, dtype: np.dtype[Any]) -> Any:
+    return np.full((), value, dtype)[()]
+
+
+def as_copied(value: Any, dtype: np.dtype[Any]) -> Tensor:
+    """The same for `copyto`, which wraps an integer round in NumPy 2.0, and refuses it later."""
+    if type(plain(value)) is int and dtype.kind in "iu":
+        convert = partial(copied_integer, dtype=dtype)
+        value = computed(convert, value) if type(value) is Number else convert(value)
+    return as_stored(value, dtype)
+
+
 def stored_scalar(value: Any, dtype: np.dtype[Any]) -> Tensor:
     stored = np.empty((), dtype)
     stored[()] = value[()]
@@ -131,8 +144,8 @@ def copy_to(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -
     except TypeError as error:
         raise InvalidType(str(error)) from None
     if where is not True:
-        src = np.where(where, as_stored(src, dst.dtype).astype(dst.dtype, copy=False), dst)
-    numpy_write(dst, as_stored(src, dst.dtype), key=(...,))
+        src = np.where(where, as_copied(src, dst.dtype).astype(dst.dtype, copy=False), dst)
+    numpy_write(dst, as_copied(src, dst.dtype), key=(...,))
 
 
 @lowers("fill")

@@ -77,7 +77,11 @@ def called(
     if dtype is not None:
         given = tuple(x if isinstance(x, NUMBER) else as_array(x) for x in given)
         kinds, wanted = map(_dtype_or_weak, given), (*[None] * ufunc.nin, np.dtype(dtype))
-        loop = ufunc.resolve_dtypes((*kinds, None), signature=wanted)
+        try:
+            loop = ufunc.resolve_dtypes((*kinds, None), signature=wanted)
+        except TypeError:
+            # NumPy 2.0 takes some calls that it cannot resolve.
+            return NotImplemented
         given = tuple(
             as_array(x, to).astype(to, copy=False) for x, to in zip(given, loop, strict=False)
         )

@@ -171,3 +171,9 @@ def test_an_operator_from_a_script_takes_its_rules_to_another_process(tmp_path):
         print(osw.vjp(pair, x)[1]((x + 1, x + 1))[0].item())
     """)
     assert received.stdout.split() == ["FComputeEx", "3.0"]
+
+
+def test_a_body_sees_the_real_type_of_an_attribute():
+    op, _ = derived("x * (2 if type(n) is int else 3)", "x, *, n")
+    assert_same(osw.compile(lambda x: [op(x, n=1), op(x, n=1.0)])(X), [2 * X, 3 * X])
+    assert_same(gradient_of(lambda x: op(x, n=1))(X), np.full_like(X, 2))
