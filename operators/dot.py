@@ -35,6 +35,9 @@ def dot(
     vectors give shape (1,). The result's storage type is `forward_stype`; by default it is
     row-sparse for a transposed CSR `lhs`, CSR for dense times CSR, and otherwise dense.
     """
+    if rhs.ndim == 1 and lhs.ndim < 3 and not transpose_a and lhs.dtype.char == "d":
+        # Iterative solvers make many of these, and the reshaping below takes longer than some.
+        return lhs @ rhs if lhs.ndim == 2 else lhs[None] @ rhs
     left, right = as_matrix(lhs, not transpose_a), as_matrix(rhs, transpose_b)
     product = _matmul(left.T if transpose_a else left, right.T if transpose_b else right)
     return product.reshape(product_shape(lhs.shape, rhs.shape, transpose_a, transpose_b))
