@@ -230,8 +230,9 @@ def _loop(*inputs: Tensor, program: Loop) -> Tensor:
     """Run a fused loop, and return a tuple of its outputs."""
     if not program.is_recurrence:
         return _run_once(program, inputs)
+    one_step = program.one_step()
     for step in steps_of(inputs):
-        _run_once(program.one_step(), step)
+        _run_once(one_step, step)
     return ()
 
 

@@ -24,6 +24,7 @@ from opswitch.operators.loop import (
 from opswitch.operators.loop_functions import cast
 from opswitch.registry.records import BUILT_IN_PRIORITY, Prepared
 from opswitch.runtime.errors import DispatchError, InvalidValue, Unsupported
+from opswitch.runtime.locks import lazy
 from opswitch.storage import Array, Order, Spec
 from opswitch.storage.spec import spec_in_order
 from opswitch.storage.tensors import spec_of
@@ -203,10 +204,14 @@ class _Recurrence(_Kernel):
         if all(_are_in_chains(arrays[at], each) for at in self._targets for each in arrays):
             self._step_for(arrays, False)(arrays)
             return
-        first = next(iter(steps_of(arrays)))
-        kernel = _Kernel(self.program.one_step(), [*map(spec_of, first)], ())
         for step in steps_of(arrays):
-            kernel.run(*step, ())
+            self._one_step.run(*step, ())
+
+    @lazy
+    def _one_step(self) -> _Kernel:
+        rank = len(self.extent.shape)
+        specs = [Spec(x.shape[1:], x.dtype) if x.ndim == rank else x for x in self.specs]
+        return _Kernel(self.program.one_step(), specs, ())
 
     def bind(self, *given: Any) -> Callable[[], None]:
         return partial(self.run, *given)

@@ -23,6 +23,12 @@ MemoryOrder = Literal["K", "A", "C", "F"]
 NUMBER = int | float | complex | np.generic
 
 
+def dtype_or_weak(operand: Any) -> Any:
+    """As `ufunc.resolve_dtypes` takes it: the type of a Python number, and else the dtype."""
+    kind = type(operand)
+    return kind if kind in (int, float, complex) else np.dtype(getattr(operand, "dtype", bool))
+
+
 def operands_of(arrays: Sequence[Any], numbers: Numbers) -> list[Any]:
     operands = list(arrays)
     for position, number in numbers:

@@ -10,6 +10,7 @@ from opswitch.graph.ir import Slot
 from opswitch.operators.checks import DType
 from opswitch.operators.loop import Loop
 from opswitch.operators.loop_functions import Function, Reduce, can_generate, cast, gather
+from opswitch.operators.primitives.elementwise import dtype_or_weak
 from opswitch.operators.reductions import reduced_shape
 from opswitch.runtime.errors import Unsupported
 from opswitch.storage import Array, Shape
@@ -64,7 +65,7 @@ class Terms:
         """Numbers among the operands are converted as NumPy would. A ufunc needs no `dtype`."""
         if isinstance(function, np.ufunc):
             try:
-                *dtypes, own = function.resolve_dtypes((*map(_dtype_or_weak, operands), None))
+                *dtypes, own = function.resolve_dtypes((*map(dtype_or_weak, operands), None))
             except TypeError as error:
                 raise Unsupported(str(error)) from None
             dtype = own if dtype is None else dtype
@@ -104,11 +105,6 @@ class Terms:
             return term
         blank = self._once(shape, np.dtype(bool), shape, array=np.broadcast_to(False, shape))
         return self._applied(np.where, [blank, term, term], term.dtype, shape)
-
-
-def _dtype_or_weak(operand: Any) -> Any:
-    kind = type(operand)
-    return kind if kind in (int, float, complex) else np.dtype(getattr(operand, "dtype", bool))
 
 
 def program_of(

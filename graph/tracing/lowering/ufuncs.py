@@ -9,7 +9,13 @@ import numpy as np
 
 from opswitch.graph.tracing.lowering.table import as_array, lowers, scalar_if_0d
 from opswitch.graph.tracing.scalars import Number, plain
-from opswitch.operators.primitives.elementwise import NUMBER, Function, apply, numpy_number
+from opswitch.operators.primitives.elementwise import (
+    NUMBER,
+    Function,
+    apply,
+    dtype_or_weak,
+    numpy_number,
+)
 from opswitch.storage import Tensor
 
 _COMPARISONS = (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal)
@@ -38,8 +44,7 @@ def behind_operator(function: Any, args: Sequence[Any]) -> tuple[Any, Sequence[A
 
 
 def _dtype_or_weak(operand: Any) -> Any:
-    kind = type(operand := plain(operand))
-    return kind if kind in (int, float, complex) else np.dtype(getattr(operand, "dtype", bool))
+    return dtype_or_weak(plain(operand))
 
 
 def _operands(function: Function, given: Sequence[Any]) -> list[Any]:
