@@ -10,6 +10,7 @@ from opswitch.dispatch.queries import infer_storage, invoke, resolve
 from opswitch.dispatch.settings import backend, config, reload_flags, set_config
 from opswitch.formats.mxnet.model import load_mxnet
 from opswitch.formats.mxnet.params import load_params
+from opswitch.formats.onnx.entry import load_onnx, save_onnx
 from opswitch.graph.calibration.quantize import quantize
 from opswitch.graph.compiled import Compiled, compile
 from opswitch.graph.gradients.transforms import value_and_grad, vjp
@@ -51,6 +52,7 @@ __all__ = [
     "infer_storage",
     "invoke",
     "load_mxnet",
+    "load_onnx",
     "load_params",
     "operator",
     "ops",
@@ -60,6 +62,7 @@ __all__ = [
     "reload_flags",
     "reset_warnings",
     "resolve",
+    "save_onnx",
     "set_config",
     "stype",
     "to_dense",

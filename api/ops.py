@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from opswitch.operators.activation import *
     from opswitch.operators.batch_norm import *
     from opswitch.operators.binary import *
+    from opswitch.operators.boxes import _roi_align as _roi_align
+    from opswitch.operators.boxes import _suppress as _suppress
     from opswitch.operators.casting import *
     from opswitch.operators.concat import *
     from opswitch.operators.convolution import *
@@ -34,11 +36,14 @@ if TYPE_CHECKING:
     from opswitch.operators.dropout import *
     from opswitch.operators.fully_connected import *
     from opswitch.operators.indexing import *
+    from opswitch.operators.interpolation import _resize as _resize
     from opswitch.operators.loop import _loop as _loop
     from opswitch.operators.normalization import *
     from opswitch.operators.optimizers import *
+    from opswitch.operators.ordering import _top_positions as _top_positions
     from opswitch.operators.pooling import *
     from opswitch.operators.power import *
+    from opswitch.operators.recurrent import _recurrent as _recurrent
     from opswitch.operators.reduction_gradients import *
     from opswitch.operators.reductions import *
     from opswitch.operators.reshaping import *

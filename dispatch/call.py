@@ -15,6 +15,7 @@ from opswitch.registry.records import Definition
 from opswitch.runtime.errors import DispatchError, InvalidValue, OpswitchError
 from opswitch.storage import DENSE, Device, Spec, Tensor
 from opswitch.storage.casts import map_buffers
+from opswitch.storage.spec import require_numbers
 from opswitch.storage.tensors import as_tensor, buffers, may_overlap, spec_of, stype
 
 
@@ -47,7 +48,9 @@ def checked_inputs(op: Definition, given: Sequence[Any], dry_run: bool = False) 
     inputs = []
     for position, value in enumerate(given):
         try:
-            as_given = value is None or (dry_run and isinstance(value, Spec))
+            as_given = value is None or (
+                dry_run and isinstance(value, Spec) and require_numbers(value)
+            )
             inputs.append(value if as_given else as_tensor(value))
         except OpswitchError as error:
             error.args = (f"input {op.schema.input_name(position)!r}: {error}",)

@@ -70,6 +70,19 @@ def admit(decision: Decision, flags: Flags) -> None:
             logger.warning("%s", _hint(backend))
 
 
+def admit_foreign(why: str, flags: Flags) -> None:
+    """The same for a call that runs on another library's implementation."""
+    if flags.fallback == "error":
+        raise FallbackError(
+            f"{why}, and fallback='error' forbids that. Register an operator of that name, or "
+            "allow it with opswitch.config(fallback='warn')"
+        )
+    if flags.fallback != "ignore" and _first_time(why):
+        logger.warning(
+            "Fallback: %s. %s, or make it an error with fallback='error'.", why, _SILENCE
+        )
+
+
 def _causes(flags: Flags) -> list[Backend]:
     return [each for each in map(backends.find, flags.switched_off) if each.falls_back]
 

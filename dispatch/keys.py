@@ -14,6 +14,7 @@ import numpy as np
 
 from opswitch.storage import Spec, Tensor
 from opswitch.storage.constants import ConstantStore
+from opswitch.storage.lengths import Length
 from opswitch.storage.tensors import spec_of
 
 T = TypeVar("T")
@@ -48,6 +49,8 @@ def value_key(value: Any) -> object:
         return value
     if kind is tuple or kind is list:
         return (kind, *map(value_key, value))
+    if kind is Length:
+        return value.family, value.terms
     if kind is float:
         return kind, value if value and value == value else repr(value)
     if kind is bool or kind.__eq__ is object.__eq__ or isinstance(value, np.dtype | Enum):
@@ -86,7 +89,7 @@ def fingerprint(value: object) -> tuple[object, tuple[object, ...]]:
 def snapshot(value: T) -> T:
     """`value` as it is now, whatever changes it later. What compares by identity is shared."""
     kind: Any = type(value)
-    if kind in (int, float, bool, str) or value is None or kind.__eq__ is object.__eq__:
+    if kind in (int, float, bool, str, Length) or value is None or kind.__eq__ is object.__eq__:
         return value
     if kind is tuple:
         return tuple(map(snapshot, value))  # type: ignore[call-overload, return-value]

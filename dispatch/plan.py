@@ -77,7 +77,9 @@ class Plan:
     def admit(self) -> None:
         """Refuse the call if it is past a limit, before anything is allocated."""
         request = self.request
-        if self.decision.mode is FALLBACK:
+        if request.op.why_foreign:
+            fallback.admit_foreign(request.op.why_foreign(request.attrs), request.flags)
+        if self.decision.mode is FALLBACK and not (request.op.why_foreign and request.all_dense):
             fallback.admit(self.decision, request.flags)
         if self._admitted or request.device is not Device.CPU:
             return

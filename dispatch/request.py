@@ -16,7 +16,8 @@ from opswitch.registry.rules import dense_rule
 from opswitch.runtime.errors import DeviceError, DispatchError, OpswitchError
 from opswitch.runtime.locks import lazy
 from opswitch.storage import DENSE, Array, Device, Shape, Spec, StorageType
-from opswitch.storage.spec import require_memory
+from opswitch.storage.lengths import Fix, example, in_a_family, lengths_in
+from opswitch.storage.spec import guessed, require_memory
 from opswitch.storage.tensors import as_tensor, spec_of
 
 
@@ -137,7 +138,7 @@ class Request:
         if not self.storage[1]:
             return ()
         try:
-            return self._outputs_on(np.zeros)
+            return self._guessed_outputs() if in_a_family() else self._outputs_on(np.zeros)
         except Exception as error:
             error.add_note(
                 f"{self.op.name} has no shape rule, so its body was to run on dense zeros to show "
@@ -151,9 +152,16 @@ class Request:
         if self.declared_outputs is not None or not (self.outputs and self.op.pure):
             return False
         try:
-            return self.outputs != self._outputs_on(_ramp)
+            return bool(example(self.outputs) != self._at(example)._outputs_on(_ramp))
         except Exception:
             return False  # Such values may be no valid input.
+
+    def _at(self, fix: Fix) -> "Request":
+        return attrs.evolve(self, specs=fix(self.specs), attrs=fix(self.attrs))
+
+    def _guessed_outputs(self) -> tuple[Spec, ...]:
+        inputs = [*self.present, *(Spec([each], bool) for each in lengths_in(self.attrs))]
+        return guessed(lambda fix: self._at(fix)._outputs_on(np.zeros), inputs)
 
     def _outputs_on(self, make: Callable[[Shape, Any], Array]) -> tuple[Spec, ...]:
         for spec in self.present:

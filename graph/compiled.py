@@ -38,6 +38,17 @@ from opswitch.runtime.scoping import Assigned
 MAX_ARENA_BYTES = 1 << 30
 
 
+class Unfinished(NamedTuple):
+    """What a model returns where no trace can go on, as shapes or branches depend on values.
+
+    Its graph ends with the arrays in `values`, and the model's `resume` then gets them computed.
+    """
+
+    why: str
+    place: Hashable
+    values: Any
+
+
 class Built(NamedTuple):
     recording: Recording
     program: Program
@@ -103,9 +114,16 @@ class Compiled:
         self._programs = Programs(function, build)
         #: The names of the positional parameters, which may also be passed by keyword.
         self.input_names: tuple[str, ...] = function.parameters.names
+        #: The names of the results, for a model from an ONNX file.
+        self.output_names: tuple[str, ...] = getattr(function.fn, "output_names", ())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = self._function.parameters.normalized(args, kwargs)
+        result = self._run(*self._function.parameters.normalized(args, kwargs))
+        if type(result) is Unfinished and hasattr(self._function.fn, "resume"):
+            return self._function.fn.resume(result)
+        return result
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given, form = flattened(args, kwargs)
         if hooks.trace_for(given) is not None:
             return self._inside_a_trace(args, kwargs, given, form)
@@ -119,7 +137,7 @@ class Compiled:
             if in_float32.get() or any(node.has_effects for node in recording.graph.nodes):
                 raise
         with Assigned(in_float32, True):
-            return self(*args, **kwargs)
+            return self._run(args, kwargs)
 
     def _inside_a_trace(self, args: Any, kwargs: Any, given: Sequence[Any], form: Any) -> Any:
         """The outer trace gets this model's graph, with its copies of arrays and its int8 form."""
@@ -150,8 +168,9 @@ class Compiled:
         """The steps that this call would run. Arrays may be given as Specs."""
         parameters = self._function.parameters
         given, form = parameters.flatten(args, kwargs)
-        program = self._programs.find(validated(given, dry_run=True), form).program
-        return report(program, [parameters.name(at, form) for at in range(len(given))])
+        recording, program = self._programs.find(validated(given, dry_run=True), form)
+        rest = returned.why if type(returned := recording.described()) is Unfinished else None
+        return report(program, [parameters.name(at, form) for at in range(len(given))], rest)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         is_importable = self.__module__ != "__main__" and under_name_of(self) is self

@@ -16,6 +16,7 @@ from opswitch.registry.rules import dense_rule, onednn_rule
 from opswitch.registry.samples import Sample, Uniform
 from opswitch.runtime.errors import InvalidType, InvalidValue
 from opswitch.storage import CSR, DENSE, ROW_SPARSE, Shape, Spec, StorageType, Tensor
+from opswitch.storage.spec import broadcast_shapes
 from opswitch.storage.tensors import stype
 
 Binary = Operator[..., Tensor]
@@ -62,14 +63,12 @@ def binary_operator(name: str, function: np.ufunc, served: Served, broadcasts: b
 
 
 def broadcast_shape(lhs: Tensor, rhs: Tensor) -> Shape:
-    """Unlike `numpy.broadcast_shapes`, this takes shapes far too large for a dense array."""
-    ndim = max(lhs.ndim, rhs.ndim)
-    pairs = list(zip(*((1,) * (ndim - each.ndim) + each.shape for each in (lhs, rhs)), strict=True))
-    if any(left != right and 1 not in (left, right) for left, right in pairs):
+    try:
+        return broadcast_shapes(lhs.shape, rhs.shape)
+    except InvalidValue:
         raise InvalidValue(
             f"'rhs' must have a shape that broadcasts with {lhs.shape} of 'lhs', got {rhs.shape}"
-        )
-    return tuple(right if left == 1 else left for left, right in pairs)
+        ) from None
 
 
 def summed_for(operand: Tensor, gradient: Tensor) -> Tensor:

@@ -138,25 +138,22 @@ def deconvolution_window(
     """The window of the convolution that this undoes: its image is the deconvolution's result."""
     positions, kernel = data[2:], weight[2:]
     strides, dilations, pads = _steps(len(positions), stride, dilate, pad)
-    reach = np.array(
-        [
-            (count - 1) * step + extent(length, gap)
-            for count, step, length, gap in zip(positions, strides, kernel, dilations, strict=True)
-        ]
+    reach = tuple(
+        (count - 1) * step + extent(length, gap)
+        for count, step, length, gap in zip(positions, strides, kernel, dilations, strict=True)
     )
     target = per_axis("target_shape", target_shape, len(positions), 0)
     if any(target):
-        if min(target) == 0 or (reach < target).any():
-            raise InvalidOption(
-                f"attribute 'target_shape' must be from 1 to {tuple(reach.tolist())}, got {target}"
-            )
-        pads = tuple(((reach - target + 1) // 2).tolist())
+        excess = [most - wanted for most, wanted in zip(reach, target, strict=True)]
+        if min(target) == 0 or min(excess) < 0:
+            raise InvalidOption(f"attribute 'target_shape' must be from 1 to {reach}, got {target}")
+        pads = tuple((each + 1) // 2 for each in excess)
         return Window(target, positions, kernel, strides, dilations, pads)
     extra = per_axis("adj", adj, len(positions), 0)
     if any(more >= step for more, step in zip(extra, strides, strict=True)):
         raise InvalidOption(f"attribute 'adj' must be less than the stride {strides}, got {extra}")
-    image = tuple((reach - 2 * np.array(pads) + extra).tolist())
-    if min(image) < 1 or min(positions) < 1:
+    image = tuple(n - 2 * cut + more for n, cut, more in zip(reach, pads, extra, strict=True))
+    if any(length < 1 for length in image + positions):
         raise InvalidValue(
             f"'data' of spatial shape {positions} with 'pad' {pads} must leave a result of at "
             f"least 1 along each axis, got {image}"

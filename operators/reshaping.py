@@ -12,6 +12,7 @@ from opswitch.registry.facts import Int8, largest_input
 from opswitch.registry.samples import Sample
 from opswitch.runtime.errors import InvalidOption, Unsupported
 from opswitch.storage import Array, Shape, Spec, Tensor
+from opswitch.storage.lengths import equal
 
 _KEEP, _INFER, _REST, _MERGE, _SPLIT = 0, -1, -2, -3, -4
 
@@ -89,7 +90,7 @@ def _new_shape(old: Shape, shape: int | Sequence[int], reverse: bool) -> Shape:
     codes = (shape,) if isinstance(shape, int) else tuple(shape)
     step = -1 if reverse else 1
     try:
-        return _inferred(_decoded(list(old[::step]), list(codes[::step])), math.prod(old))[::step]
+        return inferred(_decoded(list(old[::step]), list(codes[::step])), math.prod(old))[::step]
     except (IndexError, ValueError):
         raise InvalidOption(
             f"attribute 'shape' must describe the {math.prod(old)} elements of 'data', of shape "
@@ -108,14 +109,15 @@ def _decoded(axes: list[int], codes: list[int]) -> list[int]:
         elif code == _MERGE:
             lengths.append(axes.pop(0) * axes.pop(0))
         elif code == _SPLIT:
-            lengths += _inferred([codes.pop(0), codes.pop(0)], axes.pop(0))
+            lengths += inferred([codes.pop(0), codes.pop(0)], axes.pop(0))
         else:
             lengths, axes = [*lengths, code], axes[1:]
     return lengths
 
 
-def _inferred(lengths: list[int], size: int) -> Shape:
-    if lengths.count(_INFER) > 1 or min(lengths, default=0) < _INFER:
+def inferred(lengths: list[int], size: int) -> Shape:
+    """With the length that gives `size` elements in the place of a -1."""
+    if lengths.count(_INFER) > 1 or any(length < _INFER for length in lengths):
         raise ValueError
     known = math.prod(length for length in lengths if length != _INFER)
     missing = size // known if known else 0
@@ -158,7 +160,10 @@ def expand_dims(data: Tensor, *, axis: int) -> Tensor:
 @composite(Sample((3, 1, 4)), Sample((1, 3, 1), axis=-1), returns_view=True)
 def squeeze(data: Tensor, *, axis: int | Sequence[int] | None = None) -> Tensor:
     """Drop the axes in `axis`, or else every axis of length 1."""
-    ones = {at for at, length in enumerate(data.shape) if length == 1}
+    asked = range(data.ndim) if axis is None else checks.listed(axis)
+    ones = {
+        at % data.ndim for at in asked if equal(data.shape[checks.axis("axis", at, data.ndim)], 1)
+    }
     dropped = (
         ones if axis is None else {checks.axis("axis", at, data.ndim) for at in checks.listed(axis)}
     )

@@ -93,7 +93,7 @@ def slide(
     room = [
         length + 2 * margin - span for length, margin, span in zip(image, pad, spans, strict=True)
     ]
-    if min(room) < 0:
+    if any(free < 0 for free in room):
         raise InvalidValue(
             f"'data' must be, with its padding {pad}, at least as large as the kernel, "
             f"which spans {spans}, got the spatial shape {image}"

@@ -13,6 +13,7 @@ import attrs
 import numpy as np
 
 from opswitch.runtime.errors import RegistrationError
+from opswitch.storage.lengths import as_length
 from opswitch.storage.spec import numeric_dtype
 
 T = TypeVar("T")
@@ -74,7 +75,8 @@ def _instance(accepts: str, kinds: Any, build: Callable[[Any], Any]) -> Checker:
     def convert(value: Any) -> Any:
         if isinstance(value, np.ndarray) and value.ndim == 0:
             value = value[()]
-        if not isinstance(value, kinds) or (isinstance(value, bool) and build in (int, float)):
+        is_number = build in (as_length, float)
+        if not isinstance(value, kinds) or (isinstance(value, bool) and is_number):
             raise TypeError
         return build(value)
 
@@ -84,7 +86,7 @@ def _instance(accepts: str, kinds: Any, build: Callable[[Any], Any]) -> Checker:
 _SCALARS: dict[Any, Checker] = {
     type(None): _instance("None", type(None), lambda value: None),
     bool: _instance("True or False", bool | np.bool_, bool),
-    int: _instance("an integer", numbers.Integral, int),
+    int: _instance("an integer", numbers.Integral, as_length),
     float: _instance("a number", numbers.Real, float),
     str: _instance("a string", str, str),
     np.dtype: _instance("a NumPy dtype", np.dtype | type | str, numeric_dtype),

@@ -148,6 +148,8 @@ class Definition:
     yields_name: bool = False
     # Some graph holds a call of it, which a new rule could change.
     was_traced: bool = False
+    # From the attributes to why a call runs on another library, which makes it a fallback.
+    why_foreign: Callable[[Attrs], str] | None = None
     # Densifying is what the caller asked for, so the limit on dense results does not apply.
     explicit_cast: bool = False
     # The callable that users hold, which `dispatch` makes.

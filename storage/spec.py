@@ -1,7 +1,7 @@
 """`Spec`: an array described without its data."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from operator import index
 from typing import Any, SupportsIndex
 
@@ -14,9 +14,11 @@ from opswitch.runtime.memory import available_memory, format_bytes
 from opswitch.storage import layout
 from opswitch.storage.kinds import CSR, DENSE, Device, StorageType, one_device
 from opswitch.storage.layout import Array, Order, Shape
+from opswitch.storage.lengths import Fix, Length, example, lengths_in, replaced
 
 MAX_RANK = 32
 MAX_LENGTH = 2**63 - 1
+_FREE = frozenset([Length, str])
 
 
 def _integers(name: str, values: Iterable[SupportsIndex]) -> tuple[int, ...]:
@@ -27,6 +29,10 @@ def _integers(name: str, values: Iterable[SupportsIndex]) -> tuple[int, ...]:
 
 
 def checked_shape(shape: Iterable[SupportsIndex]) -> Shape:
+    given: Any = shape
+    if type(shape) in (tuple, list) and not _FREE.isdisjoint(map(type, given)):
+        numbers = checked_shape([1 if type(x) is str and x else example(x) for x in given])
+        return tuple([x if type(x) in _FREE else n for x, n in zip(given, numbers, strict=True)])
     lengths = _integers("shape", shape)
     if min(lengths, default=0) < 0:
         raise InvalidValue(f"shape must have no negative length, got {lengths}")
@@ -61,7 +67,7 @@ class Spec:
     """The shape, dtype, storage type and device of an array, without its data.
 
     `strides` are in bytes, as in NumPy, and default to C order. `constant` says that the array
-    comes from `opswitch.constant`.
+    comes from `opswitch.constant`. For `save_onnx`, a string in `shape` names a free length.
     """
 
     shape: Shape
@@ -73,14 +79,15 @@ class Spec:
 
     def __init__(
         self,
-        shape: Iterable[SupportsIndex],
+        shape: Iterable[SupportsIndex | str],
         dtype: DTypeLike,
         stype: StorageType | str = StorageType.DEFAULT,
         device: Device = Device.CPU,
         strides: Iterable[SupportsIndex] | None = None,
         constant: bool = False,
     ) -> None:
-        lengths, element, storage = checked_shape(shape), numeric_dtype(dtype), StorageType(stype)
+        lengths = checked_shape(shape)  # type: ignore[arg-type]
+        element, storage = numeric_dtype(dtype), StorageType(stype)
         if (storage is not DENSE and not lengths) or (storage is CSR and len(lengths) != 2):
             wanted = "2 axes" if storage is CSR else "at least 1 axis"
             raise InvalidValue(f"a {storage} array must have {wanted}, got shape {lengths}")
@@ -123,6 +130,11 @@ class Spec:
             return self._strides is None
         return layout.has_order(self.shape, self.strides, self.dtype.itemsize, order)
 
+    def with_lengths(self, convert: Callable[[Length], Any]) -> "Spec":
+        if Length not in map(type, self.shape):
+            return self
+        return Spec(replaced(convert, self.shape), self.dtype, self.stype, self.device)
+
     def __str__(self) -> str:
         storage = "" if self.stype is DENSE else f"{self.stype} "
         device = "" if self.device is Device.CPU else f" on {self.device.name}"
@@ -143,8 +155,50 @@ def spec_in_order(spec: Spec, order: Order) -> Spec:
     return Spec(spec.shape, spec.dtype, strides=strides)
 
 
+def require_numbers(spec: Spec) -> Spec:
+    if str in map(type, spec.shape):
+        raise InvalidOption(f"only save_onnx takes a name for a length; give numbers, got {spec}")
+    return spec
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    """Unlike NumPy's, this takes free lengths, and shapes far too large for a dense array."""
+    result: list[int] = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for axis, length in enumerate(shape, len(result) - len(shape)):
+            if type(result[axis]) is int and result[axis] == 1:
+                result[axis] = length
+            elif length != result[axis] and length != 1:
+                if result[axis] != 1:
+                    listed = " and ".join(map(str, shapes))
+                    raise InvalidValue(f"the shapes {listed} do not broadcast together")
+                result[axis] = length
+    return tuple(result)
+
+
+def guessed(find: Callable[[Fix], Sequence[Spec]], inputs: Sequence[Spec]) -> tuple[Spec, ...]:
+    """The results of a call, which `find` can only learn by running it on real lengths.
+
+    A length with the value of an input's free length or size is taken to be that. A guard checks.
+    """
+    found = tuple(find(example))
+    known = {x.value: x for x in lengths_in([*(spec.size for spec in inputs), *inputs])}
+    if not known:
+        return found
+    specs = tuple(Spec([known.get(n, n) for n in x.shape], x.dtype, x.stype) for x in found)  # type: ignore[misc]
+
+    def holds(fix: Fix) -> bool:
+        try:
+            return bool(tuple(find(fix)) == fix(specs))
+        except Exception:
+            return False
+
+    next(iter(known.values())).family.guard(holds, holds, is_costly=True)
+    return specs
+
+
 def require_memory(spec: Spec) -> None:
-    if spec.nbytes > available_memory():
+    if example(spec.nbytes) > available_memory():
         raise LimitError(
             f"a dense {spec.dtype} array of shape {spec.shape} takes {format_bytes(spec.nbytes)}; "
             f"the limit is the {format_bytes(available_memory())} that this process can use"

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 
 from opswitch.formats.mxnet.binding import bind
-from opswitch.formats.mxnet.files import FilePath
+from opswitch.formats.files import FilePath, Names, listed_names
 from opswitch.formats.mxnet.network import Network
 from opswitch.formats.mxnet.params import load_params
 from opswitch.formats.mxnet.steps import Steps, named_outputs
@@ -12,12 +12,11 @@ from opswitch.formats.mxnet.symbol import read_symbol
 from opswitch.formats.mxnet.vocabulary import for_inference
 from opswitch.graph.compiled import Compiled, compile
 from opswitch.graph.tuning.tuner import Tune
-from opswitch.runtime.errors import InvalidOption, citing
+from opswitch.runtime.errors import citing
 from opswitch.storage import Tensor
 
 Part = FilePath | Mapping[str, Tensor]
 Params = Part | Sequence[Part] | None
-Names = str | Sequence[str] | None
 
 
 def load_mxnet(
@@ -43,7 +42,7 @@ def load_mxnet(
 def load_network(
     symbol: FilePath, params: Params = None, inputs: Names = None, outputs: Names = None
 ) -> Network:
-    input_names, output_names = _names("inputs", inputs), _names("outputs", outputs)
+    input_names, output_names = listed_names("inputs", inputs), listed_names("outputs", outputs)
     nodes, heads = read_symbol(symbol)
     place = f"symbol file '{os.fsdecode(symbol)}'"
     with citing(place):
@@ -55,12 +54,3 @@ def load_network(
         network = bind(steps, arrays, input_names)
     network.source = os.fsdecode(symbol)
     return network
-
-
-def _names(argument: str, given: Names) -> Sequence[str] | None:
-    if given is None:
-        return None
-    names = (given,) if isinstance(given, str) else given
-    if not (isinstance(names, list | tuple) and names and all(isinstance(n, str) for n in names)):
-        raise InvalidOption(f"{argument!r} must be a name or a list of names, got {given!r:.60}")
-    return names

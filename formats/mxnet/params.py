@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from scipy.sparse import csr_array
 
-from opswitch.formats.mxnet.files import FilePath, opened
+from opswitch.formats.files import FilePath, opened
 from opswitch.runtime.errors import InvalidValue, LimitError, citing
 from opswitch.runtime.memory import available_memory
 from opswitch.storage import Array, Shape, Tensor

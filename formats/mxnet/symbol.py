@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opswitch.formats.mxnet.files import FilePath, opened
+from opswitch.formats.files import FilePath, opened
 from opswitch.runtime.errors import InvalidValue, LimitError, citing
 
 MAX_FILE_BYTES = 64 << 20

@@ -54,11 +54,15 @@ class Step:
 
 @attrs.frozen(repr=False)
 class GraphPlan:
-    """`arena_bytes` is the planned memory; `live_bytes` is the most that is live at once."""
+    """`arena_bytes` is the planned memory; `live_bytes` is the most that is live at once.
+
+    `rest` says what runs after these steps, if that cannot be planned before values are known.
+    """
 
     steps: tuple[Step, ...]
     arena_bytes: int
     live_bytes: int
+    rest: str | None = None
 
     def _rows(self) -> list[tuple[str, ...]]:
         return [
@@ -100,14 +104,16 @@ class GraphPlan:
             details = f"{name}  {'; '.join(filter(None, (implementation, memory, note)))}"
             wrapped = textwrap.wrap(details, _WIDTH - len(indent)) if number else ()
             lines += [indent + line for line in wrapped]
-        return "\n".join([*lines, self._summary()])
+        rest = textwrap.wrap(_printable(self.rest or ""), _WIDTH)
+        return "\n".join([*lines, self._summary(), *rest])
 
     def _repr_html_(self) -> str:
         def line(cells: tuple[str, ...], tag: str) -> str:
             return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
 
         body = "".join(line(row, "td") for row in self._rows())
-        return f"<table>{line(_COLUMNS, 'th')}{body}</table><p>{self._summary()}</p>"
+        summary = html.escape(f"{self._summary()} {self.rest or ''}".strip())
+        return f"<table>{line(_COLUMNS, 'th')}{body}</table><p>{summary}</p>"
 
     def to_dot(self) -> str:
         """The steps and what flows between them, in Graphviz's language."""
@@ -153,7 +159,7 @@ class GraphPlan:
             for step in self.steps
         ]
         sizes = {"arena_bytes": self.arena_bytes, "live_bytes": self.live_bytes}
-        return {"version": 1, "steps": steps, **sizes}
+        return {"version": 1, "steps": steps, **sizes, **({"rest": self.rest} if self.rest else {})}
 
 
 def _printable(text: str) -> str:
@@ -166,7 +172,7 @@ def _dot_label(*lines: str) -> str:
     return '"' + "\\n".join(_printable(line).translate(escapes) for line in lines if line) + '"'
 
 
-def report(program: Program, argument_names: Sequence[str]) -> GraphPlan:
+def report(program: Program, argument_names: Sequence[str], rest: str | None = None) -> GraphPlan:
     schedule, memory = program.schedule, program.memory
     sources: dict[Slot, int | str] = {
         slot: argument_names[position] for position, slot in schedule.graph.inputs.items()
@@ -206,4 +212,4 @@ def report(program: Program, argument_names: Sequence[str]) -> GraphPlan:
             )
         )
         sources |= dict.fromkeys((*node.outputs, *node.written), number)
-    return GraphPlan(tuple(steps), memory.arena_bytes, memory.live_bytes)
+    return GraphPlan(tuple(steps), memory.arena_bytes, memory.live_bytes, rest)

@@ -18,7 +18,7 @@ from opswitch.graph.tracing.captures import Captures
 from opswitch.graph.tracing.errors import ORDINARY_ARRAY
 from opswitch.graph.tracing.lowering.steps import changed_copy
 from opswitch.graph.tracing.lowering.subscripts import without_masks
-from opswitch.graph.tracing.scalars import concrete
+from opswitch.graph.tracing.scalars import as_attribute
 from opswitch.graph.tracing.tracer import GraphValue, without_layout
 from opswitch.graph.tracing.values import Value
 from opswitch.operators.primitives.calls import (
@@ -166,7 +166,7 @@ class Tape(hooks.Trace):
             )
         if taped := [name for name, value in call.attrs.items() if self.owns(value)]:
             raise TracingError(f"attribute {taped[0]!r} must not be a value that is differentiated")
-        static = {k: concrete(v) for k, v in call.attrs.items() if k not in schema.runtime}
+        static = {k: as_attribute(v) for k, v in call.attrs.items() if k not in schema.runtime}
         attributes = {k: snapshot(v) for k, v in schema.static_attributes(static).items()}
         for name in schema.runtime:
             attributes[name] = call.attrs.get(name, schema.attributes[name].default)

@@ -18,6 +18,7 @@ from opswitch.registry import table
 from opswitch.storage import DENSE, Device, Tensor
 from opswitch.storage.casts import constant
 from opswitch.storage.constants import handle_of
+from opswitch.storage.lengths import lengths_in
 
 
 class Folder:
@@ -61,6 +62,8 @@ def _recipes(graph: Graph) -> dict[Slot, bytes]:
             continue
         changed_later = any(owners.get(slot, slot) in written for slot in node.outputs)
         if node.has_effects or changed_later or node.takes_arguments or _must_stay_a_step(node):
+            continue
+        if lengths_in(node.attrs):
             continue
         contents, noted = fingerprint((node.op, table.generation, node.attrs, node.runtime))
         inputs = [recipes[slot] if slot else None for slot in node.inputs]

@@ -16,6 +16,7 @@ from opswitch.graph.tracing.scalars import Number
 from opswitch.runtime.errors import InvalidType, OpswitchError
 from opswitch.storage import Spec
 from opswitch.storage.row_sparse import RowSparse
+from opswitch.storage.spec import require_numbers
 from opswitch.storage.tensors import as_tensor
 
 _PLAIN = frozenset([np.ndarray, int, float, bool, str, type(None)])
@@ -54,6 +55,8 @@ class Parameters:
 
     def normalized(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """The same call, with as many arguments by position as can be."""
+        if hasattr(self._model, "arguments"):
+            return self._model.arguments(args, kwargs)  # type: ignore[no-any-return]
         if args and hasattr(self._model, "called_by_position"):
             self._model.called_by_position()
         names, rest = self.names, dict(kwargs)
@@ -97,7 +100,8 @@ def validated(given: Sequence[Any], dry_run: bool = False) -> list[Any]:
     leaves = []
     for position, leaf in enumerate(given):
         try:
-            as_given = not is_array(leaf) or (dry_run and isinstance(leaf, Spec))
+            is_spec = dry_run and isinstance(leaf, Spec) and require_numbers(leaf)
+            as_given = is_spec or not is_array(leaf)
             leaves.append(leaf if as_given else as_tensor(leaf))
         except OpswitchError as error:
             error.args = (f"array {position} among the arguments: {error}",)

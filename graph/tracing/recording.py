@@ -101,7 +101,7 @@ def record(
     ]
     args, kwargs = arguments = trees.unflatten(structure, stand_ins)
     changes = trees.Changes(trees.mutable_parts(arguments))
-    with located(), tracer.recording():
+    with located(), tracer.recording(keeps_numbers=True):
         require_readable(leaves, fn)
         try:
             with without_draws(fn, leaves):

@@ -6,6 +6,7 @@ import numpy as np
 
 from opswitch.graph.ir import Node, Slot
 from opswitch.storage import Array
+from opswitch.storage.lengths import example
 
 
 class Reshapes:
@@ -28,15 +29,16 @@ class Reshapes:
             return True
         assert node.inputs[0] is not None
         source = self._stand_in(node.inputs[0])
-        self.guesses[slot] = np.may_share_memory(node.op.body(source, **node.attrs), source)
+        reshaped = node.op.body(source, **example(node.attrs))
+        self.guesses[slot] = np.may_share_memory(reshaped, source)
         return self.guesses[slot]
 
     def _stand_in(self, slot: Slot) -> Array:
         node = self._views.get(slot)
         if node is None or node.inputs[0] is None or not node.op.built_in:
-            return np.empty(slot.spec.shape, bool)
-        others = [each and np.zeros(each.spec.shape, each.spec.dtype) for each in node.inputs[1:]]
-        made = node.op.body(self._stand_in(node.inputs[0]), *others, **node.attrs)
+            return np.empty(example(slot.spec.shape), bool)
+        others = [x and np.zeros(example(x.spec.shape), x.spec.dtype) for x in node.inputs[1:]]
+        made = node.op.body(self._stand_in(node.inputs[0]), *others, **example(node.attrs))
         view: Array = made[node.outputs.index(slot)] if node.op.returns_tuple else made
         return view
 

@@ -12,6 +12,7 @@ from opswitch.graph.ir import Argument
 from opswitch.graph.tracing import trees
 from opswitch.operators.primitives.indexing import numpy_view
 from opswitch.runtime.errors import InvalidValue
+from opswitch.storage.lengths import Length, is_free, lifted
 
 
 def is_number(leaf: object) -> bool:
@@ -39,9 +40,11 @@ class Arithmetic:
         self.baked_in: set[int] = set()
         self.steps: list[tuple[Callable[..., Any], tuple[Any, ...]]] = []
         self.is_open, self._first = True, argument_count
+        self._lengths: dict[Length, Number] = {}
 
     def reference(self, number: Any) -> Any:
         """An `Argument` for a number that changes from call to call, and else its value."""
+        number = lifted(number)
         if type(number) is not Number or number.arithmetic is not self:
             return concrete(number)
         pending = [number]
@@ -51,10 +54,21 @@ class Arithmetic:
                 pending += waiting
             elif pending.pop().position is None:
                 last.position = self._first + len(self.steps)
-                self.steps.append((last.function, tuple(map(self.reference, last.operands))))
+                operands = [x if is_free(x) else self.reference(x) for x in last.operands]
+                self.steps.append((last.function, tuple(operands)))
                 last.operands = ()
         assert number.position is not None
         return Argument(number.position)
+
+    def number_for(self, length: Length) -> "Number":
+        if length not in self._lengths:
+            made = self._lengths[length] = Number(length.value, self)
+            made.function, made.operands, made.sources = (
+                operator.pos,
+                (length,),
+                frozenset([length]),
+            )
+        return self._lengths[length]
 
 
 class Number:
@@ -65,10 +79,12 @@ class Number:
 
     def __init__(self, value: Any, arithmetic: Arithmetic, position: int | None = None) -> None:
         self.value, self.arithmetic, self.position = value, arithmetic, position
-        self.sources = frozenset([] if position is None else [position])
+        #: The positions of the arguments that it comes from, and the free lengths.
+        self.sources: frozenset[Any] = frozenset([] if position is None else [position])
 
     def bake_in(self) -> Any:
-        self.arithmetic.baked_in.update(self.sources)
+        for source in self.sources:
+            (int if type(source) is Length else self.arithmetic.baked_in.add)(source)
         return self.value
 
     @property  # type: ignore[misc]
@@ -105,28 +121,37 @@ class Lowered:
     """The base of the stand-ins for arrays, which take over arithmetic with a `Number`."""
 
 
-def concrete(value: Any) -> Any:
-    """`value` with each `Number` in it baked in."""
+def as_attribute(value: Any) -> Any:
+    """`concrete`, but for the free lengths, which an attribute may hold."""
     kind: Any = type(value)
-    if kind is Number:
-        return value.bake_in()
+    if kind is tuple or kind is list:
+        return kind(map(as_attribute, value))
+    return value if is_free(value) else concrete(value)
+
+
+def concrete(value: Any) -> Any:
+    """`value` with each `Number` and free length in it baked in."""
+    kind: Any = type(value)
+    if kind is Number or kind is Length:
+        return value.bake_in() if kind is Number else int(value)
     if kind is tuple or kind is list:
         return kind(map(concrete, value))
     if kind is slice:
         return slice(*concrete((value.start, value.stop, value.step)))
     if isinstance(value, dict | tuple) or trees.is_record(value):
         leaves, structure = trees.flatten(value)
-        if any(type(leaf) is Number for leaf in leaves):
+        if any(type(leaf) in (Number, Length) for leaf in leaves):
             return trees.unflatten(structure, map(concrete, leaves))
     return value
 
 
 def plain(value: Any) -> Any:
     """The value of a `Number` in this call, for a use on which the trace does not depend."""
-    return value.value if type(value) is Number else value
+    return value.value if type(value) is Number or type(value) is Length else value
 
 
 def computed(function: Callable[..., Any], *operands: Any) -> Any:
+    operands = tuple(map(lifted, operands))
     numbers = [each for each in operands if type(each) is Number]
     arithmetic = numbers[0].arithmetic
     if not arithmetic.is_open or any(each.arithmetic is not arithmetic for each in numbers):

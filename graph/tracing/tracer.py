@@ -19,7 +19,7 @@ from opswitch.graph.ir import Argument, Graph, Node, Slot
 from opswitch.graph.tracing.captures import Captures
 from opswitch.graph.tracing.errors import at_line
 from opswitch.graph.tracing.reshapes import Reshapes
-from opswitch.graph.tracing.scalars import Arithmetic, concrete, plain
+from opswitch.graph.tracing.scalars import Arithmetic, as_attribute, concrete, plain
 from opswitch.graph.tracing.values import Value
 from opswitch.operators.primitives.calls import NumPyCall, Operand, numpy_call
 from opswitch.operators.primitives.elementwise import numpy_number
@@ -29,6 +29,7 @@ from opswitch.runtime.callers import users_line
 from opswitch.runtime.errors import GradientError, LimitError, TracingError
 from opswitch.runtime.scoping import Assigned
 from opswitch.storage import Array, Spec, Tensor
+from opswitch.storage.lengths import as_number
 from opswitch.storage.tensors import spec_of
 
 MAX_NODES = 100_000
@@ -90,12 +91,14 @@ class Tracer(hooks.Trace):
         self._open = False
 
     @contextmanager
-    def recording(self) -> Iterator[None]:
+    def recording(self, keeps_numbers: bool = False) -> Iterator[None]:
         self._open = True
         try:
             # A mode that nobody sets shows which ones the function's own blocks do set.
             unset = np.errstate(all=_UNSET, call=lambda *_: None)
-            with hooks.tracing(self), Assigned(_labels, None), unset:
+            # Only a function's own trace keeps its arithmetic, and a pass drops it.
+            lift = self.arithmetic.number_for if keeps_numbers else int
+            with hooks.tracing(self), Assigned(_labels, None), Assigned(as_number, lift), unset:
                 yield
         finally:
             self._open = self.arithmetic.is_open = False
@@ -190,7 +193,7 @@ class Tracer(hooks.Trace):
 
     def _checked(self, op: Definition, specs: tuple[Any, ...], given: Attrs) -> _Checked:
         """Loops repeat their calls, so each distinct one is checked once."""
-        static = {k: concrete(v) for k, v in given.items() if k not in op.schema.runtime}
+        static = {k: as_attribute(v) for k, v in given.items() if k not in op.schema.runtime}
         flags = settings.current_flags()
         key: Hashable = op, specs, flags, *static, *map(value_key, static.values())
         try:

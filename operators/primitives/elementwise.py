@@ -14,6 +14,7 @@ from opswitch.registry.hints import Runtime
 from opswitch.registry.samples import Sample
 from opswitch.runtime.errors import InvalidType, InvalidValue
 from opswitch.storage import Shape, Spec, Tensor
+from opswitch.storage.spec import broadcast_shapes
 
 Function = Callable[..., Any]
 # Python's and NumPy's numbers among a function's operands, each after its position.
@@ -63,14 +64,6 @@ def _elementwise_shape(*arrays: Spec, function: Function, numbers: Numbers) -> S
     return Spec(shape, result.dtype)
 
 
-def broadcast_shapes(*shapes: Shape) -> Shape:
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        listed = " and ".join(map(str, shapes))
-        raise InvalidValue(f"the shapes {listed} do not broadcast together") from None
-
-
 def apply(function: Function, *operands: Any, out: Tensor = None) -> Tensor:
     """Call an element-wise function, through the primitive if an operand is traced."""
     if out is None and not any(isinstance(each, Traced) for each in operands):
@@ -87,6 +80,15 @@ def numpy_number(*, value: Runtime[Any], dtype: np.dtype[Any]) -> Tensor:
 
 
 numpy_number.infer_shape(lambda dtype: Spec((), dtype))
+
+
+@primitive(Sample(length=5), name="_arange")
+def numpy_arange(*, length: int) -> Tensor:
+    """The positions along a free length."""
+    return np.arange(length, dtype=np.int64)
+
+
+numpy_arange.infer_shape(lambda length: Spec((length,), np.int64))
 
 
 @primitive(Sample((3, 4)), Sample((3, 4), dtype="float64", order="F"), name="_astype")

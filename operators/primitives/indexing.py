@@ -1,6 +1,7 @@
 """The primitives that take views of an array, and read and write parts of it."""
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,17 +9,19 @@ import numpy as np
 from opswitch.dispatch.operator import definition_of
 from opswitch.operators.binary import summed_for
 from opswitch.operators.composite import primitive
-from opswitch.operators.primitives.elementwise import broadcast_shapes
 from opswitch.operators.reshaping import same_size
 from opswitch.registry.facts import largest_input
 from opswitch.registry.samples import Sample
 from opswitch.runtime.errors import InvalidOption, InvalidValue, OpswitchError
 from opswitch.storage import Array, Shape, Spec, Tensor
+from opswitch.storage.lengths import example, in_a_family, larger, smaller
+from opswitch.storage.spec import broadcast_shapes
 
 # An index with no array in it. An entry is an integer, None, an Ellipsis, a slice's three fields,
 # or one of these two words, which stand for the next of the operator's further inputs.
 Key = Sequence[Any]
 ARRAY, SCALAR = "array", "scalar"
+WHOLE = (None, None, None)
 
 
 class InvalidIndex(OpswitchError, IndexError):
@@ -47,12 +50,65 @@ def selected_shape(shape: Shape, key: Key, arrays: Sequence[Any]) -> Shape:
     """With masks among `arrays`, the shape that they select if nothing is set."""
     if len(arrays) != sum(type(entry) is str for entry in key):
         raise InvalidOption(f"attribute 'key' must have a place for each of {len(arrays)} arrays")
-    blanks = [np.broadcast_to(each.dtype.type(0), each.shape) for each in arrays]
+    blanks = [np.broadcast_to(each.dtype.type(0), example(each.shape)) for each in arrays]
     try:
         # Elements without fields take no memory.
-        return tuple(np.empty(shape, [])[index_of(key, blanks)].shape)
+        found = np.empty(example(shape), [])[index_of(example(key), blanks)].shape
     except (IndexError, TypeError, ValueError) as error:
         raise InvalidIndex(str(error)) from None
+    return _in_free_lengths(shape, key, arrays) if in_a_family() else tuple(found)
+
+
+def entries_by_axis(ndim: int, key: Key, arrays: Sequence[Any]) -> list[tuple[int, Any]]:
+    """Each entry with the first axis that it indexes, and each array in the place of its word.
+
+    Whole slices follow the Ellipsis, which is added if there is none, for the axes that it covers.
+    """
+    rest = iter(arrays)
+    entries = [next(rest) if type(entry) is str else entry for entry in key]
+    entries += [] if any(entry is ... for entry in key) else [...]
+
+    def width(entry: Any) -> int:
+        is_mask = hasattr(entry, "dtype") and entry.dtype == bool
+        return int(entry.ndim) if is_mask else int(entry is not None and entry is not ...)
+
+    at = next(at for at, entry in enumerate(entries) if entry is ...)
+    entries[at + 1 : at + 1] = [WHOLE] * (ndim - sum(map(width, entries)))
+    return list(zip(accumulate(map(width, entries), initial=0), entries, strict=False))
+
+
+def place_of_arrays(entries: Sequence[Any]) -> int:
+    """How many axes of the result come before those of the arrays and integers in an index."""
+    places = [at for at, x in enumerate(entries) if not (x is None or x is ... or type(x) is tuple)]
+    are_together = bool(places) and places[-1] - places[0] + 1 == len(places)
+    return sum(entry is not ... for entry in entries[: places[0]]) if are_together else 0
+
+
+def _in_free_lengths(shape: Shape, key: Key, arrays: Sequence[Any]) -> Shape:
+    """NumPy's rules for an index that it has accepted."""
+    entries, kept, indices = entries_by_axis(len(shape), key, arrays), [], []
+    for axis, entry in entries:
+        if entry is None or type(entry) is tuple:
+            kept.append(slice_length(shape[axis], *entry) if entry else 1)
+        elif hasattr(entry, "dtype"):
+            indices.append((0,) if entry.dtype == bool else entry.shape)
+        elif entry is not ... and not -shape[axis] <= entry < shape[axis]:
+            raise InvalidIndex(f"index {entry} is out of bounds for axis {axis} of {shape}")
+    at = place_of_arrays([entry for _, entry in entries])
+    return (*kept[:at], *broadcast_shapes(*indices), *kept[at:])
+
+
+def slice_length(length: int, start: int | None, stop: int | None, step: int | None) -> int:
+    step = int(step or 1)
+    low, high = (0, length) if step > 0 else (-1, length - 1)
+
+    def position(given: int | None, default: int) -> int:
+        if given is None:
+            return default
+        return larger(given + length, low) if given < 0 else smaller(given, high)
+
+    span = position(stop, high if step > 0 else low) - position(start, low if step > 0 else high)
+    return larger((span * (1 if step > 0 else -1) + abs(step) - 1) // abs(step), 0)
 
 
 @primitive(Sample((4, 5), key=((1, None, 2), None, -1, ...)), name="_view", returns_view=True)

@@ -35,7 +35,7 @@ def numpy_reduce(
 @numpy_reduce.infer_shape
 def _reduce_shape(data: Spec, *, axes: Sequence[int], keepdims: bool, **attrs: Any) -> Spec:
     axes = reduced_axes(data.ndim, axes, False)
-    small = np.ones([min(length, 1) for length in data.shape], data.dtype)
+    small = np.ones([int(bool(length)) for length in data.shape], data.dtype)
     try:
         with np.errstate(all="ignore"):
             dtype = definition_of(numpy_reduce).body(small, axes=axes, **attrs).dtype

@@ -13,6 +13,7 @@ from opswitch.operators.nonlinearities import NONLINEARITIES
 from opswitch.registry.facts import Int8
 from opswitch.runtime.errors import DispatchError, Unsupported
 from opswitch.storage import DENSE, Array, Device, Spec
+from opswitch.storage.lengths import example
 from opswitch.storage.magnitude import is_moderate
 
 # A layer stays float32 if it has under this share of the model's products, so that int8 would save
@@ -170,7 +171,8 @@ def _per_channel(scale: Scale, slot: Slot) -> Array:
 
 
 def products(layer: Node) -> int:
-    return layer.outputs[0].spec.size * math.prod(named_inputs(layer)["weight"].spec.shape[1:])
+    per_result = math.prod(named_inputs(layer)["weight"].spec.shape[1:])
+    return int(example(layer.outputs[0].spec.size * per_result))
 
 
 def _fitted(seen: Observed, slot: Slot) -> Observed:

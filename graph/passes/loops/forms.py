@@ -52,6 +52,8 @@ def elementwise_term(terms: Terms, node: Node, inputs: Sequence[Term | None]) ->
             if op.expansion is None:
                 raise
     assert op.expansion is not None
+    if not any(slot and slot.spec.shape == spec.shape for slot in node.inputs) and not op.inlined:
+        raise Unsupported("no input has the shape of its result")
     body = op.expansion([slot and slot.spec for slot in node.inputs], node.attrs)
     if len(body.outputs) != 1 or op.returns_view:
         raise Unsupported("it is not element-wise")

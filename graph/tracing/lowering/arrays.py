@@ -6,24 +6,26 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from opswitch.dispatch.hooks import Traced
 from opswitch.graph.tracing.lowering.subscripts import as_copied
 from opswitch.graph.tracing.lowering.table import as_array, lowers, mapped, scalar_if_0d
-from opswitch.graph.tracing.scalars import concrete
+from opswitch.graph.tracing.scalars import concrete, plain
+from opswitch.operators.checks import with_axis
 from opswitch.operators.primitives.elementwise import numpy_astype, numpy_full_like
-from opswitch.operators.primitives.indexing import numpy_broadcast, numpy_reshape, numpy_view
+from opswitch.operators.primitives.indexing import WHOLE, numpy_broadcast, numpy_reshape, numpy_view
 from opswitch.operators.primitives.joining import numpy_concatenate
+from opswitch.operators.reshaping import inferred
 from opswitch.operators.slicing import transpose
 from opswitch.runtime.errors import InvalidType, InvalidValue, TracingError
 from opswitch.storage import Shape, Tensor
-
-_ALL = (None, None, None)
+from opswitch.storage.lengths import as_length, equal, example
+from opswitch.storage.spec import broadcast_shapes
 
 
 def _shape(given: Any) -> Shape:
-    return tuple(map(operator.index, given if np.iterable(given) else [given]))
+    return tuple(map(as_length, given if np.iterable(given) else [given]))
 
 
 def _is_scalar(value: Any) -> bool:
@@ -45,8 +47,15 @@ def _blank(value: Any) -> Any:
     )
 
 
-def _from_shapes_and_dtypes(function: Callable[..., Any]) -> None:
-    lowers(function)(lambda *args, **kwargs: function(*mapped(_blank, args), **kwargs))
+def _like_in_rank(value: Any) -> Any:
+    """As `_blank`, for a use that is the same for all lengths but 0 and 1."""
+    if not isinstance(value, Traced) or _is_scalar(value):
+        return _blank(plain(value))
+    return np.broadcast_to(value.dtype.type(0), example(value.shape))
+
+
+def _from_blanks(function: Callable[..., Any], blank: Callable[[Any], Any]) -> None:
+    lowers(function)(lambda *args, **kwargs: function(*mapped(blank, args), **kwargs))
 
 
 def _as_numpy_writes_it(function: Callable[..., Any]) -> None:
@@ -56,11 +65,12 @@ def _as_numpy_writes_it(function: Callable[..., Any]) -> None:
 
 _function: Any
 for _function in (
-    *(np.shape, np.ndim, np.size, np.result_type, np.can_cast, np.common_type),
-    *(np.iscomplexobj, np.isrealobj, np.tril_indices_from, np.triu_indices_from),
-    np.diag_indices_from,
+    *(np.ndim, np.result_type, np.can_cast, np.common_type, np.iscomplexobj, np.isrealobj),
 ):
-    _from_shapes_and_dtypes(_function)
+    _from_blanks(_function, _like_in_rank)
+for _function in (np.size, np.tril_indices_from, np.triu_indices_from, np.diag_indices_from):
+    _from_blanks(_function, _blank)
+lowers(np.shape)(lambda a: a.shape if isinstance(a, Traced) else np.shape(mapped(_blank, a)))
 for _function in (
     *(np.moveaxis, np.rollaxis, np.flip, np.split, np.hsplit, np.vsplit, np.dsplit),
     *filter(None, [getattr(np, "unstack", None)]),
@@ -147,19 +157,28 @@ def _reshape(a: Tensor, shape: Any, order: Any = "C", *, copy: bool | None = Non
     if order != "C" or copy is False:
         return NotImplemented
     try:
-        shape = np.empty(a.shape, []).reshape(_shape(shape)).shape
+        np.empty(example(a.shape), []).reshape(example(_shape(shape)))
     except ValueError as error:
         raise InvalidValue(str(error)) from None
+    shape = inferred([-1 if length < 0 else length for length in _shape(shape)], a.size)
     a = a.copy() if copy else a
     if [n for n in a.shape if n != 1] != [n for n in shape if n != 1]:
         return _like(a, numpy_reshape(a, shape=shape))
     if shape == a.shape:
         return _viewed(a)
     # Only axes of length 1 come or go, which any layout allows.
-    squeezed = (
-        numpy_view(a, key=(*(0 if n == 1 else _ALL for n in a.shape), ...)) if 1 in a.shape else a
-    )
-    return _like(a, numpy_view(squeezed, key=(*(None if n == 1 else _ALL for n in shape), ...)))
+    return _like(a, numpy_view(a, key=_regrouping(a.shape, shape)))
+
+
+def _regrouping(old: Shape, new: Shape) -> tuple[Any, ...]:
+    """The key that drops and adds axes of length 1, and as few as it can."""
+    key, left = list[Any](), list(old)
+    for length in new:
+        while left and left[0] == 1 != length:
+            key.append(left.pop(0) - 1)
+        key.append(WHOLE if left and left[0] == length else None)
+        del left[: key[-1] is WHOLE]
+    return (*key, *[0] * len(left), ...)
 
 
 @lowers("reshape")
@@ -199,19 +218,24 @@ lowers(np.matrix_transpose, np.linalg.matrix_transpose)(lambda x: _swapaxes(x, -
 
 @lowers(np.expand_dims)
 def _expand_dims(a: Tensor, axis: Any) -> Tensor:
-    return _reshape(_asarray(a), np.expand_dims(_blank(a), concrete(axis)).shape)
+    rest, places = iter(a.shape), np.expand_dims(np.empty((0,) * a.ndim), concrete(axis)).shape
+    return _reshape(_asarray(a), [1 if is_new else next(rest) for is_new in places])
 
 
-lowers(np.squeeze)(lambda a, axis=None: _reshape(a, np.squeeze(_blank(a), concrete(axis)).shape))
+@lowers(np.squeeze)
+def _squeeze(a: Tensor, axis: Any = None) -> Tensor:
+    np.squeeze(_like_in_rank(a), axis := concrete(axis))
+    axes = range(a.ndim) if axis is None or not a.ndim else normalize_axis_tuple(axis, a.ndim)
+    return _reshape(a, [n for at, n in enumerate(a.shape) if at not in axes or not equal(n, 1)])
 
 
 def _at_least(function: Callable[..., Any]) -> None:
     @lowers(function)
     def lowering(*arrays: Any) -> Any:
         found = [_asarray(each) for each in arrays]
-        shapes = [function(_blank(each)).shape for each in found]
+        shapes = [function(np.empty((0,) * each.ndim)).shape for each in found]
         found = [
-            x if x.shape == shape else x.reshape(shape)
+            x if x.ndim == len(shape) else np.expand_dims(x, tuple(np.flatnonzero(shape)))
             for x, shape in zip(found, shapes, strict=True)
         ]
         return found[0] if len(found) == 1 else tuple(found)
@@ -229,7 +253,7 @@ def _broadcast_to(array: Tensor, shape: Any, subok: bool = False) -> Tensor:
 @lowers(np.broadcast_arrays)
 def _broadcast_arrays(*args: Any, subok: bool = False) -> tuple[Tensor, ...]:
     arrays = [_asarray(each) for each in args]
-    shape = np.broadcast_shapes(*(each.shape for each in arrays))
+    shape = broadcast_shapes(*(each.shape for each in arrays))
     return tuple(x if x.shape == shape else np.broadcast_to(x, shape) for x in arrays)
 
 
@@ -304,7 +328,7 @@ def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any =
     a = as_array(a)
     if a.dtype == bool or n < 1 or not a.ndim:
         return NotImplemented
-    edge = along(_blank(a), axis, slice(1)).shape
+    edge = with_axis(a.shape, normalize_axis_index(axis, a.ndim), int(bool(a.shape[axis])))
     parts = [as_array(each) for each in (prepend, a, append) if each is not None]
     if len(parts) > 1:
         a = _concatenate([x if x.ndim else np.broadcast_to(x, edge) for x in parts], axis)

@@ -9,8 +9,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from opswitch.graph.tracing.lowering.table import as_array, lowers, scalar_if_0d
 from opswitch.graph.tracing.scalars import concrete
 from opswitch.operators.dot import batch_dot, dot
-from opswitch.operators.primitives.elementwise import broadcast_shapes
 from opswitch.storage import Tensor
+from opswitch.storage.spec import broadcast_shapes
 
 
 def _are_real(*arrays: Tensor) -> bool:

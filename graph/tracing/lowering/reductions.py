@@ -12,6 +12,7 @@ from opswitch.graph.tracing.scalars import Lowered, concrete
 from opswitch.operators import reductions
 from opswitch.operators.primitives.reduction import numpy_reduce
 from opswitch.storage import Tensor
+from opswitch.storage.lengths import is_free, larger
 
 _REDUCED_BY: dict[Any, Any] = {
     **{np.sum: np.add, np.prod: np.multiply, np.any: np.logical_or, np.all: np.logical_and},
@@ -91,7 +92,8 @@ def _mean(a: Tensor, axes: Any, keepdims: bool) -> Tensor:
 
 def _var(a: Tensor, axes: Any, keepdims: bool, *, ddof: Any = 0, correction: Any = 0) -> Tensor:
     squares = np.square(a - _mean(a, axes, True)).sum(axes, keepdims=keepdims)
-    return squares / float(max(_count(a, axes) - ddof - correction, 0))
+    count = _count(a, axes) - concrete(ddof) - concrete(correction)
+    return squares / (1.0 * larger(count, 0) if is_free(count) else float(max(count, 0)))
 
 
 def _std(a: Tensor, axes: Any, keepdims: bool, *, ddof: Any = 0, correction: Any = 0) -> Tensor:

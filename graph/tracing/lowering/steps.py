@@ -7,6 +7,7 @@ Its results' shapes are found by running it on a few made-up inputs. If they dif
 import operator
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,7 +30,8 @@ from opswitch.operators.primitives.calls import (
 from opswitch.runtime.callers import users_line
 from opswitch.runtime.errors import OpswitchError, TracingError
 from opswitch.storage import Array, Spec, Tensor
-from opswitch.storage.spec import require_memory
+from opswitch.storage.lengths import Fix, example, in_a_family
+from opswitch.storage.spec import guessed, require_memory
 
 _REMEMBERED_TRIALS = 1024
 
@@ -185,7 +187,7 @@ def as_one_write(function: Any, args: Any, kwargs: dict[str, Any]) -> None:
 def as_one_step(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     pending = _Pending(function, args, kwargs)
     calls, inputs = pending.flattened()
-    first, *others = _trials(calls, inputs)
+    first, *others = _trials(calls, *(given := _described(inputs)))
     sources = [x for x in leaves_of((args, *kwargs.values())) if type(x) is Deferred]
     may_be_view = (
         bool(sources) and not isinstance(function, np.ufunc) and function is not operator.mul
@@ -193,7 +195,11 @@ def as_one_step(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     is_part = function is operator.getitem and type(args[0]) is Deferred and not any(first.scalars)
     if not is_part and all(each[:2] == first[:2] for each in others):
         op = numpy_view_call if first.is_view else numpy_call
-        results = op(*inputs, calls=calls, results=first.specs)
+        specs = first.specs
+        if in_a_family():
+            find = partial(_specs_at, calls, *given)
+            specs = guessed(find, [each for each in given[0] if isinstance(each, Spec)])
+        results = op(*inputs, calls=calls, results=specs)
         pairs = zip(results, first.scalars, strict=True)
         return first.structure.unflatten([scalar_if_0d(x) if scalar else x for x, scalar in pairs])
     if any(each.structure != first.structure for each in others):
@@ -224,12 +230,27 @@ def _leaves(results: Any, *positions: int) -> Any:
 _known: dict[object, list[_Trial]] = {}
 
 
-def _trials(calls: list[NumPyCall], inputs: Sequence[Tensor]) -> list[_Trial]:
-    """The outcomes of the calls on the real inputs if those are known, or else on made-up ones."""
+def _described(inputs: Sequence[Tensor]) -> tuple[list[Spec | Array], list[bool]]:
+    """The real array of each input if that is known, or else its Spec. And whether it is traced."""
+    are_traced = [isinstance(each, hooks.Traced) for each in inputs]
     real = [x.contents(bool) if isinstance(x, hooks.Traced) else x for x in inputs]  # type: ignore[attr-defined]
-    described = [x.spec if array is None else array for x, array in zip(inputs, real, strict=True)]
-    is_known = all(array is not None for array in real)
-    is_small = all(array is None or array.size <= 64 for array in real)
+    pairs = zip(inputs, real, strict=True)
+    return [x.spec if array is None else array for x, array in pairs], are_traced
+
+
+def _specs_at(
+    calls: list[NumPyCall], inputs: list[Spec | Array], are_traced: list[bool], fix: Fix
+) -> tuple[Spec, ...]:
+    (specs,) = {each.specs for each in _trials(calls, fix(inputs), are_traced)}
+    return specs
+
+
+def _trials(
+    calls: list[NumPyCall], inputs: list[Spec | Array], are_traced: list[bool]
+) -> list[_Trial]:
+    """The outcomes of the calls on the real inputs if those are known, or else on made-up ones."""
+    described, real = example(inputs), [each for each in inputs if not isinstance(each, Spec)]
+    is_known, is_small = len(real) == len(inputs), all(array.size <= 64 for array in real)
     key = fingerprint((calls, described)) if is_small and not is_known else None
     if key in _known:
         return _known[key]
@@ -238,7 +259,7 @@ def _trials(calls: list[NumPyCall], inputs: Sequence[Tensor]) -> list[_Trial]:
     is_tried_once = is_known or calls[-1].function is np.polyfit
     for make in (_varied,) if is_tried_once else (_varied, np.ones, np.zeros):
         try:
-            found.append(_trial(calls, [_made_up(make, each) for each in described], inputs))
+            found.append(_trial(calls, [_made_up(make, each) for each in described], are_traced))
         except OpswitchError:
             raise
         except Exception as error:
@@ -275,13 +296,13 @@ def _made_up(make: Callable[..., Array], given: Spec | Array) -> Array:
     return array
 
 
-def _trial(calls: list[NumPyCall], arrays: list[Array], inputs: Sequence[Tensor]) -> _Trial:
+def _trial(calls: list[NumPyCall], arrays: list[Array], are_traced: list[bool]) -> _Trial:
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"), hooks.unwatched():
         leaves, structure = optree.tree_flatten(evaluated(calls, arrays))
     results = [np.asarray(leaf) for leaf in leaves]
     if not results or any(each.dtype.kind not in "biufc" for each in results):
         raise TracingError(f"{calls[-1].name} gives no arrays of numbers, so it cannot be traced")
-    pairs = [(array, isinstance(x, hooks.Traced)) for array, x in zip(arrays, inputs, strict=True)]
+    pairs = list(zip(arrays, are_traced, strict=True))
     views = [[traced and _is_view(leaf, array) for array, traced in pairs] for leaf in leaves]
     is_view = all(each[0] for each in views)
     if not is_view and any(map(any, views)):

@@ -10,7 +10,12 @@ from opswitch.dispatch.hooks import Traced
 from opswitch.graph.tracing.lowering import steps
 from opswitch.graph.tracing.lowering.table import as_array, lowers, scalar_if_0d, writable
 from opswitch.graph.tracing.scalars import Number, computed, plain
-from opswitch.operators.primitives.elementwise import NUMBER, numpy_astype, numpy_number
+from opswitch.operators.primitives.elementwise import (
+    NUMBER,
+    numpy_arange,
+    numpy_astype,
+    numpy_number,
+)
 from opswitch.operators.primitives.indexing import (
     ARRAY,
     SCALAR,
@@ -23,6 +28,7 @@ from opswitch.operators.primitives.indexing import (
 )
 from opswitch.runtime.errors import InvalidType
 from opswitch.storage import Shape, Tensor
+from opswitch.storage.lengths import as_length, is_free, lifted
 
 
 def _split(index: Any) -> tuple[Key, list[Tensor]]:
@@ -34,9 +40,9 @@ def _split(index: Any) -> tuple[Key, list[Tensor]]:
             key.append(entry)
         elif type(entry) is slice:
             ends = entry.start, entry.stop, entry.step
-            key.append(tuple([x if x is None else operator.index(x) for x in ends]))
+            key.append(tuple([x if x is None else as_length(x) for x in ends]))
         elif isinstance(entry, int | np.integer) and type(entry) is not bool:
-            key.append(operator.index(entry))
+            key.append(as_length(entry))
         else:
             array = as_array(entry, np.intp if type(entry) is list and not np.size(entry) else None)
             is_scalar = getattr(array, "kind", None) is np.generic and array.dtype.kind in "iu"
@@ -70,7 +76,7 @@ def read(array: Tensor, index: Any) -> Any:
     if (known := without_masks(array.shape, *_split(index))) is None:
         return NotImplemented
     key, arrays = known
-    integers = sum(type(entry) is int or entry == SCALAR for entry in key)
+    integers = sum(isinstance(entry, int) or entry == SCALAR for entry in key)
     if ARRAY in key or integers == len(key) == array.ndim:
         result = numpy_gather(array, *arrays, key=key)
         return result if ... in key else scalar_if_0d(result)
@@ -82,7 +88,7 @@ def read(array: Tensor, index: Any) -> Any:
 
 def as_stored(value: Any, dtype: np.dtype[Any]) -> Tensor:
     """A value that is to go into an array of `dtype`."""
-    if type(value) is Number:
+    if type(value := lifted(value)) is Number:
         is_pythons = type(plain(value)) in (int, float)
         return numpy_number(value=value, dtype=dtype if is_pythons else plain(value).dtype)
     return as_array(value, None if type(value) is complex else dtype)
@@ -94,7 +100,7 @@ def copied_integer(value: int, dtype: np.dtype[Any]) -> Any:
 
 def as_copied(value: Any, dtype: np.dtype[Any]) -> Tensor:
     """The same for `copyto`, which wraps an integer round in NumPy 2.0, and refuses it later."""
-    if type(plain(value)) is int and dtype.kind in "iu":
+    if type(plain(value := lifted(value))) is int and dtype.kind in "iu":
         convert = partial(copied_integer, dtype=dtype)
         value = computed(convert, value) if type(value) is Number else convert(value)
     return as_stored(value, dtype)
@@ -185,11 +191,23 @@ def _take(a: Any, indices: Any, axis: int | None = None) -> Any:
     return taken if taken.ndim == 1 else numpy_reshape(taken, shape=taken.shape, contiguous=True)
 
 
+def arange(length: int) -> Tensor:
+    return numpy_arange(length=length) if is_free(length) else np.arange(length)
+
+
+def grid_of(shape: Shape) -> list[Tensor]:
+    """The positions along each axis, shaped to broadcast against one another."""
+    return [
+        arange(length)[(..., *[None] * (len(shape) - 1 - axis))]
+        for axis, length in enumerate(shape)
+    ]
+
+
 @lowers(np.take_along_axis)
 def _take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Any:
     if axis is None or arr.ndim != indices.ndim or indices.dtype.kind not in "iu":
         return NotImplemented
-    grid = list(np.indices(arr.shape, sparse=True))
+    grid, axis = grid_of(arr.shape), range(arr.ndim)[axis]
     grid[axis] = indices
     return numpy_gather(arr, *grid, key=(ARRAY,) * arr.ndim)
 

@@ -17,6 +17,8 @@ from opswitch.operators.primitives.elementwise import (
     numpy_number,
 )
 from opswitch.storage import Tensor
+from opswitch.storage.lengths import lifted
+from opswitch.storage.spec import broadcast_shapes
 
 _COMPARISONS = (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal)
 # What an array's `**` calls for these exponents. The square root differs from a power at -inf.
@@ -29,7 +31,7 @@ def behind_operator(function: Any, args: Sequence[Any]) -> tuple[Any, Sequence[A
         return np.multiply, args
     if function is not operator.pow:
         return function, args
-    base, exponent = args
+    base, exponent = args = args[0], lifted(args[1])
     if type(exponent) is Number and base.dtype == bool:
         # The square of bools has another dtype than their other powers.
         exponent = exponent.bake_in()
@@ -49,7 +51,7 @@ def _dtype_or_weak(operand: Any) -> Any:
 
 def _operands(function: Function, given: Sequence[Any]) -> list[Any]:
     """Numbers stay numbers, for NumPy itself to promote, unless they change between calls."""
-    operands = [x if isinstance(x, NUMBER) else as_array(x) for x in given]
+    operands = [lifted(x) if isinstance(x, NUMBER) else as_array(x) for x in given]
     return [
         _changing(function, operands, at) if type(each) is Number else each
         for at, each in enumerate(operands)
@@ -103,7 +105,7 @@ def wrote_directly(out: Tensor, ufunc: np.ufunc, given: Sequence[Any]) -> bool:
     shapes = [each.shape for each in operands if not isinstance(each, NUMBER)]
     try:
         dtype = ufunc.resolve_dtypes((*map(_dtype_or_weak, operands), None))[-1]
-        fits = bool(shapes) and (dtype, np.broadcast_shapes(*shapes)) == (out.dtype, out.shape)
+        fits = bool(shapes) and (dtype, broadcast_shapes(*shapes)) == (out.dtype, out.shape)
     except (TypeError, ValueError):
         return False
     if fits:

@@ -1,15 +1,16 @@
-"""Opening a checkpoint's files, and the errors that they can cause."""
+"""What the readers share: opening a model's files, and taking names from the caller."""
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import BinaryIO, TypeAlias
 
-from opswitch.runtime.errors import InvalidType, LimitError, OpswitchError, citing
+from opswitch.runtime.errors import InvalidOption, InvalidType, LimitError, OpswitchError, citing
 from opswitch.runtime.memory import format_bytes
 
 FilePath: TypeAlias = str | os.PathLike[str]
+Names: TypeAlias = str | Sequence[str] | None
 
 
 class UnreadableFile(OpswitchError, OSError):
@@ -42,3 +43,12 @@ def opened(path: FilePath, kind: str, limit: int) -> Iterator[tuple[BinaryIO, in
             raise MissingFile("there is no such file") from None
         except OSError as error:
             raise UnreadableFile(f"it cannot be read: {error.strerror}") from None
+
+
+def listed_names(argument: str, given: Names) -> Sequence[str] | None:
+    if given is None:
+        return None
+    names = (given,) if isinstance(given, str) else given
+    if not (isinstance(names, list | tuple) and names and all(isinstance(n, str) for n in names)):
+        raise InvalidOption(f"{argument!r} must be a name or a list of names, got {given!r:.60}")
+    return names

@@ -1,0 +1,130 @@
+"""Running a body's steps, on traced values or on real arrays."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from opswitch.dispatch import hooks
+from opswitch.formats.onnx import halves, shape_arithmetic
+from opswitch.formats.onnx.nodes.control import Subgraph
+from opswitch.formats.onnx.steps import Body, Step, Values
+from opswitch.formats.onnx.values import (
+    Blocked,
+    Lengths,
+    follows_from_lengths,
+    is_static,
+    known,
+    with_recipe,
+)
+from opswitch.graph.tracing.tracer import labelled
+from opswitch.runtime.errors import InvalidValue, LimitError, OpswitchError, citing
+from opswitch.storage.casts import constant
+
+# Runs a body on its inputs, given the values that it captures.
+Runner = Callable[..., tuple[Any, ...]]
+
+
+class Interpreter:
+    """`constants` are the weights, and what steps have computed from them alone."""
+
+    def __init__(self, source: str) -> None:
+        self.constants: Values = {}
+        self._source = source
+
+    def value(self, number: int | None, values: Values) -> Any:
+        if number is None:
+            return None
+        return values[number] if number in values else self.constants[number]
+
+    def inlined(self, body: Body, captured: Values, *inputs: Any) -> tuple[Any, ...]:
+        values = with_inputs(body, captured, inputs)
+        for step in body.steps:
+            self.execute(step, values)
+        return tuple(self.value(number, values) for number in body.outputs)
+
+    def execute(self, step: Step, values: Values, compiled: Runner | None = None) -> None:
+        """Add the step's results to `values`. With `compiled`, the model is running, not traced."""
+        made = [number for number in step.outputs if number is not None]
+        is_constant = step.rule.folds and not any(number in values for number in step.reads)
+        if is_constant and all(number in self.constants for number in made):
+            return
+        attrs = {
+            name: self._subgraph(each, values, compiled) if type(each) is Body else each
+            for name, each in step.attrs.items()
+        }
+        if "run_body" in step.rule.signature.parameters:
+            attrs["run_body"] = compiled or self.inlined
+        inputs = [self.value(number, values) for number in step.inputs]
+        with _cited(step), labelled(**step.labels, source=self._source), np.errstate(all="ignore"):
+            results = _results(step, inputs, attrs, is_running=compiled is not None)
+            if any(number is not None for number in step.outputs[len(results) :]):
+                raise InvalidValue(f"it lists {len(step.outputs)} outputs, and has {len(results)}")
+            for number, result in zip(step.outputs, results, strict=False):
+                if number is not None and is_constant and type(result) is np.ndarray:
+                    self.constants.setdefault(number, _frozen(result))
+                elif number is not None:
+                    values[number] = result
+
+    def _subgraph(self, body: Body, values: Values, compiled: Runner | None) -> Subgraph:
+        captured = {number: values[number] for number in body.captured if number in values}
+        run = partial(compiled or self.inlined, body, captured)
+        return Subgraph(run, compiled is None, len(body.steps), body.results)
+
+
+def with_inputs(body: Body, captured: Values, inputs: Sequence[Any]) -> Values:
+    if len(inputs) != len(body.inputs):
+        raise InvalidValue(f"its graph takes {len(body.inputs)} inputs, and gets {len(inputs)}")
+    return {**captured, **dict(zip(body.inputs, inputs, strict=True))}
+
+
+def _frozen(array: Any) -> Any:
+    return constant(array) if array.dtype.type.__module__ == "numpy" else array
+
+
+def _results(
+    step: Step, inputs: Sequence[Any], attrs: Mapping[str, Any], is_running: bool
+) -> tuple[Any, ...]:
+    has_lengths = any(type(each) is Lengths for each in inputs)
+    if has_lengths and step.is_standard:
+        with hooks.unwatched():
+            if found := shape_arithmetic.folded(step, inputs):
+                return found
+    runs_now = step.rule.folds and not has_lengths and all(map(is_static, inputs))
+    with hooks.unwatched() if runs_now and not is_running else nullcontext():
+        results = _as_arrays(step.rule(halves.widened(step, inputs), attrs))
+        results = halves.narrowed(step, inputs, results)
+    if step.rule.folds and not runs_now and all(map(follows_from_lengths, inputs)):
+        again = cache(lambda: _results(step, known(list(inputs)), attrs, False))
+        for at, result in enumerate(results):
+            with_recipe(result, partial(lambda at: again()[at], at))
+    return results
+
+
+def _as_arrays(results: Any) -> tuple[Any, ...]:
+    """NumPy gives a scalar where ONNX has an array without axes."""
+    found = results if type(results) is tuple else (results,)
+    for each in found:
+        if isinstance(each, hooks.Traced) and each.kind is np.generic:
+            each.kind = None
+    return tuple(np.asarray(each) if isinstance(each, np.generic) else each for each in found)
+
+
+@contextmanager
+def _cited(step: Step) -> Iterator[None]:
+    """NumPy's errors in a standard node mean that the model, or its input, is wrong."""
+    with citing(str(step)):
+        try:
+            yield
+        except (OpswitchError, Blocked):
+            raise
+        except MemoryError as error:
+            raise LimitError(f"it needs too much memory: {error}") from None
+        except Exception as error:
+            if not step.is_standard:
+                error.add_note(f"in {step}")
+                raise
+            what = "an attribute cannot be " * isinstance(error, KeyError)
+            raise InvalidValue(f"{what}{error}") from error

@@ -1,0 +1,15 @@
+"""What each standard node computes, as NumPy code and operator calls that a trace can follow."""
+
+from opswitch.formats.onnx.nodes import (  # noqa: F401 - each fills the table
+    arithmetic,
+    control,
+    indexing,
+    layers,
+    making,
+    quantized,
+    reductions,
+    sampling,
+    shapes,
+    signals,
+    windows,
+)

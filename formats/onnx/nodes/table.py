@@ -1,0 +1,116 @@
+"""The table of standard nodes.
+
+A rule takes a node's inputs by position and its attributes by name, so one parameter serves an
+attribute that later became an input. Its defaults are the standard's. The hints `Ints`, `Int` and
+`Known` ask for an input's contents, and `Shaped` says that only its shape and dtype are read. The
+parameter `outputs` gets the number of outputs that the node lists.
+"""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from opswitch.dispatch.hooks import Traced
+from opswitch.formats.onnx.values import as_operand, integer, integers, known
+from opswitch.operators.checks import DType
+from opswitch.operators.primitives.elementwise import numpy_astype
+from opswitch.operators.primitives.indexing import ARRAY, WHOLE, numpy_broadcast, numpy_gather
+from opswitch.runtime.errors import InvalidType
+from opswitch.storage import Spec, Tensor
+from opswitch.storage.lengths import lengths_in
+from opswitch.storage.spec import require_memory
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+Ints = Annotated[Any, integers]
+Int = Annotated[Any, integer]
+Known = Annotated[Any, known]
+Shaped = Annotated[Any, lambda value: value]
+
+
+class Rule(NamedTuple):
+    """`folds` is False for a node that must be traced even if its inputs are all known."""
+
+    run: Callable[..., Any]
+    signature: inspect.Signature
+    converters: Sequence[Callable[[Any], Any]]
+    since: int = 1
+    folds: bool = True
+
+    def fits(self, input_count: int, attributes: Mapping[str, Any]) -> bool:
+        try:
+            self.signature.bind(*[None] * input_count, **attributes)
+        except TypeError:
+            return False
+        return True
+
+    def __call__(self, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Any:
+        converters = [*self.converters, *[as_operand] * len(inputs)]
+        given = [x if x is None else to(x) for x, to in zip(inputs, converters, strict=False)]
+        return self.run(*given, **attributes)
+
+
+def rule_of(run: Callable[..., Any], since: int = 1, folds: bool = True) -> Rule:
+    signature = inspect.signature(run)
+    inputs = [x for x in signature.parameters.values() if x.kind <= x.POSITIONAL_OR_KEYWORD]
+    converters = [getattr(each.annotation, "__metadata__", [as_operand])[0] for each in inputs]
+    return Rule(run, signature, converters, since, folds)
+
+
+_RULES: defaultdict[str, list[Rule]] = defaultdict(list)
+
+
+def reads(*op_types: str, since: int = 1, folds: bool = True) -> Callable[[F], F]:
+    def register(run: F) -> F:
+        for op_type in op_types:
+            _RULES[op_type].append(rule_of(run, since, folds))
+        return run
+
+    return register
+
+
+def rule_for(op_type: str, opset: int) -> Rule | None:
+    rules = [each for each in _RULES.get(op_type, ()) if each.since <= opset]
+    return max(rules, key=lambda each: each.since, default=None)
+
+
+def dtype_of(code: int) -> DType:
+    """The NumPy dtype of an ONNX element type."""
+    name = TensorProto.DataType.Name(code) if code in TensorProto.DataType.values() else code
+    dtype = helper.tensor_dtype_to_np_dtype(code) if code and name != code else np.dtype(object)
+    if dtype.type.__module__ != "numpy" or dtype.kind not in "biufc":
+        raise InvalidType(f"the element type {name} is not supported, as NumPy has no such numbers")
+    return dtype
+
+
+def same_dtype(*operands: Tensor) -> None:
+    if len(dtypes := {each.dtype for each in operands if each is not None}) > 1:
+        raise InvalidType(f"its inputs must have one dtype, got {sorted(map(str, dtypes))}")
+
+
+def in_dtype(value: Tensor, dtype: Any) -> Tensor:
+    return value if value.dtype == dtype else value.astype(dtype)
+
+
+def broadcast(value: Tensor, shape: Sequence[int]) -> Tensor:
+    require_memory(Spec(shape, value.dtype))
+    if lengths_in(shape):
+        return numpy_broadcast(value, shape=shape)
+    return value if value.shape == tuple(shape) else np.broadcast_to(value, shape)
+
+
+def gathered(data: Tensor, *indices: Tensor, axis: int = 0) -> Tensor:
+    """Indexing by arrays, from `axis` on. NumPy's own cannot index a constant by a traced array."""
+    return numpy_gather(data, *indices, key=(*[WHOLE] * axis, *[ARRAY] * len(indices), ...))
+
+
+def copy_for(data: Tensor, *written: Tensor) -> Tensor:
+    """A copy of `data` into which these can be written."""
+    copy = numpy_astype(data)
+    for each in written:
+        copy = each.lifted(copy) if isinstance(each, Traced) else copy  # type: ignore[attr-defined]
+    return copy

@@ -1,0 +1,131 @@
+"""Running a model whose shapes or branches depend on values.
+
+A trace takes every step that it can, and leaves out those that are *blocked*, with all that follow
+from them. When its graph has run, the blocked steps run on the real arrays. The remaining steps
+are then traced and compiled as a function of their own, and so on until none is left.
+"""
+
+from typing import Any
+
+from opswitch.formats.onnx.interpreter import Interpreter, with_inputs
+from opswitch.formats.onnx.steps import Body, Step, Values
+from opswitch.formats.onnx.values import Blocked, as_operand, is_static
+from opswitch.graph.compiled import Compiled, Unfinished
+from opswitch.graph.tuning.tuner import Tune
+
+# A step with fewer elements in its inputs than this takes less time to run than to compile.
+_SMALL = 4096
+_MOST_STAGES = 256
+
+Positions = frozenset[int]
+
+
+class Stages:
+    def __init__(self, interpreter: Interpreter, tune: Tune) -> None:
+        self._interpreter, self._tune = interpreter, tune
+        self._compiled: dict[object, tuple[list[int], Compiled]] = {}
+
+    def traced(self, body: Body, pending: Positions, values: Values) -> Any:
+        """The body's outputs, or else an `Unfinished`. `pending` are the steps that are to run."""
+        missing, blocked, waiting = set[int | None](), [], []
+        for at in sorted(pending):
+            step = body.steps[at]
+            if missing.isdisjoint(step.reads):
+                try:
+                    self._interpreter.execute(step, values)
+                    continue
+                except Blocked:
+                    blocked.append(at)
+            else:
+                waiting.append(at)
+            missing.update(step.outputs)
+        if not blocked:
+            return self._outputs(body, values)
+        why = (
+            f"Then {len(blocked) + len(waiting)} nodes run, from {body.steps[blocked[0]]}, where "
+            "shapes or branches depend on values. opswitch.record() shows their steps."
+        )
+        static = {number for number, value in values.items() if is_static(value)}
+        rest = frozenset(
+            [*blocked, *waiting, *_shape_steps(body, pending, blocked + waiting, static)]
+        )
+        live = {number: as_operand(values[number]) for number in _read(body, rest, values)}
+        return Unfinished(why, (rest, frozenset(blocked)), live)
+
+    def finished(self, body: Body, result: Any) -> tuple[Any, ...]:
+        while type(result) is Unfinished:
+            (pending, blocked), values = result.place, result.values
+            missing, rest = set[int | None](), []
+            for at in sorted(pending):
+                step = body.steps[at]
+                if missing.isdisjoint(step.reads) and (
+                    at in blocked or self._is_small(step, values)
+                ):
+                    self._interpreter.execute(step, values, self._run)
+                else:
+                    missing.update(step.outputs)
+                    rest.append(at)
+            again = _shape_steps(body, pending, rest, _from_shapes(body, pending, values))
+            result = self._stage(body, frozenset([*rest, *again]), values)
+        return result  # type: ignore[no-any-return]
+
+    def _is_small(self, step: Step, values: Values) -> bool:
+        inputs = [self._interpreter.value(number, values) for number in step.reads]
+        return _reads_shape(step) or sum(getattr(each, "size", 0) for each in inputs) < _SMALL
+
+    def _run(self, body: Body, captured: Values, *inputs: Any) -> tuple[Any, ...]:
+        values = with_inputs(body, captured, inputs)
+        return self.finished(body, self._stage(body, frozenset(range(len(body.steps))), values))
+
+    def _stage(self, body: Body, pending: Positions, values: Values) -> Any:
+        if not pending:
+            return self._outputs(body, values)
+        key = id(body), pending, frozenset(values)
+        if (found := self._compiled.get(key)) is None:
+            numbers = _read(body, pending, values)
+
+            def stage(*arrays: Any) -> Any:
+                return self.traced(body, pending, dict(zip(numbers, arrays, strict=True)))
+
+            found = numbers, Compiled(stage, self._tune)
+            self._compiled = dict([*self._compiled.items(), (key, found)][-_MOST_STAGES:])
+        return found[1](*(values[number] for number in found[0]))
+
+    def _outputs(self, body: Body, values: Values) -> tuple[Any, ...]:
+        return tuple(as_operand(self._interpreter.value(x, values)) for x in body.outputs)
+
+
+def _read(body: Body, positions: Positions, values: Values) -> list[int]:
+    """The values that these steps and the outputs read, and that they do not make themselves."""
+    steps = [body.steps[at] for at in sorted(positions)]
+    made = {number for step in steps for number in step.outputs}
+    read = dict.fromkeys([*(number for step in steps for number in step.reads), *body.outputs])
+    return [number for number in read if number in values and number not in made]
+
+
+def _reads_shape(step: Step) -> bool:
+    return step.is_standard and step.op_type in ("Shape", "Size")
+
+
+def _from_shapes(body: Body, positions: Positions, values: Values) -> set[int]:
+    """Of the real arrays that these steps have made, those that a trace would know."""
+    found: set[Any] = set()
+    for step in (body.steps[at] for at in sorted(positions)):
+        is_known = all(number in found or number not in values for number in step.reads)
+        if step.outputs[0] in values and (_reads_shape(step) or (is_known and step.rule.folds)):
+            found.update(step.outputs)
+    return found
+
+
+def _shape_steps(body: Body, done: Positions, later: list[int], static: set[int]) -> set[int]:
+    """The steps that made the `static` values which later ones read.
+
+    They run again in the next trace. Handed on as arrays, their results would not be known there.
+    """
+    makers = {number: at for at in done for number in body.steps[at].outputs if number in static}
+    found, pending = set[int](), [number for at in later for number in body.steps[at].reads]
+    while pending:
+        if (at := makers.get(pending.pop())) is not None and at not in found:
+            found.add(at)
+            pending += body.steps[at].reads
+    return found

@@ -1,0 +1,1 @@
+"""From a compiled function to an ONNX file."""
