@@ -21,6 +21,10 @@ class MissingFile(UnreadableFile, FileNotFoundError):
     """There is nothing at the path."""
 
 
+class UnwritableFile(OpswitchError, OSError):
+    """The system cannot write a file at the path."""
+
+
 @contextmanager
 def opened(path: FilePath, kind: str, limit: int) -> Iterator[tuple[BinaryIO, int]]:
     """A regular file of at most `limit` bytes, and its size. Errors in the block cite the path."""

@@ -45,7 +45,7 @@ class Unfinished(NamedTuple):
     """
 
     why: str
-    place: Hashable
+    place: Any
     values: Any
 
 
@@ -205,6 +205,10 @@ def parts_of(model: Callable[..., Any]) -> tuple[TracedFunction, Tune]:
     if isinstance(model, Compiled):
         return model._function, model._tune
     return TracedFunction(model), False
+
+
+def pipeline_of(model: Compiled) -> Pipeline:
+    return model._pipeline
 
 
 def compile(fn: Callable[..., Any], *, tune: Tune = False) -> Compiled:

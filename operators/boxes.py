@@ -97,7 +97,7 @@ def _roi_align(
     corners = np.nan_to_num(checks.widened(boxes) * scale - 0.5 * aligned)
     for found, box, image in zip(result, corners, images.astype(int), strict=True):
         (rows, down), (columns, across) = (
-            _bilinear_taps(*box[1 - axis :: 2], length, size[axis], samples, aligned)
+            _bilinear_taps(box[1 - axis], box[3 - axis], length, size[axis], samples, aligned)
             for axis, length in enumerate(data.shape[2:])
         )
         if rows.size and columns.size:

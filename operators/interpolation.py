@@ -57,7 +57,7 @@ def _resize(
             continue
         if coordinate_transformation_mode == "tf_crop_and_resize":
             outside = outside | ((places < 0) | (places > old - 1))[trailing]
-        before = (slice(None),) * axis
+        before: Any = (slice(None),) * axis
         if mode == "nearest":
             result = result[(*before, _nearest(places, nearest_mode).clip(0, old - 1))]
             continue

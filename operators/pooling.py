@@ -152,7 +152,10 @@ def pooling_shape(data: Spec, *, pool_type: str, p_value: int | None, **geometry
 
 def covers_the_image(data: Shape, **attrs: Any) -> bool:
     """Whether every window holds an element. One that lies wholly in the padding gives -3e38."""
-    return bool(window_sizes(pooling_window(data, **attrs), with_padding=False).all())
+    return all(
+        kernel > pad and (positions - 1) * stride - pad < image
+        for image, positions, kernel, stride, _, pad in pooling_window(data, **attrs).axes()
+    )
 
 
 @pooling.infer_bound

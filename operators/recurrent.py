@@ -84,7 +84,7 @@ def _recurrent(
     """
     steps, batch, _ = data.shape
     units, dtype, usual = recurrence.shape[2], data.dtype, USUAL_FUNCTIONS[cell]
-    named = activations or [(name, 0.0, 0.0) for name in usual] * len(weight)  # type: ignore[misc]
+    named = activations or [(name, 0.0, 0.0) for name in usual] * len(weight)
     data, weight, recurrence = map(checks.widened, (data, weight, recurrence))
     width, zeros = GATES[cell] * units, np.zeros_like(data, shape=(batch, units))
     sequences, finals = [], []
@@ -117,7 +117,7 @@ def _recurrent(
 
 
 class _Step:
-    """One direction of a layer. Each method goes from the weighted input and a state to the next."""
+    """One direction of a layer. Each method takes the weighted input and a state to the next."""
 
     def __init__(
         self, weight: Tensor, bias: Tensor, peepholes: Any, functions: Any, clip: float | None

@@ -91,12 +91,12 @@ def backward_reduce(
     if not data.size:
         return np.zeros(data.shape, dtype)
     if function == "extreme":
-        return np.asarray(np.where(data == y, dy, 0), dtype)
+        return np.where(data == y, dy, 0).astype(dtype, copy=False)
     if function == "prod":
         slope = _products_of_the_others(x, axes) * (1 if initial is None else initial)
     else:
         slope = np.sign(x) if function == "l1" else x / np.where(y == 0, 1, y)
-    return np.asarray(dy * slope, dtype)
+    return (dy * slope).astype(dtype, copy=False)
 
 
 @backward_reduce.infer_shape

@@ -41,12 +41,14 @@ class Guard(NamedTuple):
 
     is_binding: a result depends on it, and not only the path that the engine takes.
     is_costly: the test runs a NumPy function.
+    edges: values of a free length at which the answer is likely to change.
     """
 
     holds: Callable[[Fix], bool]
     source: str
     is_binding: bool = False
     is_costly: bool = False
+    edges: Sequence[int] = ()
 
 
 class Family:
@@ -56,8 +58,6 @@ class Family:
         self.values, self.atoms = list(values), [Atom(None, (), 1)] * len(values)
         self.lengths = [Length(self, (((at,), 1),)) for at in range(len(values))]
         self.guards: dict[object, Guard] = {}
-        #: For each length that was used as a plain integer, where.
-        self.fixed: dict[Terms, str] = {}
         self._made: dict[object, Length] = {}
 
     def in_use(self) -> Assigned["Family | None"]:
@@ -83,7 +83,7 @@ class Family:
         guards = sorted(self.guards.values(), key=lambda each: each.is_costly)
         return min(lengths) > 0 and all(each.holds(fix) for each in guards)
 
-    def guard(self, key: object, holds: Callable[[Fix], bool], **facts: bool) -> None:
+    def guard(self, key: object, holds: Callable[[Fix], bool], **facts: Any) -> None:
         if key not in self.guards:
             self.guards[key] = Guard(holds, users_line(), **facts)
 
@@ -109,9 +109,7 @@ class Length:
         return int
 
     def __index__(self) -> int:
-        if self.terms not in self.family.fixed:
-            self.family.fixed[self.terms] = users_line()
-            self.family.guard(self.terms, lambda fix: fix(self) == self.value)
+        self.family.guard(self.terms, lambda fix: fix(self) == self.value, is_binding=True)
         return self.value
 
     def __bool__(self) -> bool:
@@ -262,6 +260,7 @@ def _compared(difference: Length, relation: Callable[[int, int], bool], binding:
             (difference.terms, relation, binding),
             lambda fix: relation(fix(difference), 0) == answer,
             is_binding=binding,
+            edges=[abs(dict(difference.terms).get((), 0) // n) for _, n in difference.terms],
         )
     return answer
 
@@ -363,12 +362,13 @@ for _row in (
     *(("le", -1, operator.ge, False), ("gt", -1, operator.ge, True)),
 ):
     _define_comparison(*_row)
+_unary: Any
 for _name, _unary in {
     "neg": lambda n: n * -1,
     "abs": lambda n: larger(n, -n) if is_free(n) else abs(int(n)),
     "invert": lambda n: -1 - n,
-    "int": operator.index,
+    "int": lambda n: operator.index(n),
     "float": lambda n: float(int(n)),
-    "round": lambda n, digits=None: round(int(n), digits),
+    "round": lambda n, *digits: round(int(n), *digits),
 }.items():
     setattr(Length, f"__{_name}__", _unary)

@@ -179,13 +179,22 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 def guessed(find: Callable[[Fix], Sequence[Spec]], inputs: Sequence[Spec]) -> tuple[Spec, ...]:
     """The results of a call, which `find` can only learn by running it on real lengths.
 
-    A length with the value of an input's free length or size is taken to be that. A guard checks.
+    A length with the value of an input's free length or size, or of a multiple, is taken to be
+    that. A guard checks.
     """
     found = tuple(find(example))
     known = {x.value: x for x in lengths_in([*(spec.size for spec in inputs), *inputs])}
     if not known:
         return found
-    specs = tuple(Spec([known.get(n, n) for n in x.shape], x.dtype, x.stype) for x in found)  # type: ignore[misc]
+    fixed = {length for spec in inputs for length in spec.shape if type(length) is int}
+
+    def free(length: int) -> Any:
+        factors = [value for value in known if length and not length % value]
+        if length not in known and (length in fixed or not factors):
+            return length
+        return length // max(factors) * known[max(factors)]  # type: ignore[operator]
+
+    specs = tuple(Spec([*map(free, each.shape)], each.dtype, each.stype) for each in found)
 
     def holds(fix: Fix) -> bool:
         try:

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Mapping, Sequence
 
-from opswitch.formats.mxnet.binding import bind
 from opswitch.formats.files import FilePath, Names, listed_names
+from opswitch.formats.mxnet.binding import bind
 from opswitch.formats.mxnet.network import Network
 from opswitch.formats.mxnet.params import load_params
 from opswitch.formats.mxnet.steps import Steps, named_outputs

@@ -40,8 +40,8 @@ def _digest(model: ModelProto) -> str:
     ).hexdigest()
 
 
-def stamp(model: ModelProto, is_annotated: bool) -> None:
-    added = {_VERSION: str(VERSION)} | ({_DIGEST: _digest(model)} if is_annotated else {})
+def stamp(model: ModelProto, has_notes: bool) -> None:
+    added = {_VERSION: str(VERSION)} | ({_DIGEST: _digest(model)} if has_notes else {})
     helper.set_model_props(model, _metadata(model) | added)
 
 
@@ -53,18 +53,28 @@ def check_version(model: ModelProto) -> None:
         )
 
 
-def can_be_trusted(model: ModelProto) -> bool:
-    return _DIGEST in _metadata(model) and _metadata(model)[_DIGEST] == _digest(model)
+def is_annotated(model: ModelProto) -> bool:
+    return _DIGEST in _metadata(model)
+
+
+def forget_if_edited(model: ModelProto) -> None:
+    if is_annotated(model) and _metadata(model)[_DIGEST] != _digest(model):
+        del model.metadata_props[:]
 
 
 def annotate(last: NodeProto, call: Node, attrs: Mapping[str, Any], names: Any) -> None:
-    """`names` are those of the inputs and the outputs. A call that JSON cannot hold gets no note."""
+    """`names` are those of the inputs and outputs. A call that JSON cannot hold gets no note."""
     with suppress(TypeError):
         note = {"op": call.op.name, "inputs": names[0], "outputs": names[1]}
         note |= {"attrs": {name: _encoded(value) for name, value in attrs.items()}}
         note |= {"name": call.name, "members": call.members, "note": call.note}
         note |= {} if call.op.built_in else {"body": call.op.derived and _body_digest(call.op)}
         last.metadata_props.add(key=_CALL, value=json.dumps(note, separators=(",", ":")))
+
+
+def names_read_by(node: NodeProto) -> list[str]:
+    """Those of its inputs, and of the inputs of the call that it has a note of."""
+    return [*node.input, *json.loads(_metadata(node).get(_CALL, "{}")).get("inputs", ())]
 
 
 def steps_in(node: NodeProto, find: Callable[[str], int | None]) -> Iterator[Step]:
@@ -88,7 +98,9 @@ def steps_in(node: NodeProto, find: Callable[[str], int | None]) -> Iterator[Ste
 
 
 def _functions() -> dict[str, Any]:
-    ufuncs = [x for module in (special, np) for x in vars(module).values() if type(x) is np.ufunc]
+    ufuncs: Any = [
+        x for module in (special, np) for x in vars(module).values() if type(x) is np.ufunc
+    ]
     return {each.__name__: each for each in (*ufuncs, np.where, np.clip)}
 
 
@@ -100,10 +112,10 @@ def _encoded(value: Any) -> Any:
         return [*map(_encoded, value)]
     if type(value) in (bool, int, str, type(None)) or (type(value) is float and np.isfinite(value)):
         return value
-    if type(value) is float or isinstance(value, np.floating | np.integer | np.bool_):
-        return {"number": repr(float(value) if type(value) is float else value.item())} | {
-            "as": "" if type(value) is float else value.dtype.name
-        }
+    if type(value) is float:
+        return {"number": repr(value), "as": ""}
+    if isinstance(value, np.floating | np.integer | np.bool_):
+        return {"number": repr(value.item()), "as": value.dtype.name}
     if isinstance(value, np.dtype):
         return {"as": value.name}
     if value is ... or _FUNCTIONS.get(getattr(value, "__name__", "")) is value:

@@ -48,6 +48,13 @@ class Declared(NamedTuple):
     def spec_if_empty(self) -> Spec | None:
         return self._replace(shape=self.shape or ()).spec(dict.fromkeys(self.shape or (), 0))
 
+    def example(self) -> Spec:
+        if self.shape is None:
+            raise InvalidType(
+                f"the file gives input {self.name!r} no shape, so it needs an example"
+            )
+        return Spec([x or f"{self.name}_{at}" for at, x in enumerate(self.shape)], self.dtype)
+
     def argument(self, given: Any) -> Any:
         """Python's numbers and lists as arrays. It does what needs values, and leaves the rest."""
         if given is None and self.is_optional:
@@ -88,8 +95,8 @@ class Declared(NamedTuple):
             or any(type(x) is int and x != y for x, y in zip(shape, value.shape, strict=True))
         ):
             raise InvalidValue(self._wrong(value))
-        if isinstance(value, Traced) and value.dtype != wanted:
-            return cast(value, dtype=wanted)
+        if isinstance(value, Traced | Spec) and value.dtype != wanted:
+            return cast(value, dtype=wanted) if isinstance(value, Traced) else None
         return value if value.dtype == wanted else value.astype(wanted)
 
     def _wrong(self, value: Tensor) -> str:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from opswitch.formats.onnx import annotations
 from opswitch.formats.onnx.declared import declared
 from opswitch.formats.onnx.interpreter import Interpreter
 from opswitch.formats.onnx.parser import Parser, refuse_unknown
@@ -29,7 +28,6 @@ class Model:
     def __init__(self, stored: Stored, source: str, outputs: Sequence[str], tune: Tune) -> None:
         self._recipe = stored, source, outputs, tune
         self.stored, model, interpreter = stored, stored.model(), Interpreter(source)
-        annotations.check_version(model)
         parser = Parser(stored, model, interpreter)
         self.body = parser.graph(model.graph, parser.scope, outputs)
         refuse_unknown(self.body)
@@ -44,6 +42,7 @@ class Model:
         }
         self.input_names = tuple(k for k, (_, at) in self.inputs.items() if at in self.body.inputs)
         self.output_names = tuple(outputs or [each.name for each in model.graph.output])
+        self.is_whole = not outputs
         self._results = [] if outputs else [*map(declared, model.graph.output)]
         for name in self.input_names:
             with citing(f"input {name!r:.200}"):
@@ -51,6 +50,10 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Model, self._recipe
+
+    def examples(self) -> tuple[Any, ...]:
+        """For `save_onnx`: the inputs as the file declares them."""
+        return tuple(self.inputs[name][0].example() for name in self.input_names)
 
     def arguments(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """The inputs by position, and by name those that take the place of an initializer."""
@@ -70,7 +73,7 @@ class Model:
         return tuple(arrays.pop(name, None) for name in names), arrays
 
     def __call__(self, /, *inputs: Any, **replacements: Any) -> Any:
-        values, lengths = {}, {}
+        values, lengths = {}, dict[Any, int]()
         for name, value in (*zip(self.input_names, inputs, strict=True), *replacements.items()):
             found, number = self.inputs[name]
             values[number] = found.checked(value)
@@ -84,7 +87,7 @@ class Model:
         return result._replace(place=(result.place, shapes))
 
     def resume(self, unfinished: Unfinished) -> Any:
-        (place, shapes), values = unfinished.place, unfinished.values  # type: ignore[misc]
+        (place, shapes), values = unfinished.place, unfinished.values
         given = [*leaves_of(values.values())]
         try:
             results = self._stages.finished(self.body, Unfinished("", place, dict(values)))

@@ -59,7 +59,7 @@ class Parser:
     def __init__(self, stored: Stored, model: onnx.ModelProto, interpreter: Interpreter) -> None:
         self._stored, self._interpreter = stored, interpreter
         self._functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
-        self._is_annotated = annotations.can_be_trusted(model)
+        self._is_annotated = annotations.is_annotated(model)
         self._numbers, self._node_count = itertools.count(), 0
         self.scope = Scope(ChainMap(), _opsets(model.opset_import), {})
 
@@ -161,7 +161,7 @@ class Parser:
         return rule
 
     def _other_rule(self, node: NodeProto, attrs: Any, scope: Scope) -> tuple[Rule, Any]:
-        schema = _schema(node, scope.opsets)
+        schema: Any = _schema(node, scope.opsets)
         if custom.is_registered(node.op_type, by_a_user=schema is not None):
             return custom.rule_and_attributes(node.op_type, attrs)
         if schema and (schema.has_function or schema.has_context_dependent_function):

@@ -32,10 +32,10 @@ def _at_least(a: int, b: int) -> bool:
 
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
-    **{"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": _quotient},
-    **{"Mod": operator.mod, "Neg": operator.neg, "Abs": abs, "Max": larger, "Min": smaller},
-    **dict.fromkeys(("Floor", "Ceil", "Cast"), operator.pos),
-}
+    "Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": _quotient,
+    "Mod": operator.mod, "Neg": operator.neg, "Abs": abs, "Max": larger, "Min": smaller,
+    "Floor": operator.pos, "Ceil": operator.pos, "Cast": operator.pos,
+}  # fmt: skip
 _COMPARISONS: dict[str, Callable[..., Any]] = {
     "Equal": equal,
     "GreaterOrEqual": _at_least,

@@ -75,17 +75,19 @@ class StandardFunction:
 
 
 class Reference(NamedTuple):
-    """A serialized node, which runs on `onnx.reference`. It takes the inputs that are there."""
+    """A serialized node, which runs on `onnx.reference`."""
 
     node: bytes
     opsets: tuple[tuple[str, int], ...]
 
-    def __call__(self, *inputs: Tensor) -> Any:
-        node, evaluator = _evaluator(self)
-        try:
-            return evaluator.run(None, dict(zip(filter(None, node.input), inputs, strict=True)))
-        except Exception as error:
-            raise InvalidValue(f"onnx.reference failed on {node.op_type}: {error}") from error
+
+def _evaluated(reference: Reference, *inputs: Tensor) -> Any:
+    """`inputs` are those that are there."""
+    node, evaluator = _evaluator(reference)
+    try:
+        return evaluator.run(None, dict(zip(filter(None, node.input), inputs, strict=True)))
+    except Exception as error:
+        raise InvalidValue(f"onnx.reference failed on {node.op_type}: {error}") from error
 
 
 @cache
@@ -121,7 +123,7 @@ def _on_reference(reference: Reference, schema: defs.OpSchema, /, *inputs: Tenso
         present = known(present)
         results = [Spec((0,), np.float32) for name in node.output if name]
     why = f"the ONNX node {node.op_type} has no operator here, so it runs on onnx.reference"
-    found = iter(foreign(*present, run=reference, why=why, results=results))
+    found = iter(foreign(*present, run=partial(_evaluated, reference), why=why, results=results))
     return tuple(next(found) if name else None for name in node.output)
 
 

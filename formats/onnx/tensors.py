@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from opswitch.formats.files import FilePath, opened
+from opswitch.formats.onnx import annotations
 from opswitch.runtime.errors import InvalidValue, OpswitchError, citing
 from opswitch.storage import Array, Spec
 from opswitch.storage.casts import constant
@@ -88,6 +89,8 @@ def split(model: ModelProto, path: Path | None) -> Stored:
         raise InvalidValue("it has no graph with outputs, so it is empty or is no ONNX model")
     if not model.opset_import:
         raise InvalidValue("it names no opset, so it is truncated or is no ONNX model")
+    annotations.check_version(model)
+    annotations.forget_if_edited(model)
     arrays = []
     for tensor, is_weight in tensors_of(model):
         with citing(f"tensor {tensor.name!r:.200}"):

@@ -76,7 +76,7 @@ def _step_gradient(
     if len(calls) > 1 or call.function in (changed_copy, _pulled_back):
         return _when_shapes_are_known(dy, inputs, Calls(calls), wanted)
     args, kwargs = call.arguments(inputs)
-    if _is_move(call, args, kwargs) and not any(wanted[1:]):
+    if moves_elements(call, args, kwargs) and not any(wanted[1:]):
         return _moved_back(dy[0], inputs, call), *[None] * len(inputs[1:])
     try:
         if call.function in PULLBACKS:
@@ -111,7 +111,7 @@ def _by_pullback(
     return [found.get(at) for at in range(len(inputs))]
 
 
-def _is_move(call: NumPyCall, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+def moves_elements(call: NumPyCall, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     if call.function is np.pad:
         mode = (*args, kwargs.get("mode"))[2]
         return mode in ("edge", "reflect", "symmetric", "wrap") and "reflect_type" not in kwargs

@@ -31,6 +31,10 @@ class Pipeline:
         lower = partial(to_int8, traced=traced, calibration=self.calibration)
         return applied([*self.in_float32(for_int8=True), lower], traced)
 
+    def for_saving(self, traced: Graph) -> Graph:
+        """A float32 graph stays unfused, so that it keeps its gradients when it is loaded."""
+        return self(traced) if self.calibration else self.fold(respell(traced))
+
     def for_running(self, traced: Graph) -> Graph:
         """Loops have no gradient, so they come last and only in a graph that is to be run."""
         return fuse_loops(self(traced))

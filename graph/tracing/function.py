@@ -82,6 +82,12 @@ class TracedFunction:
                     del self.recordings[next(iter(self.recordings))]
             return found
 
+    def traced_anew(self, leaves: list[Any], form: Any) -> Recording:
+        """A trace that is not kept. It has the same copies of arrays as those that are."""
+        with self.lock():
+            plugins.load()
+            return self._retraced(leaves, form, False)
+
     def as_traced(self, given: Sequence[Any], form: Any) -> list[Any]:
         """For `replay` in an outer trace, which must bake in the numbers that this one has."""
         baked_in = self.baked_in.get(form, ())

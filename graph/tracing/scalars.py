@@ -176,7 +176,7 @@ def _with_an_array(function: Callable[..., Any], operands: tuple[Any, ...]) -> A
     return function(*(numpy_view(x, key=(...,)) if type(x) is np.ndarray else x for x in operands))
 
 
-def _power(base: Any, exponent: Any) -> Any:
+def real_power(base: Any, exponent: Any) -> Any:
     result = base**exponent
     if type(result) is complex:
         raise InvalidValue(
@@ -196,7 +196,7 @@ def _raised(base: Any, exponent: Any) -> Any:
         type(exponent),
     ):
         return concrete(base) ** concrete(exponent)
-    return computed(_power, base, exponent)
+    return computed(real_power, base, exponent)
 
 
 def _define(name: str, function: Callable[..., Any], reflected: bool = False) -> None:

@@ -34,7 +34,7 @@ class Subgraph(NamedTuple):
             raise Blocked
 
     def stacked(self, rows: Sequence[Sequence[Tensor]], skipped: int) -> list[Tensor]:
-        """The outputs of each trip after the first `skipped`, with the trips as a new first axis."""
+        """Each output but the first `skipped`, with the trips as a new first axis."""
         if rows:
             return [np.stack(as_operand(list(each))) for each in zip(*rows, strict=True)][skipped:]
         empty = Spec((), np.float32)

@@ -10,14 +10,13 @@ from opswitch.formats.onnx.nodes.layers import matmul
 from opswitch.formats.onnx.nodes.table import dtype_of, gathered, in_dtype, reads
 from opswitch.formats.onnx.nodes.windows import conv
 from opswitch.graph.tracing.lowering.subscripts import arange
-from opswitch.operators import checks
 from opswitch.storage import Tensor
 from opswitch.storage.casts import constant
 from opswitch.storage.constants import derived
 
 
 def _laid_along(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
-    """Scales or zero points for the whole of `x`, for each place along `axis`, or for each block."""
+    """Scales or zero points for all of `x`, for each place along `axis`, or for each block."""
     if values.size == 1:
         return values.reshape(())
     axis = normalize_axis_index(axis, x.ndim)

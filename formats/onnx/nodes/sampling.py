@@ -118,7 +118,7 @@ def _deformable_convolution(
 ) -> Tensor:  # fmt: skip
     checks.rank("X", x, 3, 5)
     axes, (batch, channels) = window(x.shape[2:], w.shape[2:], **given), x.shape[:2]
-    counts, size = [axis.count for axis in axes], math.prod(w.shape[2:])
+    counts, size = [axis.positions for axis in axes], math.prod(w.shape[2:])
     shifts = offset.reshape(batch * offset_group, size, len(axes), math.prod(counts))
     elements, positions = np.indices(w.shape[2:]), np.indices(counts)
     places = []

@@ -21,7 +21,7 @@ from opswitch.formats.onnx.values import array_of
 from opswitch.graph.tracing.lowering.arrays import along
 from opswitch.operators.slicing import pad
 from opswitch.storage import Spec, Tensor
-from opswitch.storage.lengths import equal, larger
+from opswitch.storage.lengths import equal
 from opswitch.storage.spec import broadcast_shapes, require_memory
 
 # Exporters write an open end of a slice as the largest int32 or int64.
@@ -78,7 +78,7 @@ def _expand(data: Tensor, shape: Ints) -> Tensor:
 
 
 @reads("Tile")
-def _tile(data: Tensor, repeats: Ints) -> Tensor:
+def tile(data: Tensor, repeats: Ints) -> Tensor:
     pairs = list(zip(repeats, data.shape, strict=True))
     spaced = data.reshape([n for length in data.shape for n in (1, length)])
     tiled = broadcast(spaced, [n for pair in pairs for n in pair])

@@ -18,7 +18,13 @@ from opswitch.dispatch.hooks import Traced
 from opswitch.formats.onnx.values import as_operand, integer, integers, known
 from opswitch.operators.checks import DType
 from opswitch.operators.primitives.elementwise import numpy_astype
-from opswitch.operators.primitives.indexing import ARRAY, WHOLE, numpy_broadcast, numpy_gather
+from opswitch.operators.primitives.indexing import (
+    ARRAY,
+    WHOLE,
+    numpy_broadcast,
+    numpy_gather,
+    numpy_view,
+)
 from opswitch.runtime.errors import InvalidType
 from opswitch.storage import Spec, Tensor
 from opswitch.storage.lengths import lengths_in
@@ -51,6 +57,9 @@ class Rule(NamedTuple):
     def __call__(self, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Any:
         converters = [*self.converters, *[as_operand] * len(inputs)]
         given = [x if x is None else to(x) for x, to in zip(inputs, converters, strict=False)]
+        if given and type(given[0]) is np.ndarray and lengths_in(given[1:]):
+            # NumPy would fix the lengths, where a traced array leaves them free.
+            given[0] = numpy_view(given[0], key=(...,))
         return self.run(*given, **attributes)
 
 

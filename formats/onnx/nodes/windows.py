@@ -10,7 +10,7 @@ import numpy as np
 
 from opswitch.formats.onnx.nodes.indexing import scattered
 from opswitch.formats.onnx.nodes.shapes import padded
-from opswitch.formats.onnx.nodes.table import Ints, broadcast, copy_for, in_dtype, reads
+from opswitch.formats.onnx.nodes.table import Ints, broadcast, copy_for, reads
 from opswitch.graph.tracing.lowering.arrays import along
 from opswitch.graph.tracing.lowering.subscripts import arange
 from opswitch.operators import checks
@@ -26,7 +26,7 @@ _MOST_TAPS = 4096
 
 
 class Axis(NamedTuple):
-    """A kernel that slides along one spatial axis, and has `count` positions."""
+    """A kernel that slides along one spatial axis, and its number of `positions`."""
 
     length: int
     kernel: int
@@ -34,12 +34,12 @@ class Axis(NamedTuple):
     dilation: int
     before: int
     after: int
-    count: int
+    positions: int
 
     @property
     def reach(self) -> int:
         """How far the last position reaches past the end."""
-        span = (self.count - 1) * self.stride + extent(self.kernel, self.dilation)
+        span = (self.positions - 1) * self.stride + extent(self.kernel, self.dilation)
         return span - self.before - self.length
 
 
@@ -95,7 +95,7 @@ def _is_even(axis: Axis, round_up: bool = False) -> bool:
     """Whether it has the same positions with the same padding at both ends."""
     room = axis.length + 2 * axis.before - extent(axis.kernel, axis.dilation)
     return bool(
-        room >= 0 and (room + (axis.stride - 1) * round_up) // axis.stride + 1 == axis.count
+        room >= 0 and (room + (axis.stride - 1) * round_up) // axis.stride + 1 == axis.positions
     )
 
 
@@ -147,7 +147,7 @@ def taps(axes: list[Axis]) -> list[tuple[Any, ...]]:
         raise LimitError(f"a window of this kind may have at most {_MOST_TAPS} elements")
     slices = [
         [
-            slice(start, start + (axis.count - 1) * axis.stride + 1, axis.stride)
+            slice(start, start + (axis.positions - 1) * axis.stride + 1, axis.stride)
             for start in range(0, axis.kernel * axis.dilation, axis.dilation)
         ]
         for axis in axes
@@ -197,7 +197,7 @@ def _max_pool(x: Tensor, *, storage_order: int = 0, outputs: int = 1, **given: A
         return result
     order = (0, 1, *range(2, x.ndim)[:: -1 if storage_order else 1])
     numbers = arange(x.size).reshape([x.shape[axis] for axis in order]).transpose(order)
-    numbers, found = _covered(numbers, axes, "constant", -1.0), np.int64(-1)
+    numbers, found = _covered(numbers, axes, "constant", -1.0), np.array(-1, np.int64)
     for tap in reversed(taps(axes)):
         is_taken = (covered[tap] == result) | (covered[tap] != covered[tap])
         found = np.where(is_taken & (numbers[tap] >= 0), numbers[tap], found)
@@ -262,7 +262,9 @@ def _max_unpool(
 @reads("Col2Im")
 def _col_to_image(columns: Tensor, image_shape: Ints, block_shape: Ints, **given: Any) -> Tensor:
     axes = window(image_shape, block_shape, **given)
-    blocks = columns.reshape(columns.shape[0], -1, math.prod(block_shape), *(a.count for a in axes))
+    blocks = columns.reshape(
+        columns.shape[0], -1, math.prod(block_shape), *(a.positions for a in axes)
+    )
     shape = (*blocks.shape[:2], *(a.before + a.length + a.after for a in axes))
     image = copy_for(broadcast(np.zeros((), columns.dtype), shape), columns)
     for at, tap in enumerate(taps(axes)):

@@ -13,7 +13,7 @@ from opswitch.operators.nonlinearities import NONLINEARITIES
 from opswitch.registry.facts import Int8
 from opswitch.runtime.errors import DispatchError, Unsupported
 from opswitch.storage import DENSE, Array, Device, Spec
-from opswitch.storage.lengths import example
+from opswitch.storage.lengths import example, lengths_in
 from opswitch.storage.magnitude import is_moderate
 
 # A layer stays float32 if it has under this share of the model's products, so that int8 would save
@@ -134,6 +134,8 @@ class Int8Plan:
 
     def _try_form(self, node: Node) -> str | None:
         """Trace the form to learn its result's scale, or why it declines."""
+        if lengths_in([slot.spec.shape[1:2] for slot in (*node.reads(), *node.outputs)]):
+            return "its channels are a free length"
         tracer = Tracer()
         specs = {slot: Spec(slot.spec.shape, self.scales[slot].dtype) for slot in node.reads()}
         try:

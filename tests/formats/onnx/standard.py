@@ -9,9 +9,8 @@ from onnx.backend.test.loader import load_model_tests
 
 import opswitch as osw
 
-
-# Some cases allow no absolute error, though no float32 evaluation of their nodes can meet that: they
-# take the logarithm of 1 + 3e-8. ONNX Runtime is counted with this bound too.
+# Some cases allow no absolute error, though no float32 evaluation of their nodes can meet that:
+# they take the logarithm of 1 + 3e-8. ONNX Runtime is counted with this bound too.
 ATOL = 1e-5
 
 

@@ -1,0 +1,105 @@
+"""Tracing a function so that one graph holds at every value of the named lengths."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any, TypeVar
+
+from opswitch.graph.tracing.errors import at_line
+from opswitch.runtime.errors import TracingError
+from opswitch.storage import Spec
+from opswitch.storage.lengths import Family, Guard
+
+T = TypeVar("T")
+
+# The values to trace at, in turn. A model may need its lengths to be small, large, round or equal,
+# and one that happens to equal a fixed length is hard to tell from it.
+_FIRST_VALUES = ((7, 6), (2, 1), (37, 6), (64, 32), (224, 32), (13, 0), (64, 0), (1024, 256))
+_OTHER_VALUES = (*range(1, 34), *(2**power + more for power in range(6, 21) for more in (0, 1)))
+
+
+def for_all_lengths(
+    leaves: Sequence[Any],
+    make: Callable[[list[Any], list[str]], T],
+    trace: Callable[[list[Any]], Any],
+) -> T:
+    """`make(leaves, names)`, with a free length for each name in a Spec.
+
+    Where code has learnt something of a length, `trace` must refuse the other values.
+    """
+    shapes: list[Any] = [each.shape for each in leaves if isinstance(each, Spec)]
+    names: list[Any] = list(dict.fromkeys(x for shape in shapes for x in shape if type(x) is str))
+
+    def at(values: Sequence[Any]) -> list[Any]:
+        by_name = dict(zip(names, values, strict=True))
+        return [
+            Spec([by_name.get(n, n) for n in x.shape], x.dtype, x.stype)
+            if isinstance(x, Spec)
+            else x
+            for x in leaves
+        ]
+
+    @cache
+    def is_refused(values: tuple[int, ...]) -> bool:
+        with suppress(Exception):
+            trace(at(values))
+            return False
+        return True
+
+    if not names:
+        return make(list(leaves), names)
+    errors: list[Exception] = []
+    refusals: list[Exception] = []
+    for first, step in _FIRST_VALUES:
+        family = Family([first + step * number for number in range(len(names))])
+        try:
+            with family.in_use():
+                result = make(at(family.lengths), names)
+        except Exception as error:
+            errors.append(error)
+            continue
+        if (found := _dependence(family, is_refused)) is None:
+            return result
+        guard, which, other = found
+        refusals.append(
+            TracingError(
+                f"the length {names[which]!r} cannot be left free. The model does something else "
+                f"where it is {other} than where it is {family.values[which]}, or uses it as a "
+                "plain integer, as len(), range() and np.arange() do. Give a number for it, or use "
+                f"x.shape[i] only in arithmetic, shapes and slices{at_line(guard.source)}"
+            )
+        )
+        if guard.is_binding and len(refusals) > 1:
+            break
+    raise (refusals or errors)[0]
+
+
+def _dependence(
+    family: Family, is_refused: Callable[[tuple[int, ...]], bool]
+) -> tuple[Guard, int, int] | None:
+    """A guard that is no mere check of the input, with a length and a value that fail it."""
+    for guard in list(family.guards.values()):
+        for at, values in _failures(family, guard):
+            if not is_refused(values):
+                return guard, at, values[at]
+    return None
+
+
+def _failures(family: Family, guard: Guard) -> Iterator[tuple[int, tuple[int, ...]]]:
+    """For each free length, some values that fail the guard: the nearest, and round multiples."""
+    own = family.values[: len(family.lengths)]
+
+    def fails(at: int, value: int) -> bool:
+        with suppress(ZeroDivisionError):
+            return not guard.holds(family.at([*own[:at], value, *own[at + 1 :]]))
+        return True
+
+    for at, value in enumerate(own):
+        near = {*_OTHER_VALUES, *(n + step for n in (value, *guard.edges) for step in (-1, 0, 1))}
+        near = {value - 1, value + 1} if guard.is_costly else near
+        # Where the engine takes a short cut for the length 1, its general path is right too.
+        below = sorted((x for x in near if 2 - guard.is_binding <= x < value), reverse=True)
+        multiples = [value * 2] if guard.is_costly else [value * 2, -(-value // 64) * 128]
+        for side in (below, sorted(x for x in near if x > value), *([x] for x in multiples)):
+            if (found := next((other for other in side if fails(at, other)), None)) is not None:
+                yield at, (*own[:at], found, *own[at + 1 :])
