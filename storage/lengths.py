@@ -11,7 +11,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from opswitch.runtime.scoping import Assigned
 Terms = tuple[tuple[tuple[int, ...], int], ...]
 #: Gives a value with numbers in the place of its free lengths.
 Fix = Callable[[Any], Any]
+Reason = Literal["result", "path", "emptiness", "guess"]
 
 _family: ContextVar["Family | None"] = ContextVar("opswitch.family", default=None)
 #: Makes a `Length` a number of the graph that is being traced, for arithmetic with floats.
@@ -39,16 +40,15 @@ class Atom(NamedTuple):
 class Guard(NamedTuple):
     """`holds` tests other lengths. `source` is the user's line that needs it.
 
-    is_binding: a result depends on it, and not only the path that the engine takes.
-    is_costly: the test runs a NumPy function.
+    reason: a "result" depends on it, or only the "path" that the engine takes. Or the engine has
+        found no "emptiness", or has made a "guess", which is tested by running a NumPy function.
     edges: values of a free length at which the answer is likely to change.
     """
 
     holds: Callable[[Fix], bool]
     source: str
-    is_binding: bool = False
-    is_costly: bool = False
-    edges: Sequence[int] = ()
+    reason: Reason
+    edges: Sequence[int]
 
 
 class Family:
@@ -80,12 +80,12 @@ class Family:
             fix = self.at(lengths)
         except ZeroDivisionError:
             return False
-        guards = sorted(self.guards.values(), key=lambda each: each.is_costly)
+        guards = sorted(self.guards.values(), key=lambda each: each.reason == "guess")
         return min(lengths) > 0 and all(each.holds(fix) for each in guards)
 
-    def guard(self, key: object, holds: Callable[[Fix], bool], **facts: Any) -> None:
+    def guard(self, key: object, holds: Callable[[Fix], bool], reason: Reason, edges: Sequence[int] = ()) -> None:
         if key not in self.guards:
-            self.guards[key] = Guard(holds, users_line(), **facts)
+            self.guards[key] = Guard(holds, users_line(), reason, edges)
 
     def atom(self, function: Callable[[int, int], int], a: Any, b: Any, least: float) -> "Length":
         key = function, _terms(a), _terms(b)
@@ -109,13 +109,14 @@ class Length:
         return int
 
     def __index__(self) -> int:
-        self.family.guard(self.terms, lambda fix: fix(self) == self.value, is_binding=True)
+        self.family.guard(self.terms, lambda fix: fix(self) == self.value, "result")
         return self.value
 
     def __bool__(self) -> bool:
         if not is_free(self):
             return bool(int(self))
-        return not _compared(self, operator.eq, True)
+        reason: Reason = "emptiness" if _is_engine(sys._getframe(1)) else "result"
+        return not _compared(self, operator.eq, reason)
 
     def __hash__(self) -> int:
         return hash((self.family, self.terms) if _is_engine(sys._getframe(1)) else int(self))
@@ -198,7 +199,7 @@ def lengths_in(value: Any) -> list[Length]:
 def equal(a: Any, b: Any) -> bool:
     """`a == b` for the engine's own code, where a result depends on their being unequal."""
     difference = a - b
-    return _compared(difference, operator.eq, True) if is_free(difference) else bool(a == b)
+    return _compared(difference, operator.eq, "result") if is_free(difference) else bool(a == b)
 
 
 def smaller(a: Any, b: Any) -> int:
@@ -247,20 +248,20 @@ def _least(value: Any) -> float:
     return total
 
 
-def _compared(difference: Length, relation: Callable[[int, int], bool], binding: bool) -> bool:
+def _compared(difference: Length, relation: Callable[[int, int], bool], reason: Reason) -> bool:
     """`relation(difference, 0)`, for `==` and `>=`. It leaves a guard if other lengths differ.
 
-    The engine takes its general path where two lengths are unequal, so that finding is not
-    `binding`. Guards on it would cut a family wherever a length happens to meet another.
+    The engine takes its general path where two lengths are unequal, so that needs no guard. One
+    would cut a family wherever a length happens to meet another.
     """
     answer, low, high = relation(difference.value, 0), _least(difference), -_least(_neg(difference))
     is_certain = low > 0 or high < 0 or (relation is operator.ge and low >= 0)
-    if not is_certain and (binding or answer or relation is operator.ge):
+    if not is_certain and (reason != "path" or answer or relation is operator.ge):
         difference.family.guard(
-            (difference.terms, relation, binding),
+            (difference.terms, relation, reason),
             lambda fix: relation(fix(difference), 0) == answer,
-            is_binding=binding,
-            edges=[abs(dict(difference.terms).get((), 0) // n) for _, n in difference.terms],
+            reason,
+            [abs(dict(difference.terms).get((), 0) // factor) for _, factor in difference.terms],
         )
     return answer
 
@@ -345,7 +346,8 @@ def _define_comparison(name: str, sign: int, relation: Any, negated: bool) -> No
         difference = _mul(_sub(self, other), sign)
         if type(difference) is not Length:
             return relation(difference, 0) != negated
-        return _compared(difference, relation, not _is_engine(sys._getframe(1))) != negated
+        reason: Reason = "path" if _is_engine(sys._getframe(1)) else "result"
+        return _compared(difference, relation, reason) != negated
 
     setattr(Length, f"__{name}__", method)
 

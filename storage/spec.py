@@ -202,7 +202,7 @@ def guessed(find: Callable[[Fix], Sequence[Spec]], inputs: Sequence[Spec]) -> tu
         except Exception:
             return False
 
-    next(iter(known.values())).family.guard(holds, holds, is_costly=True)
+    next(iter(known.values())).family.guard(holds, holds, "guess")
     return specs
 
 

@@ -18,9 +18,10 @@ from opswitch.runtime.errors import InvalidOption, InvalidType, InvalidValue, Op
 VERBS = {
     "doctor": "check the native libraries, the settings and the plugins",
     "ops": "list the operators, or describe one",
-    "explain": "show what would run for a call, or for a checkpoint",
-    "run": "run an MXNet checkpoint on .npy files",
-    "tune": "time the candidates for each step of a checkpoint",
+    "explain": "show what would run for a call, or for a model",
+    "run": "run an ONNX model or an MXNet checkpoint on .npy files",
+    "tune": "time the candidates for each step of a model",
+    "convert": "write an MXNet checkpoint as an ONNX file",
 }
 
 # Exit codes: something is wrong with the installation or the work; with the command itself.

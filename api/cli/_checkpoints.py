@@ -1,12 +1,14 @@
-"""What the verbs that take a checkpoint share."""
+"""What the verbs that take an ONNX model or an MXNet checkpoint share."""
 
 from argparse import ArgumentParser
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from opswitch.cli._words import split_named
+from opswitch.cli._words import parse_spec, split_named
 from opswitch.formats.mxnet.model import load_mxnet
-from opswitch.graph.compiled import Compiled
+from opswitch.formats.onnx.entry import load_onnx
+from opswitch.graph.compiled import Compiled, parts_of
 from opswitch.runtime.errors import InvalidOption, nearest
 
 
@@ -15,16 +17,27 @@ def add_checkpoint_options(parser: ArgumentParser) -> None:
         "--node",
         action="append",
         metavar="NAME",
-        help="compute this node of the checkpoint in place of its own outputs; may be repeated",
+        help="compute this node, or ONNX value, in place of the outputs; may be repeated",
     )
 
 
 def open_checkpoint(
-    symbol: str, words: Sequence[str], nodes: Sequence[str] | None, tune: str | bool = False
+    path: str,
+    words: Sequence[str],
+    nodes: Sequence[str] | None,
+    tune: str | bool = False,
+    has_defaults: bool = False,
 ) -> tuple[Compiled, dict[str, str]]:
-    """The model, from `symbol` and the .params files among the words, and its inputs by name."""
-    params = [word for word in words if word.lower().endswith(".params")]
-    model = load_mxnet(symbol, params or None, outputs=nodes, tune=tune)
+    """The model, from `path` and the .params files among the words, and its inputs by name.
+
+    With `has_defaults`, an ONNX model's input may be left out if the file gives its whole shape.
+    """
+    is_onnx = path.lower().endswith(".onnx")
+    params = [word for word in words if word.lower().endswith(".params") and not is_onnx]
+    if is_onnx:
+        model = load_onnx(path, outputs=nodes, tune=tune)
+    else:
+        model = load_mxnet(path, params or None, outputs=nodes, tune=tune)
     inputs = [word for word in words if word not in params]
     # A path may hold an equals sign too.
     plain = [word for word in inputs if "=" not in word or Path(word).is_file()]
@@ -37,10 +50,25 @@ def open_checkpoint(
                 f"the model has no input {name!r}; its inputs are {listed}.{nearest(name, names)}"
             )
     unnamed = [name for name in names if name not in named]
+    declared = _declared(model)
+    if is_onnx and has_defaults and not plain and all(declared[x].spec({}) for x in unnamed):
+        plain = [str(list(declared[name].shape)) for name in unnamed]
     if len(plain) != len(unnamed):
+        listed = ", ".join(f"{name!r} ({declared[name]})" for name in names) if is_onnx else listed
+        hint = "" if is_onnx else ". The name of a parameter file must end in .params"
         raise InvalidOption(
-            f"the model takes the inputs {listed}, got {len(inputs)}: {inputs}. "
-            "The name of a parameter file must end in .params"
+            f"the model takes the inputs {listed}, got {len(inputs)}: {inputs}{hint}"
         )
     named.update(zip(unnamed, plain, strict=True))
     return model, {name: named[name] for name in names}
+
+
+def _declared(model: Compiled) -> dict[str, Any]:
+    """What an ONNX file says of each input."""
+    return {name: each[0] for name, each in getattr(parts_of(model)[0].fn, "inputs", {}).items()}
+
+
+def specs_for(model: Compiled, words: dict[str, str], takes_names: bool = False) -> dict[str, Any]:
+    """An ONNX model's input has the dtype that the file declares, unless the word gives one."""
+    dtypes = {name: each.dtype for name, each in _declared(model).items() if name in words}
+    return {k: parse_spec(word, dtypes.get(k, "float32"), takes_names) for k, word in words.items()}

@@ -19,15 +19,18 @@ _QUALITIES: dict[str, tuple[str, Any]] = {
 }
 
 
-def parse_spec(word: str) -> Spec | None:
+def parse_spec(word: str, dtype: Any = "float32", takes_names: bool = False) -> Spec | None:
     """`2x3`, then any of `:dtype`, `:stype`, `:gpu` and `:constant`. `none` is an absent input."""
-    shape, *qualities = (part.strip() for part in word.lower().split(":"))
-    if shape == "none" and not qualities:
+    shape, *qualities = (part.strip() for part in word.split(":"))
+    qualities = [each.lower() for each in qualities]
+    if shape.lower() == "none" and not qualities:
         return None
-    lengths = re.split(r"\s*[x,]\s*", shape.strip("()[], "))
-    if shape in ("scalar", "()", "[]"):
+    # A name may hold an x, so commas alone part the lengths if there are any.
+    separator = "," if takes_names and "," in shape else "[xX,]"
+    lengths = re.split(rf"\s*{separator}\s*", shape.strip("()[], "))
+    if shape.lower() in ("scalar", "()", "[]"):
         lengths = []
-    if not all(re.fullmatch("[0-9]{1,30}", length) for length in lengths):
+    if not all(re.fullmatch("[0-9]{1,30}" + r"|[A-Za-z_]\w*" * takes_names, x) for x in lengths):
         raise InvalidOption(
             f"an input is a shape with an optional dtype and storage type, such as 2x3 or "
             f"100x200:float64:csr, got {word!r}"
@@ -38,7 +41,7 @@ def parse_spec(word: str) -> Spec | None:
         if field in fields:
             raise InvalidOption(f"the input {word!r} gives its {field} twice")
         fields[field] = value
-    return Spec(map(int, lengths), **{"dtype": "float32", **fields})
+    return Spec([int(x) if x.isdigit() else x for x in lengths], **{"dtype": dtype, **fields})
 
 
 def _dtype(name: str, word: str) -> Any:

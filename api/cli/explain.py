@@ -1,10 +1,11 @@
-"""Show what would run for a call, or every step of a checkpoint. Nothing is computed.
+"""Show what would run for a call, or every step of a model. Nothing is computed.
 
   opswitch explain dot 1000x500:csr 1000x8 transpose_a=true
   opswitch explain Convolution 1x3x224x224 64x3x7x7 stride=2,2 pad=3,3
   opswitch explain net-symbol.json net-0000.params data=1x3x224x224
+  opswitch explain model.onnx input_ids=1x128 attention_mask=1x128
 
-An input is a shape (2x3, or scalar), then any of :DTYPE (float32 by default), :csr, :row_sparse,
+An input is a shape (2x3, or scalar), then any of :DTYPE (float32, or as an ONNX file says), :csr, :row_sparse,
 :gpu and :constant. `none` stands for an absent one.
 """
 
@@ -13,7 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from opswitch.cli import Report
-from opswitch.cli._checkpoints import add_checkpoint_options, open_checkpoint
+from opswitch.cli._checkpoints import add_checkpoint_options, open_checkpoint, specs_for
 from opswitch.cli._words import parse_spec, parse_value, spec_data, split_named
 from opswitch.dispatch.queries import resolve
 from opswitch.registry import table
@@ -21,26 +22,30 @@ from opswitch.runtime.errors import InvalidOption
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("target", metavar="OPERATOR|SYMBOL", help="a name, or a -symbol.json file")
+    parser.add_argument(
+        "target", metavar="OPERATOR|MODEL", help="a name, or an .onnx or -symbol.json file"
+    )
     parser.add_argument(
         "words",
         nargs="*",
         default=[],
         metavar="ARGUMENT",
-        help="inputs and NAME=VALUE attributes; for a checkpoint, its .params file and its inputs",
+        help="inputs and NAME=VALUE attributes; for a model, any .params file and its inputs",
     )
     add_checkpoint_options(parser)
 
 
 def run(arguments: Namespace) -> Report:
     target = arguments.target
-    is_file = target.lower().endswith(".json") or Path(target).is_file()
+    is_file = target.lower().endswith((".json", ".onnx")) or Path(target).is_file()
     if target in table.names() or not is_file:
         if arguments.node:
-            raise InvalidOption(f"--node is for a checkpoint's .json file, got {target!r}")
+            raise InvalidOption(
+                f"--node is for a checkpoint's .json file or an .onnx file, got {target!r}"
+            )
         return _call(target, arguments.words)
-    model, inputs = open_checkpoint(target, arguments.words, arguments.node)
-    plan = model.plan(**{name: parse_spec(word) for name, word in inputs.items()})
+    model, inputs = open_checkpoint(target, arguments.words, arguments.node, has_defaults=True)
+    plan = model.plan(**specs_for(model, inputs))
     return Report(plan.to_dict(), str(plan))
 
 

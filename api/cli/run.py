@@ -1,5 +1,6 @@
-"""Run an MXNet checkpoint on .npy files.
+"""Run an ONNX model or an MXNet checkpoint on .npy files.
 
+opswitch run model.onnx input_ids=ids.npy attention_mask=mask.npy -o states.npy
 opswitch run net-symbol.json net-0000.params image.npy -o scores.npy
 opswitch run net-symbol.json net-0000.params data=image.npy mask=mask.npy -o outputs.npz
 """
@@ -22,9 +23,13 @@ _SHOWN_IN_FULL = 20
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("symbol", metavar="SYMBOL", help="the -symbol.json file")
+    parser.add_argument("model", metavar="MODEL", help="an .onnx or -symbol.json file")
     parser.add_argument(
-        "files", nargs="+", metavar="FILE", help="the .params file, and [NAME=]PATH for each input"
+        "files",
+        nargs="*",
+        default=[],
+        metavar="FILE",
+        help="any .params file, and [NAME=]PATH for each input",
     )
     add_checkpoint_options(parser)
     parser.add_argument(
@@ -40,13 +45,15 @@ def run(arguments: Namespace) -> Report:
     path: Path | None = arguments.output
     if path is not None and path.suffix.lower() not in (".npy", ".npz"):
         raise InvalidOption(f"--output must end in .npy or .npz, got {str(path)!r}")
-    model, files = open_checkpoint(arguments.symbol, arguments.files, arguments.node)
+    model, files = open_checkpoint(arguments.model, arguments.files, arguments.node)
     result = model(**{name: _load(file) for name, file in files.items()})
     outputs = [to_dense(each) for each in (result if isinstance(result, tuple) else [result])]
     described: list[dict[str, Any]] = [
         {"shape": each.shape, "dtype": each.dtype.name} for each in outputs
     ]
     lines = [f"output{at}: {each.dtype}{list(each.shape)}" for at, each in enumerate(outputs)]
+    for at, name in enumerate(model.output_names):
+        described[at]["name"], lines[at] = name, f"{lines[at]} {name!r}"
     if path is not None:
         _save(path, outputs)
         lines.append(f"saved to {path}")

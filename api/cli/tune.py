@@ -1,22 +1,26 @@
-"""Time each step's candidates for a checkpoint, and show the plan with the fastest.
+"""Time each step's candidates for a model, and show the plan with the fastest.
 
   opswitch tune net-symbol.json net-0000.params 1x3x224x224 -o tuned.json
+  opswitch tune model.onnx input_ids=1x128 attention_mask=1x128 -o tuned.json
 
 Inputs are described as for `explain`. A program uses the saved choices with
-load_mxnet(..., tune="tuned.json").
+load_onnx(..., tune="tuned.json"), or the same for load_mxnet.
 """
 
 from argparse import ArgumentParser, Namespace
 
 from opswitch.cli import Report
-from opswitch.cli._checkpoints import add_checkpoint_options, open_checkpoint
-from opswitch.cli._words import parse_spec
+from opswitch.cli._checkpoints import add_checkpoint_options, open_checkpoint, specs_for
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("symbol", metavar="SYMBOL", help="the -symbol.json file")
+    parser.add_argument("model", metavar="MODEL", help="an .onnx or -symbol.json file")
     parser.add_argument(
-        "words", nargs="+", metavar="ARGUMENT", help="the .params file, and each input's shape"
+        "words",
+        nargs="*",
+        default=[],
+        metavar="ARGUMENT",
+        help="any .params file, and each input's shape",
     )
     add_checkpoint_options(parser)
     parser.add_argument("-o", "--output", metavar="FILE", help="save the choices in this JSON file")
@@ -24,6 +28,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> Report:
     tune = arguments.output or True
-    model, inputs = open_checkpoint(arguments.symbol, arguments.words, arguments.node, tune)
-    plan = model.plan(**{name: parse_spec(word) for name, word in inputs.items()})
+    model, inputs = open_checkpoint(arguments.model, arguments.words, arguments.node, tune, True)
+    plan = model.plan(**specs_for(model, inputs))
     return Report(plan.to_dict(), str(plan))

@@ -23,6 +23,7 @@ from opswitch.graph.tracing.closures import reached_by
 from opswitch.registry import table
 from opswitch.registry.records import Definition
 from opswitch.runtime.errors import InvalidValue, OpswitchError
+from opswitch.storage import StorageType
 
 VERSION = 1
 _VERSION, _DIGEST, _CALL = "opswitch.format_version", "opswitch.digest", "opswitch.call"
@@ -112,6 +113,8 @@ def _encoded(value: Any) -> Any:
         return [*map(_encoded, value)]
     if type(value) in (bool, int, str, type(None)) or (type(value) is float and np.isfinite(value)):
         return value
+    if isinstance(value, StorageType):
+        return value.value
     if type(value) is float:
         return {"number": repr(value), "as": ""}
     if isinstance(value, np.floating | np.integer | np.bool_):

@@ -65,11 +65,14 @@ class StandardFunction:
         if schema.has_function:
             found = schema.get_function_with_opset_version(max(schema.function_opset_versions))
         else:
-            found = schema.get_context_dependent_function_with_opset_version(
-                max(schema.context_dependent_function_opset_versions),
-                self._node.SerializeToString(),
-                types,
-            )
+            try:
+                found = schema.get_context_dependent_function_with_opset_version(
+                    max(schema.context_dependent_function_opset_versions),
+                    self._node.SerializeToString(),
+                    types,
+                )
+            except Exception as error:
+                raise InvalidValue(str(error)) from None
         function = FunctionProto.FromString(found)
         return self._parse(function, self._node, given) if function.node else None
 

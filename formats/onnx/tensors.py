@@ -66,7 +66,7 @@ def _restored(skeleton: bytes, handles: list[Any]) -> Stored:
 def placeholder(tensor: TensorProto, position: int) -> None:
     """Leave only the position of the tensor's contents in it."""
     for kind in _CONTENTS:
-        tensor.ClearField(f"{kind}_data")  # type: ignore[arg-type]
+        tensor.ClearField(f"{kind}_data")
     tensor.ClearField("data_location")
     tensor.external_data.add(key=_POSITION, value=str(position))
 

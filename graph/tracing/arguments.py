@@ -15,6 +15,7 @@ from opswitch.graph.tracing.lowering.matrices import kind_of
 from opswitch.graph.tracing.scalars import Number
 from opswitch.runtime.errors import InvalidType, OpswitchError
 from opswitch.storage import Spec
+from opswitch.storage.lengths import Length
 from opswitch.storage.row_sparse import RowSparse
 from opswitch.storage.spec import require_numbers
 from opswitch.storage.tensors import as_tensor
@@ -23,7 +24,7 @@ _PLAIN = frozenset([np.ndarray, int, float, bool, str, type(None)])
 
 
 def is_array(value: object) -> bool:
-    if type(value) in _PLAIN or type(value) is Number:
+    if type(value) in _PLAIN or type(value) in (Number, Length):
         return type(value) is np.ndarray
     if isinstance(value, np.ndarray | RowSparse | Spec | hooks.Traced) or issparse(value):
         return True

@@ -126,7 +126,7 @@ class Builder:
         return parts[0] if len(parts) == 1 else self("Concat", *parts, axis=0)
 
     def reshape(self, value: Any, shape: Sequence[int]) -> str:
-        return self("Reshape", value, self.lengths(shape), allowzero=int(0 in shape) or None)
+        return self("Reshape", value, self.lengths(shape), allowzero=None if -1 in shape else 1)
 
     def expand(self, value: Any, shape: Sequence[int]) -> str:
         return self("Expand", value, self.lengths(shape))

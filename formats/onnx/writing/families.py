@@ -65,11 +65,12 @@ def for_all_lengths(
             TracingError(
                 f"the length {names[which]!r} cannot be left free. The model does something else "
                 f"where it is {other} than where it is {family.values[which]}, or uses it as a "
-                "plain integer, as len(), range() and np.arange() do. Give a number for it, or use "
-                f"x.shape[i] only in arithmetic, shapes and slices{at_line(guard.source)}"
+                "plain integer, as len(), np.arange() and a slice of an ordinary array do. Give a "
+                "number for it, or use x.shape[i] only in arithmetic and in the shapes and slices "
+                f"of traced arrays{at_line(guard.source)}"
             )
         )
-        if guard.is_binding and len(refusals) > 1:
+        if guard.reason == "result" and len(refusals) > 1:
             break
     raise (refusals or errors)[0]
 
@@ -78,7 +79,8 @@ def _dependence(
     family: Family, is_refused: Callable[[tuple[int, ...]], bool]
 ) -> tuple[Guard, int, int] | None:
     """A guard that is no mere check of the input, with a length and a value that fail it."""
-    for guard in list(family.guards.values()):
+    # ONNX's nodes take empty arrays without a path of their own.
+    for guard in [each for each in family.guards.values() if each.reason != "emptiness"]:
         for at, values in _failures(family, guard):
             if not is_refused(values):
                 return guard, at, values[at]
@@ -87,7 +89,7 @@ def _dependence(
 
 def _failures(family: Family, guard: Guard) -> Iterator[tuple[int, tuple[int, ...]]]:
     """For each free length, some values that fail the guard: the nearest, and round multiples."""
-    own = family.values[: len(family.lengths)]
+    own, is_costly = family.values[: len(family.lengths)], guard.reason == "guess"
 
     def fails(at: int, value: int) -> bool:
         with suppress(ZeroDivisionError):
@@ -96,10 +98,10 @@ def _failures(family: Family, guard: Guard) -> Iterator[tuple[int, tuple[int, ..
 
     for at, value in enumerate(own):
         near = {*_OTHER_VALUES, *(n + step for n in (value, *guard.edges) for step in (-1, 0, 1))}
-        near = {value - 1, value + 1} if guard.is_costly else near
+        near = {value - 1, value + 1} if is_costly else near
         # Where the engine takes a short cut for the length 1, its general path is right too.
-        below = sorted((x for x in near if 2 - guard.is_binding <= x < value), reverse=True)
-        multiples = [value * 2] if guard.is_costly else [value * 2, -(-value // 64) * 128]
+        below = sorted((x for x in near if 2 - (guard.reason == "result") <= x < value), reverse=True)
+        multiples = [value * 2] if is_costly else [value * 2, -(-value // 64) * 128]
         for side in (below, sorted(x for x in near if x > value), *([x] for x in multiples)):
             if (found := next((other for other in side if fails(at, other)), None)) is not None:
                 yield at, (*own[:at], found, *own[at + 1 :])

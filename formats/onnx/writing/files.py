@@ -52,9 +52,13 @@ def store(stored: Stored, target: Path) -> None:
                 file.write(model.SerializeToString())
             if target.exists():
                 shutil.copymode(target, draft)
-            if is_split:
-                os.replace(data, target.with_name(data_name))
-            os.replace(draft, target)
+            try:
+                if is_split:
+                    os.replace(data, target.with_name(data_name))
+                os.replace(draft, target)
+            finally:
+                if draft.exists():
+                    target.with_name(data_name).unlink(missing_ok=True)
         for each in stale:
             each.unlink(missing_ok=True)
     except OSError as error:

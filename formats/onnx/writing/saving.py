@@ -31,6 +31,9 @@ from opswitch.storage.tensors import as_tensor
 
 
 def save(model: Any, path: FilePath, examples: tuple[Any, ...], named: dict[str, Any]) -> None:
+    if isinstance(model, partial) and isinstance(model.func, Compiled):
+        # The arrays of a compiled method's object are its weights.
+        model = Compiled(partial(parts_of(model.func)[0].fn, *model.args, **model.keywords))
     if not isinstance(model, Compiled):
         raise InvalidType(
             f"save_onnx takes a compiled function, got {type(model).__name__}; see opswitch.compile"
@@ -82,8 +85,9 @@ def _written(
         w.nodes.append(helper.make_node("Identity", [wire.name], [name], name))
         outputs.append(wire._replace(name=name))
     takes, gives = ([_value_info(each, lengths) for each in side] for side in (inputs, outputs))
+    nodes = _needed(w.nodes, list(results))
     model = helper.make_model(
-        helper.make_graph(_needed(w.nodes, list(results)), str(function), takes, gives, w.initializers),
+        helper.make_graph(nodes, str(function), takes, gives, w.initializers),
         ir_version=IR_VERSION, opset_imports=opsets(w.nodes), functions=functions,
         producer_name="opswitch", producer_version=importlib.metadata.version("opswitch"),
     )  # fmt: skip
