@@ -101,10 +101,11 @@ def _with_bodies_spliced(graph: Graph, least_size: int) -> Graph:
         if body.exact_layouts or len(set(made) & set(body.outputs)) != len(node.outputs):
             nodes.append(node)
             continue
-        slots: dict[Slot | None, Slot | None] = {x: Slot(x.spec) for x in made}
+        # Calls share the body's slots, and each has its own attributes among the constants.
+        slots: dict[Any, Any] = {x: Slot(x.spec) for x in (*made, *body.constants)}
         slots |= {slot: node.inputs[position] for position, slot in body.inputs.items()}
         slots |= dict(zip(body.outputs, node.outputs, strict=True))
-        constants |= body.constants
+        constants |= {slots[slot]: array for slot, array in body.constants.items()}
         pending += [
             attrs.evolve(
                 inner.renamed(slots), name=node.name, members=node.members, source=node.source

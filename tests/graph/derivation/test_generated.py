@@ -178,3 +178,17 @@ def test_a_body_that_counts_its_calls_keeps_its_kernel():
     for _ in range(2):
         counted(X[0, :2])
         assert_close(run_on("llvm", "counted", X), 2 * np.tanh(X), 1e-6)
+
+
+def test_calls_with_other_attributes_in_one_loop_keep_their_own():
+    @osw.operator(derive=True)
+    def scaled(x: Tensor, *, gain: float = 1.0) -> Tensor:
+        return np.tanh(gain * x)
+
+    def twice(x):
+        return scaled(scaled(x, gain=3.0), gain=0.5)
+
+    x = normal(100_000)
+    (step,) = osw.compile(twice).plan(x).steps
+    assert step.decision.backend == "llvm"
+    assert_close(osw.compile(twice)(x), np.tanh(0.5 * np.tanh(3 * x)), 1e-6)
