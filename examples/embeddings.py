@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from tokenizers import Padding, Tokenizer, Truncation
 
 import opswitch as osw
 from opswitch import Tensor
@@ -27,9 +27,7 @@ SENTENCES = (
 def embedder() -> Callable[[Sequence[str]], Tensor]:
     """A function from sentences to unit vectors."""
     encoder = osw.load_onnx(hf_hub_download(REPOSITORY, "onnx/model.onnx"))
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.enable_padding()
-    tokenizer.enable_truncation(256)
+    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
 
     # The model and the NumPy code around it become one graph.
     @osw.compile
@@ -39,7 +37,9 @@ def embedder() -> Callable[[Sequence[str]], Tensor]:
         return sums / np.linalg.norm(sums, axis=1, keepdims=True)
 
     def embed(sentences: Sequence[str]) -> Tensor:
-        tokens = tokenizer.encode_batch(list(sentences))
+        tokens = tokenizer.encode_batch(
+            list(sentences), padding=Padding(), truncation=Truncation(256)
+        )
         return pooled(
             np.array([x.ids for x in tokens]), np.array([x.attention_mask for x in tokens])
         )

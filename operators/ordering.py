@@ -28,6 +28,7 @@ top_positions = _top_positions
 @top_positions.infer_shape
 def _top_shape(data: Spec, *, k: int, axis: int, **_: Any) -> Spec:
     checks.real(data=data)
-    if not 0 <= k <= (length := data.shape[checks.axis("axis", axis, data.ndim)]):
+    length = data.shape[checks.axis("axis", axis, data.ndim)]
+    if not 0 <= k <= length:
         raise InvalidOption(f"attribute 'k' must be from 0 to the axis's length, {length}, got {k}")
     return Spec(checks.with_axis(data.shape, axis, k), np.int64)

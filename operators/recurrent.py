@@ -90,7 +90,7 @@ def _recurrent(
     sequences, finals = [], []
     for side in range(len(weight)):
         functions = [_function(*each) for each in named[side * len(usual) :][: len(usual)]]
-        inputs = (data.reshape(-1, data.shape[2]) @ weight[side].T).reshape(steps, batch, width)
+        inputs = data @ weight[side].T
         step = _Step(
             recurrence[side].T,
             np.zeros(width, data.dtype) if bias is None else bias[side, width:],

@@ -83,7 +83,9 @@ class Family:
         guards = sorted(self.guards.values(), key=lambda each: each.reason == "guess")
         return min(lengths) > 0 and all(each.holds(fix) for each in guards)
 
-    def guard(self, key: object, holds: Callable[[Fix], bool], reason: Reason, edges: Sequence[int] = ()) -> None:
+    def guard(
+        self, key: object, holds: Callable[[Fix], bool], reason: Reason, edges: Sequence[int] = ()
+    ) -> None:
         if key not in self.guards:
             self.guards[key] = Guard(holds, users_line(), reason, edges)
 

@@ -60,6 +60,11 @@ def pytest_terminal_summary(terminalreporter):
 
 
 def pytest_collection_modifyitems(config, items):
+    # Any `-m` on the command line would replace one in addopts.
+    if "slow" not in config.getoption("markexpr"):
+        slow = {item for item in items if item.get_closest_marker("slow")}
+        config.hook.pytest_deselected(items=list(slow))
+        items[:] = [item for item in items if item not in slow]
     if config.getoption("--without-native"):
         needy = {item for item in items if any(map(item.get_closest_marker, NATIVE))}
         config.hook.pytest_deselected(items=list(needy))

@@ -5,8 +5,8 @@
   opswitch explain net-symbol.json net-0000.params data=1x3x224x224
   opswitch explain model.onnx input_ids=1x128 attention_mask=1x128
 
-An input is a shape (2x3, or scalar), then any of :DTYPE (float32, or as an ONNX file says), :csr, :row_sparse,
-:gpu and :constant. `none` stands for an absent one.
+An input is a shape (2x3, or scalar), then any of :DTYPE (float32, or as an ONNX file says), :csr,
+:row_sparse, :gpu and :constant. `none` stands for an absent one.
 """
 
 from argparse import ArgumentParser, Namespace

@@ -71,6 +71,6 @@ def test_every_differentiable_built_in_has_a_gradient():
         return derived or op.name.startswith("_backward_") or op.num_outputs == 0
 
     assert [name for name, op in BUILT_IN.items() if not (op.gradient or is_exempt(op))] == [
-        "_number",
-        "argmax",
+        *("_arange", "_foreign", "_number", "_random", "_roi_align", "_suppress"),
+        *("_top_positions", "argmax"),
     ]

@@ -100,7 +100,9 @@ def _failures(family: Family, guard: Guard) -> Iterator[tuple[int, tuple[int, ..
         near = {*_OTHER_VALUES, *(n + step for n in (value, *guard.edges) for step in (-1, 0, 1))}
         near = {value - 1, value + 1} if is_costly else near
         # Where the engine takes a short cut for the length 1, its general path is right too.
-        below = sorted((x for x in near if 2 - (guard.reason == "result") <= x < value), reverse=True)
+        below = sorted(
+            (x for x in near if 2 - (guard.reason == "result") <= x < value), reverse=True
+        )
         multiples = [value * 2] if is_costly else [value * 2, -(-value // 64) * 128]
         for side in (below, sorted(x for x in near if x > value), *([x] for x in multiples)):
             if (found := next((other for other in side if fails(at, other)), None)) is not None:

@@ -3,6 +3,7 @@
 import logging
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -109,6 +110,8 @@ class GraphWriter:
     def _call(self, node: Node, inputs: Sequence[Wire | None]) -> list[Wire]:
         w, specs, start = self._w, [slot.spec for slot in node.outputs], len(self._w.nodes)
         attrs = {**node.attrs, **{name: self._number(x) for name, x in node.runtime.items()}}
+        if not node.op.primitive and Wire in map(type, attrs.values()):
+            raise NoForm("an attribute follows from a free length")
         if any(slot.spec.dtype.kind == "c" for slot in (*node.reads(), *node.outputs)):
             raise NoForm("ONNX computes nothing with complex numbers")
         if all(0 in spec.shape for spec in specs):
@@ -116,7 +119,7 @@ class GraphWriter:
         elif node.op.built_in:
             found = self._built_in(node, inputs, attrs)
         elif node.op.derived and node.op.pure:
-            found = self._as_function(node, inputs, attrs)
+            found = self._derived(node, inputs, attrs)
         else:
             found = self._in_own_domain(node, inputs, attrs)
         results = [self._wire(each, spec) for each, spec in zip(found, specs, strict=True)]
@@ -160,17 +163,23 @@ class GraphWriter:
         graph, count = _traced(function, operands)
         return GraphWriter(self._w, graph, self._functions).write(operands)[:count]
 
+    def _derived(self, node: Node, inputs: Sequence[Wire | None], attrs: Any) -> Sequence[Any]:
+        """As a function or, if it needs a free length that its inputs lack, in place."""
+        before = len(self._w.nodes)
+        with suppress(NoForm, OpswitchError):
+            return self._as_function(node, inputs, attrs)
+        try:
+            return self._inlined(partial(node.op.body, **attrs), inputs)
+        except (NoForm, OpswitchError) as why:
+            self._w.keep_first(before)
+            logger.warning("Only opswitch can run %s from the file: %s", node.op.name, why)
+            return self._in_own_domain(node, inputs, attrs)
+
     def _as_function(self, node: Node, inputs: Sequence[Wire | None], attrs: Any) -> Sequence[Any]:
         formal = [x and Wire(f"input_{at}", x.spec) for at, x in enumerate(inputs)]
         w = Builder([*filter(None, formal)], [], is_function=True)
-        try:
-            if any(isinstance(each, Wire) for each in attrs.values()):
-                raise NoForm("a function's attributes are fixed")
-            graph, count = _traced(partial(node.op.body, **attrs), formal)
-            results = GraphWriter(w, graph, self._functions).write(formal)[:count]
-        except (NoForm, OpswitchError) as why:
-            logger.warning("Only opswitch can run %s from the file: %s", node.op.name, why)
-            return self._in_own_domain(node, inputs, attrs)
+        graph, count = _traced(partial(node.op.body, **attrs), formal)
+        results = GraphWriter(w, graph, self._functions).write(formal)[:count]
         function = helper.make_function(
             custom.DOMAIN, node.op.name, [x.name for x in formal if x],
             [w("Identity", each) for each in results], w.nodes, opsets(w.nodes),

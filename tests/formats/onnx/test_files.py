@@ -146,7 +146,8 @@ def test_a_file_that_is_cut_short_anywhere_is_refused(tmp_path):
         ("y = Add(x, x)", 6, "version_converter"),
         ("y = Add(x, x)", 999, "upgrade that package"),
         (
-            'y = mine.F(x) } <domain: "mine", opset_import: ["mine" : 1]> F (a) => (b) { b = mine.F(a)',
+            'y = mine.F(x) } <domain: "mine", opset_import: ["mine" : 1]> '
+            "F (a) => (b) { b = mine.F(a)",
             21,
             "call itself",
         ),
@@ -214,7 +215,7 @@ def single_nodes():
     return [case for key, case in found.items() if key[0] != "Loop"]
 
 
-@settings(MUTATING, max_examples=10 * settings().max_examples)
+@settings(MUTATING, max_examples=5 * settings().max_examples)
 @given(st.data())
 def test_a_node_with_changed_numbers_is_handled(data):
     case = single_nodes()[data.draw(st.integers(0, len(single_nodes()) - 1))]

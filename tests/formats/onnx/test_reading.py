@@ -207,7 +207,8 @@ def test_random_nodes_draw_anew_and_a_seed_repeats_the_sequence():
 
 
 class TestInputs:
-    TEXT = """g (float[batch, 2] x, int32[batch] ids, float scale) => (float[batch, 2] y, int32[batch] z) {
+    TEXT = """g (float[batch, 2] x, int32[batch] ids, float scale)
+        => (float[batch, 2] y, int32[batch] z) {
         y = Mul(x, scale) z = Neg(ids)
     }"""
     X, IDS = np.float32([[1, 2]]), np.int32([3])
@@ -309,7 +310,9 @@ class TestCustomNodes:
 
 
 class TestFallback:
-    TEXT = "g (float[n] x) => (float[n] y) { b = ai.onnx.ml.Binarizer <threshold = 1.0> (x) y = Neg(b) }"
+    TEXT = """g (float[n] x) => (float[n] y) {
+        b = ai.onnx.ml.Binarizer <threshold = 1.0> (x) y = Neg(b)
+    }"""
 
     def test_it_shows_in_the_plan_and_warns_once(self, caplog):
         model = loaded(self.TEXT)

@@ -125,7 +125,7 @@ def test_every_built_in_operator_is_written(path, engine, subtests):
                 is_standard = not any(node.domain for node in onnx.load(path).graph.node)
                 assert is_standard or op.name in NO_STANDARD_FORM
                 for results in (
-                    [as_tuple(again(*inputs))] + [engine(path, *inputs)] if is_standard else []
+                    [as_tuple(again(*inputs)), engine(path, *inputs)] if is_standard else []
                 ):
                     for pair in zip(results, expected, strict=True):
                         assert_close(*pair)

@@ -22,7 +22,8 @@ BRANCH = """g (float[n, 3] x) => (float[n, 3] y) {
 W = normal(3, 3)
 
 HALVING = """g (float[n] x) => (float[n] y, float[trips] peaks) {
-    y, peaks = Loop (, yes, x) <body = b (int64 trip, bool going, float[n] v) => (bool more, float[n] half, float peak) {
+    y, peaks = Loop (, yes, x) <body = b (int64 trip, bool going, float[n] v)
+        => (bool more, float[n] half, float peak) {
         half = Div(v, two)
         peak = ReduceMax <keepdims = 0> (half)
         more = Greater(peak, one)
@@ -95,7 +96,8 @@ def test_a_loop_runs_until_its_condition_fails():
 @pytest.mark.parametrize("length", [0, 3, 3000])
 def test_a_scan_is_unrolled_only_if_it_is_short(length):
     text = """g (float[2] start, float[n, 2] x) => (float[2] total, float[n, 2] sums) {
-        total, sums = Scan (start, x) <num_scan_inputs = 1, body = b (float[2] s, float[2] v) => (float[2] t, float[2] u) {
+        total, sums = Scan (start, x) <num_scan_inputs = 1, body = b (float[2] s, float[2] v)
+            => (float[2] t, float[2] u) {
             t = Add(s, v) u = Identity(t)
         }>
     }"""

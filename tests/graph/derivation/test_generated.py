@@ -182,7 +182,7 @@ def test_a_body_that_counts_its_calls_keeps_its_kernel():
 
 def test_calls_with_other_attributes_in_one_loop_keep_their_own():
     @osw.operator(derive=True)
-    def scaled(x: Tensor, *, gain: float = 1.0) -> Tensor:
+    def scaled(x: osw.Tensor, *, gain: float = 1.0) -> osw.Tensor:
         return np.tanh(gain * x)
 
     def twice(x):
