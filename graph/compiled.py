@@ -1,41 +1,30 @@
-"""`compile`: a function that is traced once per signature, and then runs as a graph."""
+"""`compile`: a function that is traced once, and then runs as a graph."""
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from contextvars import copy_context
 from typing import Any, NamedTuple
 
 from opswitch.dispatch import hooks
-from opswitch.dispatch.keys import tensor_key
-from opswitch.dispatch.settings import current_flags
-from opswitch.graph.execution.program import Program
 from opswitch.graph.execution.report import GraphPlan, report
 from opswitch.graph.execution.schedule import schedule
 from opswitch.graph.gradients.backward import usable
 from opswitch.graph.gradients.tape import Taped
-from opswitch.graph.ir import Graph
 from opswitch.graph.passes.int8.naming import Calibration
 from opswitch.graph.passes.pipeline import Pipeline
+from opswitch.graph.programs import Programs
 from opswitch.graph.tracing.arguments import flattened, is_array, validated
 from opswitch.graph.tracing.function import (
-    MAX_SIGNATURES,
     TracedFunction,
     in_float32,
     under_name_of,
 )
-from opswitch.graph.tracing.recording import Recording
 from opswitch.graph.tracing.replay import replay
 from opswitch.graph.tracing.scalars import plain
 from opswitch.graph.tuning.tuner import Tune, Tuner
 from opswitch.operators.int8 import NotFinite
-from opswitch.registry import plugins, table
-from opswitch.runtime.errors import InvalidType
 from opswitch.runtime.scoping import Assigned
-
-# The oldest program of a function also leaves while their arenas together exceed this.
-MAX_ARENA_BYTES = 1 << 30
 
 
 class Unfinished(NamedTuple):
@@ -49,58 +38,6 @@ class Unfinished(NamedTuple):
     values: Any
 
 
-class Built(NamedTuple):
-    recording: Recording
-    program: Program
-
-
-class Programs:
-    """The programs of one function: one for each signature, set of layouts, and settings."""
-
-    def __init__(
-        self, function: TracedFunction, build: Callable[[Graph, Sequence[Any]], Program]
-    ) -> None:
-        self._function, self._build = function, build
-        self.built: dict[Hashable, Built] = {}
-
-    def find(self, leaves: Sequence[Any], form: Any) -> Built:
-        # Read once, so that a program is never filed under a registration that it did not see.
-        function, generation = self._function, table.generation
-
-        def key() -> Hashable:
-            state = current_flags(), generation, in_float32.get()
-            return state, function.key(leaves, form, tensor_key)
-
-        try:
-            built = self.built.get(key())
-        except TypeError as error:
-            raise InvalidType(
-                f"an argument of a compiled function must be an array or hashable: {error}"
-            ) from None
-        if built is None:
-            plugins.load()
-            generation = table.generation
-            with function.lock():
-                if (built := self.built.get(key())) is None:
-                    recording = function.trace(leaves, form)
-                    # In a context of its own, so that no Ctrl-C leaves a setting in force.
-                    program = copy_context().run(self._build, recording.graph, leaves)
-                    built = self.built[key()] = Built(recording, program)
-                while len(self.built) > MAX_SIGNATURES or (
-                    len(self.built) > 1
-                    and sum(b.program.held_bytes for b in self.built.values()) > MAX_ARENA_BYTES
-                ):
-                    del self.built[next(iter(self.built))]
-        return built
-
-
-def _program(
-    pipeline: Pipeline, tuner: Tuner | None, graph: Graph, leaves: Sequence[Any]
-) -> Program:
-    graph = pipeline.for_running(graph)
-    return Program(tuner.schedule(graph, leaves) if tuner else schedule(graph, leaves))
-
-
 class Compiled:
     """A function that runs as a graph. Call it like the original; `plan` shows what would run."""
 
@@ -110,8 +47,9 @@ class Compiled:
     def _assemble(self, function: TracedFunction, tune: Tune, int8: Calibration | None) -> None:
         functools.update_wrapper(self, function.fn, updated=())
         self._function, self._tune, self._pipeline = function, tune, Pipeline(int8)
-        build = functools.partial(_program, self._pipeline, None if tune is False else Tuner(tune))
-        self._programs = Programs(function, build)
+        scheduled = schedule if tune is False else Tuner(tune).schedule
+        passes = functools.partial(self._pipeline.for_running, is_tuned=tune is not False)
+        self._programs = Programs(function, scheduled, passes)
         #: The names of the positional parameters, which may also be passed by keyword.
         self.input_names: tuple[str, ...] = function.parameters.names
         #: The names of the results, for a model from an ONNX file.
@@ -128,7 +66,7 @@ class Compiled:
         if hooks.trace_for(given) is not None:
             return self._inside_a_trace(args, kwargs, given, form)
         leaves = validated(given)
-        recording, program = self._programs.find(leaves, form)
+        recording, program, _ = self._programs.find(leaves, form)
         parts = recording.parts((args, kwargs))
         try:
             return recording.result(program.run(given, leaves), given, parts)
@@ -168,7 +106,7 @@ class Compiled:
         """The steps that this call would run. Arrays may be given as Specs."""
         parameters = self._function.parameters
         given, form = parameters.flatten(args, kwargs)
-        recording, program = self._programs.find(validated(given, dry_run=True), form)
+        recording, program, _ = self._programs.find(validated(given, dry_run=True), form)
         rest = returned.why if type(returned := recording.described()) is Unfinished else None
         return report(program, [parameters.name(at, form) for at in range(len(given))], rest)
 

@@ -1,17 +1,20 @@
 """`Graph`: a function of operator calls as an immutable value."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
 import attrs
 
 from opswitch.dispatch.environment import Setting
+from opswitch.dispatch.keys import value_key
 from opswitch.dispatch.operator import Operator, definition_of
 from opswitch.registry.records import Attrs, Definition
+from opswitch.runtime.locks import lazy
 from opswitch.storage import Spec, Tensor
 from opswitch.storage.constants import array_of, handle_of
+from opswitch.storage.lengths import Length, lengths_in, replaced
 
 
 @attrs.frozen(eq=False)
@@ -85,13 +88,14 @@ class Node:
     def reads(self) -> list[Slot]:
         return [*filter(None, self.inputs), *[slot for slot, _ in self.into if slot]]
 
-    def renamed(self, slots: Mapping[Any, Any]) -> "Node":
+    def renamed(self, slots: Mapping[Any, Any], **changes: Any) -> "Node":
         """With other slots in the place of these."""
         return attrs.evolve(
             self,
             inputs=tuple([slots.get(slot, slot) for slot in self.inputs]),
             outputs=tuple([slots.get(slot, slot) for slot in self.outputs]),
             into=tuple([(slots.get(slot, slot), req) for slot, req in self.into]),
+            **changes,
         )
 
     def runtime_values(self, arguments: Sequence[Any]) -> dict[str, Any]:
@@ -118,7 +122,7 @@ def _read_only(mapping: Mapping[Any, Any]) -> Mapping[Any, Any]:
     return MappingProxyType(dict(mapping))
 
 
-@attrs.frozen(eq=False)
+@attrs.frozen(eq=False, slots=False)
 class Graph:
     """Nodes in the order of their calls, which is also the order of their writes.
 
@@ -140,6 +144,43 @@ class Graph:
         others = self.nodes, self.outputs, self.numbers, self.exact_layouts
         return _restored_graph, (dict(self.inputs), handles, *others)
 
+    def with_lengths(self, convert: Callable[[Length], Any]) -> "Graph":
+        """The slots and nodes that have no free length are shared with this graph."""
+        specs, nodes = self._free_parts
+        slots: dict[Any, Any] = {}
+        for spec, owners in specs:
+            fixed = spec.with_lengths(convert)
+            slots |= {slot: Slot(fixed, slot.name) for slot in owners}
+
+        def made(node: Node) -> Node:
+            if not nodes[node]:
+                return node.renamed(slots)
+            given = replaced(convert, {"attrs": dict(node.attrs), "runtime": dict(node.runtime)})
+            return node.renamed(slots, **given)
+
+        return Graph(
+            {position: slots.get(slot, slot) for position, slot in self.inputs.items()},
+            self.constants,
+            tuple([made(node) if node in nodes else node for node in self.nodes]),
+            tuple([slots.get(slot, slot) for slot in self.outputs]),
+            replaced(convert, self.numbers),
+            self.exact_layouts,
+        )
+
+    @lazy
+    def _free_parts(self) -> tuple[list[tuple[Spec, list[Slot]]], dict[Node, bool]]:
+        """The slots by their specs, and for each node whether its attributes have a length too."""
+        by_spec: dict[Hashable, list[Slot]] = defaultdict(list)
+        for slot in (*self.inputs.values(), *(x for node in self.nodes for x in node.outputs)):
+            if lengths_in(spec := slot.spec):
+                by_spec[value_key(spec.shape), spec.dtype, spec.stype].append(slot)
+        free, nodes = {slot for slots in by_spec.values() for slot in slots}, {}
+        for node in self.nodes:
+            has_lengths = bool(lengths_in([dict(node.attrs), dict(node.runtime)]))
+            if has_lengths or not free.isdisjoint((*node.reads(), *node.outputs)):
+                nodes[node] = has_lengths
+        return [(slots[0].spec, slots) for slots in by_spec.values()], nodes
+
     def with_numbers(self, arguments: Sequence[Any]) -> Sequence[Any]:
         """The arguments, and then the numbers that follow from them."""
         extended = list(arguments)
@@ -155,11 +196,11 @@ class Graph:
                 found[slot].append(node)
         return found
 
-    def owners(self) -> dict[Slot, Slot]:
+    def owners(self, copies: Container[Node] = ()) -> dict[Slot, Slot]:
         """For each slot that may be a view, the slot whose memory it would share."""
         found: dict[Slot, Slot] = {}
         for node in self.nodes:
-            if node.op.returns_view and (source := node.inputs[0]):
+            if node.op.returns_view and (source := node.inputs[0]) and node not in copies:
                 found |= dict.fromkeys(node.outputs, found.get(source, source))
         return found
 

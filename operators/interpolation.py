@@ -1,8 +1,8 @@
 """Resizing along any axes, with the attributes of ONNX's Resize."""
 
 import math
-from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -47,33 +47,52 @@ def _resize(
     if 0 in sizes:
         return np.zeros_like(data, shape=sizes)
     result, outside = data if mode == "nearest" else checks.as_float(data), np.False_
-    # Axes that shrink go first, so that later ones have less to do.
-    for axis in sorted(range(data.ndim), key=lambda at: sizes[at] / data.shape[at]):
-        old, trailing = data.shape[axis], (..., *[None] * (data.ndim - 1 - axis))
-        scale = scales[axis] if scales else sizes[axis] / old
-        span = roi[axis :: data.ndim] or (0, 1)
-        places = _places(old, sizes[axis], scale, coordinate_transformation_mode, *span)
-        if np.array_equal(places, np.arange(old)):
-            continue
-        if coordinate_transformation_mode == "tf_crop_and_resize":
-            outside = outside | ((places < 0) | (places > old - 1))[trailing]
-        before: Any = (slice(None),) * axis
-        if mode == "nearest":
-            result = result[(*before, _nearest(places, nearest_mode).clip(0, old - 1))]
-            continue
-        taps, weights = _taps(places, mode, min(scale, 1) if antialias else 1, cubic_coeff_a)
-        weights *= ((taps >= 0) & (taps < old)) | (not exclude_outside)
-        weights = (weights / weights.sum(0)).astype(result.dtype)
-        first, *others = (
-            result[(*before, tap.clip(0, old - 1))] * weight[trailing]
-            for tap, weight in zip(taps, weights, strict=True)
-        )
-        result = sum(others, first)
+    for axis, taps, weights, is_outside in sampled_axes(
+        data.shape, sizes, scales, roi, mode, coordinate_transformation_mode, nearest_mode,
+        cubic_coeff_a, antialias, exclude_outside,
+    ):  # fmt: skip
+        before, trailing = (slice(None),) * axis, (..., *[None] * (data.ndim - 1 - axis))
+        outside, terms = outside | is_outside[trailing], [result[(*before, tap)] for tap in taps]
+        for at, weight in enumerate(weights.astype(result.dtype)):
+            terms[at] = terms[at] * weight[trailing]
+        result = sum(terms[1:], terms[0])
     if outside.any():
         result = np.where(outside, np.asarray(extrapolation_value).astype(result.dtype), result)
     if result.dtype.kind == "f" and data.dtype.kind != "f":
         result = np.rint(result).clip(np.iinfo(data.dtype).min, np.iinfo(data.dtype).max)
     return result.astype(data.dtype, copy=result is data)
+
+
+class SampledAxis(NamedTuple):
+    """`taps` and `weights` have a row for each tap. The nearest sample needs no weight."""
+
+    axis: int
+    taps: Array
+    weights: Array
+    outside: Array
+
+
+def sampled_axes(
+    shape: Shape, sizes: Sequence[int], scales: Sequence[float], roi: Sequence[float], mode: str,
+    coordinate_transformation_mode: str, nearest_mode: str, cubic_coeff_a: float, antialias: bool,
+    exclude_outside: bool,
+) -> Iterator[SampledAxis]:  # fmt: skip
+    """Those that change. Axes that shrink go first, so that later ones have less to do."""
+    for axis in sorted(range(len(shape)), key=lambda at: sizes[at] / shape[at]):
+        old = shape[axis]
+        scale, span = scales[axis] if scales else sizes[axis] / old, roi[axis :: len(shape)]
+        places = _places(old, sizes[axis], scale, coordinate_transformation_mode, *span or (0, 1))
+        if np.array_equal(places, np.arange(old)):
+            continue
+        is_cropped = coordinate_transformation_mode == "tf_crop_and_resize"
+        outside = ((places < 0) | (places > old - 1)) & is_cropped
+        if mode == "nearest":
+            taps, weights = _nearest(places, nearest_mode)[None], np.empty((0, len(places)))
+        else:
+            taps, weights = _taps(places, mode, min(scale, 1) if antialias else 1, cubic_coeff_a)
+            weights *= ((taps >= 0) & (taps < old)) | (not exclude_outside)
+            weights /= weights.sum(0)
+        yield SampledAxis(axis, taps.clip(0, old - 1), weights, outside)
 
 
 def _places(old: int, new: int, scale: float, mode: str, start: float, end: float) -> Array:

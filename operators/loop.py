@@ -60,7 +60,7 @@ def _pairs(given: Iterable[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
     return tuple((target, value) for target, value in given)
 
 
-@attrs.frozen
+@attrs.frozen(repr=False, cache_hash=True)
 class Loop:
     """A program over arrays that broadcast to one shape, the loop's. It holds no length.
 
@@ -108,6 +108,25 @@ class Loop:
     def one_step(self) -> "Loop":
         return attrs.evolve(self, is_recurrence=False)
 
+    def with_first(self, number: int) -> "Loop":
+        """With this input moved before the others."""
+        at = [*range(1, number + 1), 0, *range(number + 1, self.inputs + len(self.instructions))]
+        instructions = [(f, [at[x] for x in operands], to) for f, operands, to in self.instructions]
+        return attrs.evolve(self, instructions=instructions, outputs=[at[x] for x in self.outputs])
+
+    def then(self, later: "Loop") -> "Loop":
+        """One element-wise program, in which this one's output is the first input of `later`."""
+        inputs, count = self.inputs + later.inputs - 1, len(self.instructions)
+        own = [*range(self.inputs), *range(inputs, inputs + count)]
+        others = [own[self.outputs[0]], *range(self.inputs, inputs)]
+        others += range(inputs + count, inputs + count + len(later.instructions))
+        instructions = [
+            (function, [numbers[each] for each in operands], dtype)
+            for program, numbers in ((self, own), (later, others))
+            for function, operands, dtype in program.instructions
+        ]
+        return Loop(inputs, instructions, [others[later.outputs[0]]])
+
     def numbered(self) -> Iterable[tuple[int, Instruction]]:
         return enumerate(self.instructions, self.inputs)
 
@@ -139,9 +158,10 @@ class Loop:
             counts.append(0 if number in known else count)
         return counts
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         lines = [f"{number} = {instruction}" for number, instruction in self.numbered()]
         lines += [f"write {value} to {target}" for target, value in self.writes]
+        lines += [f"reduce along {self.axes}"] * bool(self.axes)
         return "; ".join([*lines, f"return {self.outputs}"])
 
 

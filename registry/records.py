@@ -1,6 +1,5 @@
 """The records that describe operators and their kernels."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
@@ -61,20 +60,6 @@ class Prepared:
     )
     nbytes: int = attrs.field(default=0, kw_only=True)
     code: Code | None = attrs.field(default=None, kw_only=True)
-
-
-class NativeCalls(ABC):
-    """What `Prepared.bind` of a built-in kernel may return, for a graph to merge with the next.
-
-    Calling it may raise `Unsupported`, before it has done anything.
-    """
-
-    @abstractmethod
-    def __call__(self) -> None: ...
-
-    @abstractmethod
-    def merged(self, later: "NativeCalls") -> "NativeCalls | None":
-        """One that does the work of this and then of `later`, if the two allow it."""
 
 
 @attrs.frozen(eq=False)

@@ -5,6 +5,7 @@ step as long as its arithmetic. A size that has not been asked for lately emptie
 only a loop that repeats its shapes holds any memory here.
 """
 
+import threading
 import weakref
 
 import numpy as np
@@ -19,6 +20,8 @@ _HUGE_PAGE = 2 << 20
 MAX_IDLE_BYTES = 1 << 30
 _FROM_BYTES = 1 << 20
 _REMEMBERED_SIZES = 64
+# A thread keeps its scratchpad between calls up to this size.
+_KEPT_SCRATCH_BYTES = 64 << 20
 
 # No lock: a block comes back wherever its last view dies, and each step here is atomic.
 _idle: dict[int, list[Bytes]] = {}
@@ -61,3 +64,22 @@ def idle_bytes() -> int:
 def _give_back(block: Bytes) -> None:
     if idle_bytes() + len(block) <= min(MAX_IDLE_BYTES, available_memory() // 8):
         _idle.get(len(block), []).append(block)
+
+
+class Scratch(threading.local):
+    """Working memory for the length of one call, of which each thread has its own."""
+
+    def __init__(self) -> None:
+        self._kept = aligned_bytes(0)
+
+    def array(self, size: int) -> Bytes:
+        """At least `size` bytes."""
+        if size <= len(self._kept):
+            return self._kept
+        memory = large_block(size)
+        if size <= _KEPT_SCRATCH_BYTES:
+            self._kept = memory
+        return memory
+
+
+scratchpad = Scratch()

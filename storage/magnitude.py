@@ -26,3 +26,12 @@ def magnitude(array: Array) -> float:
 
 def is_moderate(array: Array) -> bool:
     return magnitude(array) < MODERATE
+
+
+def without_subnormals(weights: Array) -> Array:
+    """Subnormal weights as zeros: multiplying by one takes some CPUs a hundred times as long."""
+    if weights.dtype.kind != "f":
+        return weights
+    is_tiny = np.abs(weights) < np.finfo(weights.dtype).smallest_normal
+    is_clean = not is_tiny.any() or not weights[is_tiny].any()
+    return weights if is_clean else np.where(is_tiny, weights.dtype.type(0), weights)

@@ -1,6 +1,8 @@
 """`Spec`: an array described without its data."""
 
 import math
+import mmap
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from operator import index
 from typing import Any, SupportsIndex
@@ -18,6 +20,8 @@ from opswitch.storage.lengths import Fix, Length, example, lengths_in, replaced
 
 MAX_RANK = 32
 MAX_LENGTH = 2**63 - 1
+# Linux's MAP_NORESERVE, which Python names only from 3.13.
+_NO_RESERVE = 0x4000
 _FREE = frozenset([Length, str])
 
 
@@ -153,6 +157,29 @@ def spec_in_order(spec: Spec, order: Order) -> Spec:
     """A dense array like `spec` that fills one block in `order`."""
     strides = layout.strides_of(spec.shape, order, spec.dtype.itemsize)
     return Spec(spec.shape, spec.dtype, strides=strides)
+
+
+def zeros_like_spec(spec: Spec) -> Array:
+    """Zeros with exactly these strides. Pages that are never touched take no memory."""
+    if not spec.size:
+        return np.zeros(spec.shape, spec.dtype)
+    reaches = [(length - 1) * step for length, step in zip(spec.shape, spec.strides, strict=True)]
+    start = -sum(reach for reach in reaches if reach < 0)
+    size = sum(map(abs, reaches)) + spec.dtype.itemsize
+    # A view of a mapped file may reach further than the system would promise memory for.
+    is_huge = size > 1 << 30 and sys.platform == "linux"
+    memory: Any = (
+        mmap.mmap(-1, size, mmap.MAP_PRIVATE | _NO_RESERVE) if is_huge else np.zeros(size, "u1")
+    )
+    return np.ndarray(spec.shape, spec.dtype, memory, start, spec.strides)
+
+
+def has_layout(array: Array, spec: Spec) -> bool:
+    """Whether its elements lie as `spec` says. Along an axis of length 1, any stride will do."""
+    if (array.shape, array.dtype) != (spec.shape, spec.dtype):
+        return False
+    steps = zip(array.shape, array.strides, spec.strides, strict=True)
+    return not array.size or all(length == 1 or got == wanted for length, got, wanted in steps)
 
 
 def require_numbers(spec: Spec) -> Spec:

@@ -8,9 +8,7 @@ import attrs
 import numpy as np
 
 from opswitch.dispatch.settings import config
-from opswitch.graph.compiled import Programs
-from opswitch.graph.execution.program import Program
-from opswitch.graph.execution.schedule import schedule
+from opswitch.graph.execution.schedule import Schedule, schedule
 from opswitch.graph.ir import Graph, Slot
 from opswitch.graph.passes.folding import Folder
 from opswitch.graph.passes.fusion import fuse
@@ -18,6 +16,7 @@ from opswitch.graph.passes.int8.naming import value_names, weights_of
 from opswitch.graph.passes.int8.planning import is_plain
 from opswitch.graph.passes.int8.scales import Observed
 from opswitch.graph.passes.spelling import respell
+from opswitch.graph.programs import Programs
 from opswitch.graph.tracing import trees
 from opswitch.graph.tracing.arguments import is_array, validated
 from opswitch.graph.tracing.function import TracedFunction
@@ -51,7 +50,7 @@ class Observer:
 
     def __init__(self, function: TracedFunction) -> None:
         self._function, self._fold = function, Folder()
-        self._programs = Programs(function, self._program)
+        self._programs = Programs(function, self._schedule)
         self._names: WeakKeyDictionary[Slot, str] = WeakKeyDictionary()
         self.weights: dict[int, Any] = {}
         self.observed: dict[str, Observed] = {}
@@ -73,13 +72,13 @@ class Observer:
                     self.observed[name].merged(new) if name in self.observed else new
                 )
 
-    def _program(self, traced: Graph, leaves: Sequence[Any]) -> Program:
+    def _schedule(self, traced: Graph, leaves: Sequence[Any]) -> Schedule:
         traced = respell(traced)
         self.weights |= {id(handle): handle for handle in weights_of(traced)}
         self._names.update(value_names(traced, list(self.weights.values())))
         graph = self._fold(traced)
         self.node_names.update(node.name for node in graph.nodes)
-        return Program(schedule(_with_statistics(graph), leaves))
+        return schedule(_with_statistics(graph), leaves)
 
 
 def _with_statistics(graph: Graph) -> Graph:

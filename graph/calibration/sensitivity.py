@@ -8,15 +8,14 @@ import numpy as np
 
 from opswitch.dispatch import hooks
 from opswitch.graph.calibration.observers import Example
-from opswitch.graph.compiled import Programs
-from opswitch.graph.execution.program import Program
-from opswitch.graph.execution.schedule import schedule
+from opswitch.graph.execution.schedule import Schedule, schedule
 from opswitch.graph.ir import Graph, Slot
 from opswitch.graph.passes.int8.naming import Calibration, by_slot, value_names
 from opswitch.graph.passes.int8.planning import Int8Plan, named_inputs, products
 from opswitch.graph.passes.int8.scales import Scale
 from opswitch.graph.passes.pipeline import Pipeline, applied
 from opswitch.graph.passes.spelling import respell
+from opswitch.graph.programs import Programs
 from opswitch.graph.tracing.function import TracedFunction
 from opswitch.storage import Array, Tensor
 
@@ -68,12 +67,12 @@ class _Trial:
 
     def __init__(self, function: TracedFunction, calibration: Calibration) -> None:
         self._calibration, self._pipeline = calibration, Pipeline()
-        self._programs = Programs(function, self._program)
+        self._programs = Programs(function, self._schedule)
         self._scales: dict[Slot, tuple[str, Scale]] = {}
         #: For each value that can be rounded, the products of the layers that multiply it.
         self.costs: Counter[str] = Counter()
 
-    def _program(self, traced: Graph, leaves: Sequence[Any]) -> Program:
+    def _schedule(self, traced: Graph, leaves: Sequence[Any]) -> Schedule:
         traced = respell(traced)
         graph = applied(self._pipeline.in_float32(for_int8=True), traced)
         names = value_names(traced, self._calibration.weights)
@@ -84,7 +83,7 @@ class _Trial:
                     if slot in plan.scales and slot in names:
                         self._scales[slot] = names[slot], plan.scales[slot]
                         self.costs[names[slot]] += products(node) * (role == "data")
-        return Program(schedule(graph, leaves))
+        return schedule(graph, leaves)
 
     def results(self, examples: Sequence[Example], rounded: Sequence[str]) -> list[Array]:
         """For each dense output of floats, its elements from all the examples."""

@@ -77,5 +77,5 @@ def prepare(op: Definition, /, *specs: Spec | None, **attributes: Any) -> Prepar
         implementation=loops[0].implementation,
         orders=[program.schedule.specs[slot].order for slot in graph.outputs],
         code=loops[0].code,
-        nbytes=program.held_bytes,
+        nbytes=program.memory.arena_bytes,
     )

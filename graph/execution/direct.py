@@ -33,7 +33,8 @@ def stretches(
 ) -> Iterator[tuple[range, Callable[[Values], None]]]:
     """The positions of each stretch, and a function that runs it on a frame's values."""
     start = 0
-    for is_direct, group in groupby(schedule.steps, _is_direct):
+    marks = [at not in memory.bound and _is_direct(step) for at, step in enumerate(schedule.steps)]
+    for is_direct, group in groupby(marks):
         positions = range(start, start := start + len(list(group)))
         if is_direct:
             yield positions, _Source(schedule, memory).function(positions)

@@ -7,10 +7,11 @@ from itertools import accumulate
 import attrs
 import numpy as np
 
-from opswitch.graph.execution.schedule import Schedule, Scheduled, zeros_like_spec
+from opswitch.graph.execution.schedule import Schedule, Scheduled
 from opswitch.graph.ir import Slot
 from opswitch.runtime.pool import CACHE_LINE
 from opswitch.storage import DENSE, Array, Spec
+from opswitch.storage.spec import has_layout, zeros_like_spec
 
 _MOST_SEARCHED = 512
 
@@ -33,6 +34,8 @@ class MemoryPlan:
     recycled: the same outside the arena, for the outputs of element-wise steps.
     held: the slots that must have their planned strides, as a kernel that was chosen for those
         reads them. Any other keeps the layout that NumPy gave it.
+    views: the views of the arena and of constants, which are taken once.
+    bound: the positions of the steps whose arrays all stay in place from call to call.
     dropped: for each step, the slots that no later step reads.
     live_bytes: the largest set of intermediates that is live at once, with or without a block.
     """
@@ -41,6 +44,8 @@ class MemoryPlan:
     reused: Mapping[Slot, Slot]
     recycled: Mapping[Slot, Slot]
     held: Set[Slot]
+    views: Set[Slot]
+    bound: Set[int]
     dropped: Mapping[int, list[Slot]]
     arena_bytes: int
     live_bytes: int
@@ -48,7 +53,7 @@ class MemoryPlan:
 
 def plan_memory(schedule: Schedule) -> MemoryPlan:
     graph, steps = schedule.graph, schedule.steps
-    owners, last_use = graph.owners(), {}
+    owners, last_use = schedule.owners(), {}
     for position, step in enumerate(steps):
         for slot in (*step.node.outputs, *step.node.reads()):
             last_use[slot] = last_use[owners.get(slot, slot)] = position
@@ -80,15 +85,46 @@ def plan_memory(schedule: Schedule) -> MemoryPlan:
             if step.fills and slot not in outside:
                 blocks[slot] = lives[slot]
 
+    views, bound = _in_place(schedule, {*blocks, *graph.constants})
     dropped = defaultdict(list)
     for slot, position in last_use.items():
-        if slot not in handed_out and slot not in blocks and slot not in graph.constants:
+        if (
+            slot not in handed_out
+            and slot not in blocks
+            and slot not in graph.constants
+            and slot not in views
+        ):
             dropped[position].append(slot)
     arena_bytes = _place(list(dict.fromkeys(blocks.values())))
     live_bytes = _peak(set(lives.values()))
     return MemoryPlan(
-        blocks, reused, recycled, _held(schedule), dict(dropped), arena_bytes, live_bytes
+        blocks,
+        reused,
+        recycled,
+        _held(schedule),
+        views,
+        bound,
+        dict(dropped),
+        arena_bytes,
+        live_bytes,
     )
+
+
+def _in_place(schedule: Schedule, fixed: set[Slot]) -> tuple[set[Slot], set[int]]:
+    views, bound = set[Slot](), set[int]()
+    for position, step in enumerate(schedule.steps):
+        node = step.node
+        if node.runtime or not fixed.issuperset(node.reads()):
+            continue
+        # Which elements a view has may depend on the values of its other inputs.
+        is_view = len(node.inputs) == 1 and node.outputs and schedule.views >= {*node.outputs}
+        if is_view and node.op.built_in and step.runs_body and not node.has_effects:
+            views.update(node.outputs)
+            fixed.update(node.outputs)
+            bound.add(position)
+        elif step.bindable and fixed.issuperset(node.outputs):
+            bound.add(position)
+    return views, bound
 
 
 def _is_among_layers(step: Scheduled, schedule: Schedule, in_arena: Set[Slot]) -> bool:
@@ -105,12 +141,14 @@ def _recycled(
     schedule: Schedule, last_use: Mapping[Slot, int], handed_out: Set[Slot]
 ) -> dict[Slot, Slot]:
     in_arena: set[Slot] = set()
-    found, free, owners = {}, schedule.graph.private() - handed_out, schedule.graph.owners()
+    found, free, owners = {}, schedule.graph.private() - handed_out, schedule.owners()
     for position, step in enumerate(schedule.steps):
         if step.fills and _is_among_layers(step, schedule, in_arena):
             in_arena.update(step.node.outputs)
             free.difference_update(step.node.outputs)
             continue
+        if step.node.op.returns_view and step.node.inputs[0] in in_arena:
+            in_arena.update(step.node.outputs)
         if not step.node.has_effects and step.node.op.elementwise:
             (output,), spec = step.node.outputs, schedule.specs[step.node.outputs[0]]
             for slot in step.node.inputs if step.ufunc else [_overwritable(step, owners)]:
@@ -173,8 +211,7 @@ def _peak(blocks: set[Block]) -> int:
 
 def in_layout(spec: Spec, array: Array) -> Array:
     """With the strides that later steps expect. Along an axis of length 1, any will do."""
-    steps = zip(array.shape, array.strides, spec.strides, strict=True)
-    if not array.size or all(length == 1 or got == wanted for length, got, wanted in steps):
+    if has_layout(array, spec):
         return array
     copy = zeros_like_spec(spec)
     copy[...] = array

@@ -1,20 +1,14 @@
-"""Merging the native calls of neighbouring steps, so that no Python code runs between them.
-
-After a kernel the interpreter's own data is out of cache, and a step's few lines of Python take
-10 to 25 µs. That is a tenth of a small network's time.
-"""
+"""Joining the native calls of neighbouring steps, so that no Python code runs between them."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from opswitch.graph.execution.schedule import Schedule
 from opswitch.graph.ir import Slot
-from opswitch.registry.records import NativeCalls
+from opswitch.runtime.native import NativeCall, NativeCalls
 
 # Ctrl-C and a fork wait for a whole merged call, and steps that write this much gain nothing.
 _MAX_WRITTEN_BYTES = 32 << 20
-# Merging copies the list of calls, so this keeps its cost linear.
-_MAX_STEPS = 256
 
 
 class BoundStep(NamedTuple):
@@ -29,14 +23,15 @@ def merged(
 ) -> list[BoundStep]:
     """Each run of steps as one call at its first position. A scan starts a new run."""
     result, start, written = list(steps), 0, 0
+    run: list[NativeCall] | None = None
     for position, (call, stop) in enumerate(steps):
-        size = sum(schedule.specs[slot].nbytes for slot in schedule.steps[position].node.outputs)
-        fits = written + size <= _MAX_WRITTEN_BYTES and 0 < position - start < _MAX_STEPS
-        earlier, both = result[start].call, None
-        if isinstance(earlier, NativeCalls) and isinstance(call, NativeCalls) and fits:
-            both = None if scans[position] else earlier.merged(call)
-        if both:
-            result[start], written = BoundStep(both, stop), written + size
-        else:
-            start, written = position, size
+        if not isinstance(call, NativeCalls):
+            run = None
+            continue
+        outputs = schedule.steps[position].node.outputs if call.calls else ()
+        written += (size := sum(slot.spec.nbytes for slot in outputs))
+        if run is None or scans[position] or written > _MAX_WRITTEN_BYTES:
+            start, written, joined = position, size, NativeCalls(run := [])
+        run += call.calls
+        result[start] = BoundStep(joined, stop)
     return result

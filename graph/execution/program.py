@@ -12,6 +12,7 @@ from opswitch.dispatch.outputs import writable
 from opswitch.dispatch.plan import UNWANTED
 from opswitch.dispatch.request import blaming
 from opswitch.dispatch.settings import overriding
+from opswitch.graph.execution.arenas import Arenas
 from opswitch.graph.execution.bounds import SCANNED, plan_scans
 from opswitch.graph.execution.direct import ARGUMENTS, runtime_of, stretches
 from opswitch.graph.execution.memory import in_layout, plan_memory
@@ -22,15 +23,15 @@ from opswitch.graph.tracing.errors import at_line
 from opswitch.registry.records import Attrs
 from opswitch.runtime.errors import DispatchError, InvalidValue, OpswitchError, Unsupported
 from opswitch.runtime.locks import lazy
-from opswitch.runtime.pool import large_block
-from opswitch.storage import Array, Device, Spec, Tensor
+from opswitch.runtime.native import NativeCalls
+from opswitch.storage import Array, Device, Tensor
 from opswitch.storage.casts import map_buffers
 from opswitch.storage.magnitude import magnitude
-from opswitch.storage.spec import require_memory
 from opswitch.storage.tensors import may_overlap, spec_of
 
-# Frames kept for later calls. More threads than this make their own and drop them.
-_IDLE_FRAMES = 8
+# What the objects of one bound step are taken to weigh.
+_STEP_BYTES = 4096
+_NOTHING_TO_DO = NativeCalls(())
 _AS_THEY_ARE = nullcontext()
 
 # Called before each step, with its position, its inputs and its `Runtime` attributes.
@@ -40,8 +41,8 @@ Visitor = Callable[[int, list[Tensor], Mapping[str, Any]], None]
 class Program:
     """One graph for one signature and one set of settings. Threads each run it in a `_Frame`."""
 
-    def __init__(self, schedule: Schedule) -> None:
-        self.schedule = schedule
+    def __init__(self, schedule: Schedule, arenas: Arenas | None = None) -> None:
+        self.schedule, self._arenas = schedule, arenas or Arenas()
         self.memory = plan_memory(schedule)
         self.scans = plan_scans(schedule)
         graph = schedule.graph
@@ -49,7 +50,6 @@ class Program:
         written, owners = graph.written(), graph.owners()
         self._written_inputs = [at for at, slot in graph.inputs.items() if slot in written]
         self._copied = {s for s in graph.outputs if owners.get(s, s) in graph.constants}
-        self._idle: list[_Frame] = []
 
     @lazy
     def stretches(self) -> dict[int, tuple[int, Callable[[Any], None]]]:
@@ -57,8 +57,11 @@ class Program:
         return {at.start: (at.stop, run) for at, run in stretches(self.schedule, self.memory)}
 
     @property
-    def held_bytes(self) -> int:
-        return self.memory.arena_bytes * max(len(self._idle), 1)
+    def nbytes(self) -> int:
+        """What it holds besides its arena and its constants."""
+        steps = self.schedule.steps
+        kernels = {step.plan: step.plan.prepared.nbytes for step in steps if step.plan.prepared}
+        return sum(kernels.values()) + len(steps) * _STEP_BYTES
 
     def run(
         self,
@@ -76,16 +79,14 @@ class Program:
             hooks.announce_writes([arguments[position]], "a compiled function")
         if self.schedule.graph.numbers:
             arguments = self.schedule.graph.with_numbers(arguments)
-        try:
-            frame = self._idle.pop()
-        except IndexError:
-            frame = _Frame(self)
-        # After an error or an interrupt the frame is dropped, with whatever it still holds.
+        # After an error or an interrupt the arena is dropped, with whatever it still holds.
+        arena = self._arenas.take(self.memory.arena_bytes)
+        if (frame := arena.frames.get(self)) is None:
+            frame = arena.frames[self] = _Frame(self, arena.memory)
         for slot, array in zip(self.schedule.graph.outputs, into, strict=False):
             frame.values.setdefault(slot, array)
         results = frame.run(self, arguments, visit)
-        if len(self._idle) < _IDLE_FRAMES:
-            self._idle.append(frame)
+        self._arenas.give_back(arena)
         if not self._copied:
             return results
         return [
@@ -105,15 +106,14 @@ def _require_in_place(given: Any, validated: Tensor, position: int) -> None:
 
 
 class _Frame:
-    """An arena, and the steps bound to it. It holds no reference to its program, nor a cycle."""
+    """The steps as bound to one arena. It holds no reference to its program, nor a cycle."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, arena: Array) -> None:
         schedule, memory = program.schedule, program.memory
-        for step in schedule.steps:
-            with blaming(step.node.op):
-                step.plan.admit()
-        require_memory(Spec((memory.arena_bytes,), np.uint8))
-        self.arena = large_block(memory.arena_bytes)
+        for plan in dict.fromkeys(step.plan for step in schedule.steps):
+            with blaming(plan.request.op):
+                plan.admit()
+        self.arena = arena
         self.planned: dict[Slot, Array] = {}
         for slot, block in memory.blocks.items():
             spec = schedule.specs[slot]
@@ -125,23 +125,24 @@ class _Frame:
             )
         self.fixed: dict[Slot | None, Tensor] = {None: None}
         self.fixed.update((*schedule.graph.constants.items(), *self.planned.items()))
-        self.values: dict[Any, Tensor] = dict(self.fixed)
         self.single = [
             BoundStep(self._bind(program, at), at + 1) for at in range(len(schedule.steps))
         ]
+        self.values: dict[Any, Tensor] = dict(self.fixed)
         self.merged = merged(schedule, self.single, program.scans)
 
     def _bind(self, program: Program, position: int) -> Callable[[], object] | None:
         step = program.schedule.steps[position]
         node, prepared = step.node, step.plan.prepared
-        in_place = all(slot in self.fixed for slot in (*node.inputs, *node.outputs))
-        if not (
-            prepared
-            and step.bindable
-            and in_place
-            and not step.is_generated
-            and program.wanted.issuperset(node.outputs)
-        ):
+        if position not in program.memory.bound:
+            return None
+        if prepared is None:
+            views = node.op.body(*[self.fixed[slot] for slot in node.inputs], **node.attrs)
+            self.fixed.update(
+                zip(node.outputs, views if node.op.returns_tuple else [views], strict=True)
+            )
+            return _NOTHING_TO_DO
+        if not program.wanted.issuperset(node.outputs):
             return None
         out = step.plan.package([self.planned[slot] for slot in node.outputs])
         arrays = *(self.fixed[slot] for slot in node.inputs), out
@@ -213,7 +214,11 @@ class _Frame:
                 results, decision = call.run(plan, inputs, targets, runtime, trusted)
         for slot, result in zip(node.outputs, results, strict=True):
             is_wanted = slot in program.wanted or node.op.guesses_shapes
-            if is_wanted and result is not self.planned.get(slot):
+            if (
+                is_wanted
+                and result is not self.planned.get(slot)
+                and slot not in program.memory.views
+            ):
                 self._keep(program, node, slot, result)
         for slot in program.memory.dropped.get(position, ()):
             self.values.pop(slot, None)

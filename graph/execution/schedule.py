@@ -1,8 +1,6 @@
 """Resolving each node through the dispatcher, with the layouts that earlier steps produce."""
 
-import mmap
-import sys
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from typing import Any
 
 import attrs
@@ -16,16 +14,13 @@ from opswitch.dispatch.settings import overriding
 from opswitch.graph.ir import Argument, Graph, Node, Slot
 from opswitch.operators.loop import loop
 from opswitch.registry.modes import FALLBACK
-from opswitch.storage import DENSE, Array, Device, Spec
+from opswitch.storage import DENSE, Device, Spec
 from opswitch.storage.layout import row_major
-from opswitch.storage.spec import spec_in_order
+from opswitch.storage.spec import spec_in_order, zeros_like_spec
 from opswitch.storage.tensors import spec_of
 
 # Given a node and the dispatcher's plan for it, the plan to run. Tuning may pick another.
 Chooser = Callable[[Node, Plan], Plan]
-
-# Linux's MAP_NORESERVE, which Python names only from 3.13.
-_NO_RESERVE = 0x4000
 
 
 @attrs.frozen(eq=False)
@@ -42,8 +37,15 @@ class Scheduled:
             self.plan.prepared is not None
             and decision.device is Device.CPU
             and set(decision.out_stypes) == {DENSE}
-            and not (self.node.has_effects or self.node.op.returns_view)
+            and not self.node.has_effects
+            and (not self.node.op.returns_view or decision.code is not None)
         )
+
+    @property
+    def may_view(self) -> bool:
+        request = self.plan.request
+        is_plain = request.device is Device.CPU and request.all_dense and not self.plan.prepared
+        return self.node.op.returns_view and is_plain and DENSE in self.plan.decision.out_stypes
 
     @property
     def runs_body(self) -> bool:
@@ -74,29 +76,39 @@ class Scheduled:
 
 @attrs.frozen
 class Schedule:
-    """`specs` has the strides that each dense slot is held to when the steps run."""
+    """`specs` has the strides that each dense slot is held to when the steps run.
+
+    `views` are the slots that are sure to share the memory of their step's first input.
+    """
 
     graph: Graph
     steps: list[Scheduled]
     specs: Mapping[Slot, Spec]
+    views: Set[Slot]
+
+    def owners(self) -> dict[Slot, Slot]:
+        """As the graph's, but a kernel that fills its output makes no view."""
+        steps = (step for step in self.steps if step.node.op.returns_view and step.fills)
+        return self.graph.owners({step.node for step in steps})
 
 
 def schedule(graph: Graph, arguments: Sequence[Any], choose: Chooser | None = None) -> Schedule:
     """The arrays among `arguments` may be Specs."""
     specs = {slot: spec_of(arguments[position]) for position, slot in graph.inputs.items()}
     specs |= {slot: spec_of(array) for slot, array in graph.constants.items()}
-    steps = []
-    outputs: dict[Hashable, list[Spec]] = {}
+    steps, views = [], set[Slot]()
+    outputs: dict[Hashable, tuple[list[Spec], bool]] = {}
     for node in graph.nodes:
         with overriding(node.settings), blaming(node.op):
             plan = plan_for(node.op, [slot and specs[slot] for slot in node.inputs], node.attrs)
             step = Scheduled(node, choose(node, plan) if choose else plan)
             key = node if node.runtime else step.plan
             if key not in outputs:
-                outputs[key] = _output_specs(step)
-            specs.update(zip(node.outputs, outputs[key], strict=True))
+                outputs[key] = _view_specs(step) if step.may_view else (_output_specs(step), False)
+            specs.update(zip(node.outputs, outputs[key][0], strict=True))
+        views.update(node.outputs if outputs[key][1] else ())
         steps.append(step)
-    return Schedule(graph, steps, specs)
+    return Schedule(graph, steps, specs, views)
 
 
 def _output_specs(step: Scheduled) -> list[Spec]:
@@ -110,8 +122,6 @@ def _output_specs(step: Scheduled) -> list[Spec]:
         return specs
     if step.plan.prepared:
         orders = step.plan.orders
-    elif step.node.op.returns_view and request.all_dense and DENSE in step.plan.decision.out_stypes:
-        return _view_specs(step)
     else:
         # NumPy gives a result the order of inputs of its shape. One that differs is copied.
         like = [each for each in request.present if each.stype is DENSE]
@@ -125,27 +135,15 @@ def _output_specs(step: Scheduled) -> list[Spec]:
     ]
 
 
-def _view_specs(step: Scheduled) -> list[Spec]:
-    """The strides of a view, found by taking it of zeros that have the input's strides."""
+def _view_specs(step: Scheduled) -> tuple[list[Spec], bool]:
+    """The results' strides and whether all are views, by taking them of zeros like the input."""
     node, request = step.node, step.plan.request
     runtime = {k: 1.0 if isinstance(v, Argument) else v for k, v in node.runtime.items()}
     with hooks.unwatched(), np.errstate(all="ignore"):
         stand_ins = [spec and zeros_like_spec(spec) for spec in request.specs]
         result = node.op.body(*stand_ins, **node.attrs, **runtime)
     views = as_outputs(node.op, result, len(node.outputs), "the body")
-    return [attrs.evolve(spec_of(np.asarray(view)), constant=False) for view in views]
-
-
-def zeros_like_spec(spec: Spec) -> Array:
-    """Zeros with exactly these strides. Pages that are never touched take no memory."""
-    if not spec.size:
-        return np.zeros(spec.shape, spec.dtype)
-    reaches = [(length - 1) * step for length, step in zip(spec.shape, spec.strides, strict=True)]
-    start = -sum(reach for reach in reaches if reach < 0)
-    size = sum(map(abs, reaches)) + spec.dtype.itemsize
-    # A view of a mapped file may reach further than the system would promise memory for.
-    is_huge = size > 1 << 30 and sys.platform == "linux"
-    memory: Any = (
-        mmap.mmap(-1, size, mmap.MAP_PRIVATE | _NO_RESERVE) if is_huge else np.zeros(size, "u1")
+    shared = (
+        type(view) is np.ndarray and np.may_share_memory(view, stand_ins[0]) for view in views
     )
-    return np.ndarray(spec.shape, spec.dtype, memory, start, spec.strides)
+    return [attrs.evolve(spec_of(np.asarray(view)), constant=False) for view in views], all(shared)

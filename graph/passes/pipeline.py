@@ -35,9 +35,9 @@ class Pipeline:
         """A float32 graph stays unfused, so that it keeps its gradients when it is loaded."""
         return self(traced) if self.calibration else self.fold(respell(traced))
 
-    def for_running(self, traced: Graph) -> Graph:
+    def for_running(self, traced: Graph, is_tuned: bool = False) -> Graph:
         """Loops have no gradient, so they come last and only in a graph that is to be run."""
-        return fuse_loops(self(traced))
+        return fuse_loops(self(traced), is_tuned=is_tuned)
 
 
 def applied(passes: list[Pass], graph: Graph) -> Graph:

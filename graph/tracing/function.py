@@ -76,11 +76,16 @@ class TracedFunction:
             revision = table.revision
             found = self.recordings.get(self._filed_under(revision, *call))
             if found is None:
-                found = self._retraced(*call)
-                self.recordings[self._filed_under(revision, *call)] = found
-                if len(self.recordings) > MAX_SIGNATURES:
-                    del self.recordings[next(iter(self.recordings))]
+                self.keep(found := self._retraced(*call), revision)
             return found
+
+    def has_traced(self, specs: Sequence[Any], form: Any) -> bool:
+        return self._filed_under(table.revision, specs, form, in_float32.get()) in self.recordings
+
+    def keep(self, recording: Recording, revision: int) -> None:
+        self.recordings[self._filed_under(revision, *recording.call)] = recording
+        if len(self.recordings) > MAX_SIGNATURES:
+            del self.recordings[next(iter(self.recordings))]
 
     def traced_anew(self, leaves: list[Any], form: Any) -> Recording:
         """A trace that is not kept. It has the same copies of arrays as those that are."""

@@ -1,14 +1,14 @@
 """The choices of one compiled function: timed once, then reused and perhaps saved."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from opswitch.dispatch import hooks
 from opswitch.dispatch.plan import Plan
-from opswitch.graph.execution.schedule import Schedule, schedule, zeros_like_spec
+from opswitch.graph.execution.schedule import Schedule, schedule
 from opswitch.graph.ir import Graph, Node
 from opswitch.graph.tuning import store
 from opswitch.graph.tuning.candidates import DEFAULT, candidates, made, signature
@@ -17,6 +17,7 @@ from opswitch.runtime.errors import InvalidOption
 from opswitch.storage import DENSE, Device, Spec
 from opswitch.storage.casts import cast, map_buffers
 from opswitch.storage.row_sparse import RowSparse
+from opswitch.storage.spec import zeros_like_spec
 
 Tune: TypeAlias = bool | str | os.PathLike[str]
 
@@ -30,15 +31,17 @@ class Tuner:
         self._path = None if isinstance(tune, bool) else store.checked_path(tune)
         self._machine: dict[str, Any] | None = None
         self._choices: dict[str, str] = {}
+        self._nearby: dict[Hashable, str] = {}
         self._saves = False
 
     def schedule(self, graph: Graph, leaves: Sequence[Any]) -> Schedule:
         if self._machine != (here := store.machine()):
             stored = store.load(self._path) if self._path else None
             self._machine, self._choices, self._saves = here, stored or {}, stored is not None
+            self._nearby = {}
         plain = schedule(graph, leaves)
-        unknown = {signature(step.plan) for step in plain.steps if not step.node.op.primitive}
-        unknown -= self._choices.keys()
+        steps = [step for step in plain.steps if not step.node.op.primitive]
+        unknown = {signature(x.plan) for x in steps if self._choice(x.node, x.plan) is None}
         if unknown and all(slot.spec.device is Device.CPU for slot in graph.inputs.values()):
             with hooks.unwatched(), np.errstate(all="ignore"):
                 self._choices |= fastest(plain, leaves, _stand_ins(plain, leaves), unknown)
@@ -47,8 +50,16 @@ class Tuner:
         return schedule(graph, leaves, self._chosen)
 
     def _chosen(self, node: Node, plan: Plan) -> Plan:
-        choice = self._choices.get(signature(plan), DEFAULT)
+        choice = self._choice(node, plan) or DEFAULT
         return (choice != DEFAULT and made(candidates(plan).get(choice))) or plan
+
+    def _choice(self, node: Node, plan: Plan) -> str | None:
+        """A step that was timed at about these lengths is not timed again."""
+        sizes = tuple(length.bit_length() for each in plan.request.present for length in each.shape)
+        alike = node.name, plan.kernel, sizes
+        if (choice := self._choices.get(signature(plan))) is not None:
+            self._nearby[alike] = choice
+        return self._nearby.get(alike)
 
 
 def _stand_ins(plain: Schedule, leaves: Sequence[Any]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Generated kernels for the unary operators and the reductions."""
+"""Generated kernels for the operators that are one loop."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,18 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from opswitch.dispatch.operator import Operator
 from opswitch.dispatch.settings import current_flags
-from opswitch.kernels.llvm.kernel import prepare
+from opswitch.kernels.llvm.kernel import llvm_kernel, prepare
 from opswitch.kernels.mkl.functions import VML
 from opswitch.kernels.mkl.library import mkl
 from opswitch.kernels.mkl.vector_math import loses
-from opswitch.operators import reductions, unary
-from opswitch.operators.loop import Loop, Reduce
-from opswitch.operators.loop_functions import EXACT, TRANSCENDENTAL, Function
+from opswitch.operators import binary, reductions, scalar, unary
+from opswitch.operators.formulas import FORMULAS, Formula, call, formula
+from opswitch.operators.loop import Reduce
+from opswitch.operators.loop_functions import EXACT, TRANSCENDENTAL
+from opswitch.operators.pooling import is_global, pooling, pooling_window
 from opswitch.operators.summation import Axes
-from opswitch.registry import backends
-from opswitch.registry.records import BUILT_IN_PRIORITY, Objection, Prepared
+from opswitch.registry import backends, table
+from opswitch.registry.records import BUILT_IN_PRIORITY, Definition, Prepared
+from opswitch.runtime.errors import Unsupported
 from opswitch.storage import Spec
 
 # Loading llvmlite and compiling take a tenth of a second, which only a large call repays.
@@ -25,22 +27,21 @@ _LARGE = 1 << 19
 # Where MKL's generic code beats NumPy, there is less to gain.
 _LARGE_BESIDE_MKL = 1 << 20
 
-# Each instruction's function and operands, with the numbers that follow the one input.
-Formula = tuple[list[tuple[Function, list[int]]], list[float]]
-
-_FORMULAS: dict[str, Formula] = {
-    **{each.__name__: ([(each, [0])], []) for each in EXACT | TRANSCENDENTAL},
-    "abs": ([(np.absolute, [0])], []),
-    "relu": ([(np.maximum, [0, 1])], [0]),
-    "rsqrt": ([(np.sqrt, [0]), (np.reciprocal, [1])], []),
+_UNARY: dict[str, Callable[[Any], Any]] = {
+    **{each.__name__: each for each in EXACT | TRANSCENDENTAL},
+    "abs": np.absolute,
+    "relu": lambda x: np.maximum(x, 0),
+    "rsqrt": lambda x: np.reciprocal(np.sqrt(x)),
     # As SciPy computes it, which gives 0 where the exact result is subnormal.
-    "sigmoid": ([(np.negative, [0]), (np.exp, [2]), (np.add, [3, 1]), (np.reciprocal, [4])], [1]),
+    "sigmoid": lambda x: np.reciprocal(np.add(np.exp(np.negative(x)), 1)),
 }
 
 
-def _not_float(data: Spec, **attrs: Any) -> str | None:
+def _not_float(data: Spec, *others: Spec | None, **attrs: Any) -> str | None:
     if data.dtype.char not in "fd":
         return f"takes float32 or float64, not {data.dtype}"
+    if any(each and each.dtype != data.dtype for each in others):
+        return "takes inputs of one dtype"
     if attrs.get("dtype") is not None and attrs["dtype"] != data.dtype:
         return f"reduces in {data.dtype}, not {attrs['dtype']}"
     return None if attrs.get("initial") is None else "takes no initial value"
@@ -60,48 +61,67 @@ def _small_or_better_on_mkl(name: str, data: Spec) -> str | None:
     return _small(data, least=_LARGE_BESIDE_MKL)
 
 
-def _prepare(formula: Formula, data: Spec, axes: Axes = (), keepdims: bool = True) -> Prepared:
-    steps, numbers = formula
-    instructions = [(function, operands, data.dtype) for function, operands in steps]
-    last = len(numbers) + len(steps)
-    program = Loop(1 + len(numbers), instructions, [last], axes=axes, keepdims=keepdims)
-    return prepare(program, [data], [np.array(number, data.dtype) for number in numbers])
+def _attach(op: Any, make: Callable[..., Formula], **options: Any) -> None:
+    def kernel(*specs: Any, **attrs: Any) -> Prepared:
+        program, numbers = make(*specs, **attrs)
+        with np.errstate(over="ignore"):
+            constants = [np.array(number, specs[0].dtype) for number in numbers]
+        return prepare(program, [*filter(None, specs)], constants)
+
+    llvm_kernel(op, name=f"llvm_{op.name}", unless=_not_float, **options)(kernel)
 
 
-def _reduction(ufunc: np.ufunc, data: Spec, averages: bool = False, **attrs: Any) -> Prepared:
+def _unary(body: Callable[[Any], Any], data: Spec) -> Formula:
+    return formula(body, 1, data.dtype)
+
+
+def _reduced(ufunc: np.ufunc, averages: bool, data: Spec, axes: Axes, keepdims: bool) -> Formula:
+    def body(x: Any) -> Any:
+        total = call(Reduce(ufunc), x)
+        return np.divide(total, reductions.reduced_count(data.shape, axes)) if averages else total
+
+    return formula(body, 1, data.dtype, axes, keepdims)
+
+
+def _reduction(ufunc: np.ufunc, averages: bool, data: Spec, **attrs: Any) -> Formula:
     axes = reductions.reduced_axes(data.ndim, attrs["axis"], attrs["exclude"])
-    formula: Formula = [(Reduce(ufunc), [0])], []
-    if averages:
-        formula = [*formula[0], (np.divide, [2, 1])], [reductions.reduced_count(data.shape, axes)]
-    return _prepare(formula, data, axes, attrs["keepdims"])
+    return _reduced(ufunc, averages, data, axes, attrs["keepdims"])
 
 
-def _attach(
-    op: Operator[..., Any],
-    kernel: Callable[..., Prepared],
-    priority: float = BUILT_IN_PRIORITY - 2,
-    slower: Objection = _small,
-) -> None:
-    """By default it takes only the calls that oneDNN and MKL have declined."""
-    op.fcompute(
-        kernel,
-        name=f"llvm_{op.name}",
-        backend="llvm",
-        priority=priority,
-        prepared=True,
-        unless=_not_float,
-        slower=slower,
-    )
+def _pooling(data: Spec, *, pool_type: str, **attrs: Any) -> Formula:
+    if pool_type != "avg" or not is_global(pooling_window(data.shape, **attrs)):
+        raise Unsupported("takes the average of a whole image")
+    return _reduced(np.add, True, data, tuple(range(2, data.ndim)), True)
 
 
-for _name in sorted(_FORMULAS.keys() & unary.TABLE.keys()):
-    _op, _kernel = unary.TABLE[_name].op, partial(_prepare, _FORMULAS[_name])
-    if any(function in TRANSCENDENTAL for function, _ in _FORMULAS[_name][0]):
+def _arithmetic(op: Definition, /, *specs: Spec, **attrs: Any) -> Formula:
+    def body(*inputs: Any) -> Any:
+        assert op.elementwise is not None
+        function, operands = op.elementwise(*inputs, **attrs)
+        return call(function, *operands)
+
+    return formula(body, len(specs), specs[0].dtype)
+
+
+for _name in sorted(_UNARY.keys() & unary.TABLE.keys()):
+    _op, _make = unary.TABLE[_name].op, partial(_unary, _UNARY[_name])
+    if any(x.function in TRANSCENDENTAL for x in _make(Spec((), "f")).program.instructions):
         # oneDNN's exp and tanh take 1.7 times as long. The other functions wait for memory.
-        _attach(_op, _kernel, BUILT_IN_PRIORITY + 1, partial(_small_or_better_on_mkl, _name))
+        _attach(
+            _op,
+            _make,
+            priority=BUILT_IN_PRIORITY + 1,
+            slower=partial(_small_or_better_on_mkl, _name),
+        )
     else:
-        _attach(_op, _kernel)
-_attach(reductions.sum, partial(_reduction, np.add))
-_attach(reductions.max, partial(_reduction, np.maximum))
-_attach(reductions.min, partial(_reduction, np.minimum))
-_attach(reductions.mean, partial(_reduction, np.add, averages=True))
+        _attach(_op, _make, slower=_small)
+for _op, _ufunc in {
+    **{reductions.sum: np.add, reductions.mean: np.add},
+    **{reductions.max: np.maximum, reductions.min: np.minimum},
+}.items():
+    _attach(_op, partial(_reduction, _ufunc, _op is reductions.mean), slower=_small)
+for _op, _formula in {**FORMULAS, pooling: _pooling}.items():
+    _attach(_op, _formula)
+for _each in table.built_ins.values():
+    if _each.elementwise and _each.body.__module__ in (binary.__name__, scalar.__name__):
+        _attach(_each.operator, partial(_arithmetic, _each))

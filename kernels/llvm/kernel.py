@@ -5,13 +5,15 @@ from collections.abc import Callable, Sequence
 from ctypes import c_ssize_t
 from functools import partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from opswitch.dispatch.operator import Operator
 from opswitch.kernels.llvm import steps
 from opswitch.kernels.llvm.library import llvm
 from opswitch.kernels.llvm.nest import loop_strides, memory_order
+from opswitch.kernels.llvm.variant import Variant
 from opswitch.operators.loop import (
     WORTH_COMPILING,
     Loop,
@@ -25,9 +27,12 @@ from opswitch.operators.loop_functions import cast
 from opswitch.registry.records import BUILT_IN_PRIORITY, Prepared
 from opswitch.runtime.errors import DispatchError, InvalidValue, Unsupported
 from opswitch.runtime.locks import lazy
+from opswitch.runtime.native import NativeCalls
 from opswitch.storage import Array, Order, Spec
-from opswitch.storage.spec import spec_in_order
+from opswitch.storage.spec import has_layout, spec_in_order
 from opswitch.storage.tensors import spec_of
+
+Prepare = Callable[..., Prepared]
 
 _MOST_LAYOUTS, _MOST_CLASHES = 16, 4096
 _MUCH_SMALLER = 4
@@ -35,6 +40,7 @@ _MUCH_SMALLER = 4
 _OVERLAP_EFFORT: Any = 1000
 
 _describe = attrgetter("shape", "strides", "dtype", "flags.writeable")
+_layout = attrgetter("shape", "strides", "dtype")
 _only_arrays = frozenset([np.ndarray]).issuperset
 
 
@@ -57,6 +63,75 @@ def prepare(program: Loop, specs: Sequence[Spec], constants: Sequence[Array] = (
         bind=kernel.bind,
         code=kernel,
     )
+
+
+def _only_in_networks(*_: Any, **__: Any) -> str:
+    return "compiling pays only in a compiled network, which then prefers it"
+
+
+def llvm_kernel(op: Operator[..., Any], **options: Any) -> Callable[[Prepare], Prepare]:
+    """Register a function from Specs and attributes to `Prepared` as the generated kernel.
+
+    By default it comes after oneDNN and MKL, and runs only where it is preferred.
+    """
+    usual = {"name": f"llvm_{op.__name__.lstrip('_')}", "priority": BUILT_IN_PRIORITY - 2}
+    options = {**usual, "slower": _only_in_networks, **options}
+
+    def register(kernel: Prepare) -> Prepare:
+        op.fcompute(kernel, backend="llvm", prepared=True, **options)
+        return kernel
+
+    return register
+
+
+def of_launches(
+    specs: Sequence[Spec | None],
+    launches: Sequence[tuple[steps.Launch, Callable[[Sequence[Array]], Sequence[Array]]]],
+    lasting: bool = True,
+    **fields: Any,
+) -> Prepared:
+    """A kernel on arrays with exactly these `specs`, of which the last is the output's.
+
+    Each launch comes with a function from those arrays to its own, which are `lasting` if they can
+    be used again.
+    """
+    layouts = [spec and (spec.shape, spec.strides, spec.dtype) for spec in specs]
+
+    def checked(given: Sequence[Any]) -> list[Any]:
+        arrays = [each if each is None else np.asarray(each) for each in given]
+        for array, layout, spec in zip(arrays, layouts, specs, strict=True):
+            if spec and _layout(array) != layout and not has_layout(array, spec):
+                raise DispatchError(f"the kernel was prepared for {spec!r}, got {spec_of(array)!r}")
+        return arrays
+
+    def run(*given: Any) -> None:
+        arrays = checked(given)
+        for launch, select in launches:
+            launch(select(arrays))
+
+    def bind(*given: Any) -> NativeCalls:
+        arrays = checked(given)
+        return NativeCalls([launch.bound(select(arrays)) for launch, select in launches])
+
+    result: Any = specs[-1]
+    return Prepared(
+        run,
+        implementation=llvm().code_path,
+        orders=[result.order],
+        bind=bind if lasting else None,
+        code=Listing(launches[0][0].variant),
+        **fields,
+    )
+
+
+class Listing(NamedTuple):
+    variant: Variant
+
+    def ir(self) -> str:
+        return str(steps.load_jit().listing(self.variant, False))
+
+    def assembly(self) -> str:
+        return str(steps.load_jit().listing(self.variant, True))
 
 
 def why_not(*specs: Spec, program: Loop) -> str | None:
@@ -91,6 +166,7 @@ class _Kernel:
         self.orders = [self._output_order(specs)] * len(program.outputs)
         outputs = map(spec_in_order, output_specs(*specs, program=program), self.orders)
         self.specs = [*specs, *outputs]
+        self._given = len(specs) - len(constants)
         self._targets = [target for target, _ in program.writes]
         read = [at for at in self._job(self.specs).needed() if at < program.inputs]
         self._may_clash = [(target, at) for target in self._targets for at in read if at != target]
@@ -132,11 +208,14 @@ class _Kernel:
     def bind(self, *given: Any) -> Callable[[], None]:
         arrays = self._arrays(*given)
         clashes = any(self._clash(*pair, arrays) for pair in self._may_clash)
-        return partial(self._step_for(arrays, clashes), arrays)
+        step = self._step_for(arrays, clashes)
+        if isinstance(step, steps.Launch):
+            return NativeCalls([step.bound(arrays)])
+        return partial(step, arrays)
 
     def _arrays(self, *given: Any) -> list[Array]:
         out = given[-1]
-        arrays = [*given[:-1], *self._constants, *(out if type(out) is tuple else (out,))]
+        arrays = [*given[: self._given], *self._constants, *(out if type(out) is tuple else (out,))]
         return arrays if _only_arrays(map(type, arrays)) else [*map(np.asarray, arrays)]
 
     def _step_for(self, arrays: Sequence[Array], clashes: bool) -> steps.Step:
@@ -154,7 +233,7 @@ class _Kernel:
         if (found := self._clashes.get(key)) is None:
             if len(self._clashes) >= _MOST_CLASHES:
                 self._clashes = {}
-            is_same = key[-1] == 0 and _describe(written)[:3] == _describe(other)[:3]
+            is_same = key[-1] == 0 and _layout(written) == _layout(other)
             found = self._clashes[key] = not is_same and _share_elements(written, other)
         return found
 
@@ -186,14 +265,14 @@ class _Kernel:
         return steps.Job(program, self.extent, specs, sources, sinks)
 
     def ir(self) -> str:
-        return self._listing(assembled=False)
+        return self._listing().ir()
 
     def assembly(self) -> str:
-        return self._listing(assembled=True)
+        return self._listing().assembly()
 
-    def _listing(self, assembled: bool) -> str:
+    def _listing(self) -> Listing:
         """Of a loop that takes several kernels, this is the first."""
-        return str(steps.load_jit().listing(steps.direct(self._job(self.specs)).variant, assembled))
+        return Listing(steps.direct(self._job(self.specs)).variant)
 
 
 class _Recurrence(_Kernel):
@@ -221,7 +300,7 @@ def _are_in_chains(target: Array, other: Array) -> bool:
     """Whether an element that both have differs between them only in its step."""
     if not (np.may_share_memory(target, other) and _share_elements(target, other)):
         return True
-    if _describe(target)[:3] != _describe(other)[:3] or not target.strides[0]:
+    if _layout(target) != _layout(other) or not target.strides[0]:
         return False
     lag, rest = divmod(_address(other) - _address(target), target.strides[0])
     lengths, reach = (len(target) + abs(lag), *target.shape[1:]), target.itemsize
@@ -245,12 +324,6 @@ def _share_elements(target: Array, other: Array) -> bool:
         return True
 
 
-loop.fcompute(
-    lambda *specs, program: prepare(program, specs),
-    name="llvm_loop",
-    backend="llvm",
-    priority=BUILT_IN_PRIORITY,
-    prepared=True,
-    unless=why_not,
-    slower=too_small,
-)
+@llvm_kernel(loop, unless=why_not, slower=too_small)
+def _loop(*specs: Spec, program: Loop) -> Prepared:
+    return prepare(program, specs)

@@ -99,7 +99,7 @@ def arrange(
     # The steps of a recurrence are neither merged with another axis nor vectorised.
     first = int(program.is_recurrence)
     chain = Axis(extent.shape[0], tuple(each[0] for each in strides)) if first else None
-    axes = _merged_axes(extent.shape[first:], program.axes, [each[first:] for each in strides])
+    axes = merged_axes(extent.shape[first:], program.axes, [each[first:] for each in strides])
     axes = axes or [Axis(1, sizes)]
     vector = min(axes, key=lambda axis: costs.per_element(*axis))
     inner = [axis for axis in axes if axis.reduced and axis is not vector]
@@ -129,15 +129,15 @@ def arrange(
     per_task = -(-items // min(max(int(cycles / _CYCLES_PER_TASK), _FEWEST_TASKS), MOST_TASKS))
     # One thread takes a tile through all its steps, while it is in the cache.
     per_task += -per_task % chain.length if chain else 0
-    head = [*llvm().runtime, items, per_task, vector.length, tile, terms, terms_per_item]
+    head = [items, per_task, vector.length, tile, terms, terms_per_item]
     indexed = [
         number
         for value, spec in sources.items()
         for axis in range(tables.get(value, 0))
         for number in (spec.shape[axis], spec.strides[axis])
     ]
-    reduced = [_row(variant, axis.length, axis.strides) for axis in inner]
-    arguments = _table(head, [*vector.strides, *indexed], [outer, reduced])
+    reduced = [row_of(variant, axis.length, axis.strides) for axis in inner]
+    arguments = argument_table(head, [*vector.strides, *indexed], [outer, reduced])
     return Nest(variant, arguments, cycles >= _THREADED_FROM and items > per_task)
 
 
@@ -146,15 +146,17 @@ def _passes(work: Sequence[Instruction]) -> int:
     return 1 + sum(isinstance(each.function, Reduce) for each in work[:-1])
 
 
-def _table(head: list[int], body: list[int], walks: Sequence[Sequence[list[int]]]) -> list[int]:
-    """The kernel's arguments, laid out as `Field` says."""
+def argument_table(
+    head: list[int], body: list[int], walks: Sequence[Sequence[list[int]]]
+) -> list[int]:
+    """The kernel's arguments, laid out as `Field` says. `head` starts at `ITEMS`."""
     for rows in walks:
         head = [*head, Field.STRIDES + len(body), len(rows)]
         body = [*body, *itertools.chain(*rows)]
-    return head + body
+    return [*llvm().runtime, *head, *body]
 
 
-def _merged_axes(
+def merged_axes(
     shape: Shape, reduced: Sequence[int], strides: Sequence[Sequence[int]]
 ) -> list[Axis]:
     """Innermost first, with neighbours joined where every array runs on from one to the next."""
@@ -172,7 +174,7 @@ def _times(factor: int, strides: Sequence[int]) -> tuple[int, ...]:
     return tuple(factor * stride for stride in strides)
 
 
-def _row(
+def row_of(
     variant: Variant, length: int, strides: Sequence[int], position: int = 0, term: int = 0
 ) -> list[int]:
     """An axis as the kernel reads it."""
@@ -209,14 +211,14 @@ def _work_items(
     rows = []
     for axis in kept:
         if axis is not vector:
-            rows.append(_row(variant, axis.length, axis.strides))
+            rows.append(row_of(variant, axis.length, axis.strides))
         elif not vector.reduced and tiles > 1:
-            rows.append(_row(variant, tiles, _times(tile, vector.strides), position=tile))
+            rows.append(row_of(variant, tiles, _times(tile, vector.strides), position=tile))
     if cuts_rows:
         moves = [a + b for a, b in zip(_times(tile, vector.strides), between, strict=True)]
-        rows.append(_row(variant, count, moves, position=tile))
+        rows.append(row_of(variant, count, moves, position=tile))
     elif count > 1 or not rows:
-        rows.append(_row(variant, count, between, term=terms_per_item))
+        rows.append(row_of(variant, count, between, term=terms_per_item))
     return tile, terms_per_item, rows
 
 

@@ -3,6 +3,7 @@
 import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from operator import itemgetter
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -10,12 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opswitch.kernels.llvm.library import compiling, llvm
-from opswitch.kernels.llvm.nest import arrange, loop_strides
-from opswitch.kernels.llvm.variant import Field
+from opswitch.kernels.llvm.nest import Nest, arrange, loop_strides
+from opswitch.kernels.llvm.variant import Failure, Field
 from opswitch.operators import checks
 from opswitch.operators.loop import Extent, Loop, Reduce, interpret
-from opswitch.runtime.errors import Unsupported
+from opswitch.runtime.errors import LimitError, Unsupported
 from opswitch.runtime.locks import lazy
+from opswitch.runtime.native import NativeCall
 from opswitch.runtime.pool import recycled_bytes
 from opswitch.storage import Array, Spec, layout
 from opswitch.storage.spec import spec_in_order
@@ -60,32 +62,56 @@ class Job(NamedTuple):
 
 
 class Launch:
-    """One kernel, which is compiled on its first call. `arrange` explains `parts`."""
+    """One kernel, compiled on its first call. It takes a list's arrays at `positions`, or all."""
 
-    def __init__(self, job: Job, parts: Sequence[int] = ()) -> None:
-        read = {value: job.sources[value] for value in job.needed() if value in job.sources}
-        sources = {value: job.specs[at] for value, at in read.items()}
-        sinks = [(value, job.specs[at]) for value, at in job.sinks]
-        self.variant, arguments, is_threaded = arrange(
-            job.program, job.extent, sources, sinks, parts
-        )
-        self.items = arguments[Field.ITEMS]
-        positions = [*read.values(), *(at for _, at in job.sinks)]
-        self._used, self._pack = itemgetter(*positions), struct.Struct(f"{len(positions)}P").pack
-        self._arguments = np.array(arguments, np.int64).tobytes()
-        self._threads: Callable[[], int] = llvm().threads if is_threaded else lambda: 1
+    def __init__(self, nest: Nest, positions: Sequence[int] = ()) -> None:
+        self.variant, self._table = nest.variant, nest.arguments
+        self.items = self._table[Field.ITEMS]
+        self._used = itemgetter(*positions or range(self.variant.arrays))
+        self._pack = struct.Struct(f"{self.variant.arrays}P").pack
+        self._threads = llvm().threads if nest.threaded else _one
 
     @lazy
-    def _machine(self) -> Any:
+    def _code(self) -> tuple[Any, bytes, list[Any]]:
+        """The function, its table of arguments, and the machines that must outlive it."""
+        variant, table = self.variant, list(self._table)
         try:
-            return load_jit().compiled(self.variant)
+            machines = [load_jit().compiled(each) for each in (variant, variant.tile) if each]
         except (ImportError, OSError) as error:
             raise Unsupported(f"llvmlite does not work here: {error}") from None
+        for tile in machines[1:]:
+            table[Field.STRIDES + len(variant.sources) + len(variant.sinks)] = tile.address
+        return machines[0].function, struct.pack(f"{len(table)}q", *table), machines
 
     def __call__(self, arrays: Sequence[Array]) -> None:
-        objects = self._pack(*map(id, self._used(arrays)))
-        if self._machine.function(self._arguments, objects, self._threads()):
-            raise IndexError("an index is out of bounds for its axis")
+        function, table, _ = self._code
+        if status := function(table, self._pack(*map(id, self._used(arrays))), self._threads()):
+            _fail(status)
+
+    def bound(self, arrays: Sequence[Array]) -> NativeCall:
+        return NativeCall(partial(self._made, arrays), self._threads, _fail)
+
+    def _made(self, arrays: Sequence[Array], _: object) -> tuple[Any, ...]:
+        return *self._code[:2], self._pack(*map(id, self._used(arrays))), self._threads()
+
+
+def _one() -> int:
+    return 1
+
+
+def _fail(status: int) -> None:
+    if status == Failure.NO_MEMORY:
+        raise LimitError("there is no memory left for a kernel to work in")
+    raise IndexError("an index is out of bounds for its axis")
+
+
+def launch_of(job: Job, parts: Sequence[int] = ()) -> Launch:
+    """`arrange` explains `parts`."""
+    read = {value: job.sources[value] for value in job.needed() if value in job.sources}
+    sources = {value: job.specs[at] for value, at in read.items()}
+    sinks = [(value, job.specs[at]) for value, at in job.sinks]
+    nest = arrange(job.program, job.extent, sources, sinks, parts)
+    return Launch(nest, [*read.values(), *(at for _, at in job.sinks)])
 
 
 class InParts:
@@ -109,7 +135,7 @@ class InParts:
             places = [(number, at) for at, number in enumerate(now, len(job.specs))]
             stored = full if done == last else []
             job = job._replace(specs=[*job.specs, *results], sinks=places + stored)
-            launch = Launch(job, [count, *(each.nbytes for each in results), *[0] * len(stored)])
+            launch = launch_of(job, [count, *(each.nbytes for each in results), *[0] * len(stored)])
             ufuncs = [reductions[number] for number in now]
             self._rounds.append((launch, list(zip(ufuncs, results, strict=True))))
             job = job._replace(sources={**job.sources, **dict(places)})
@@ -133,7 +159,7 @@ class InParts:
 
 def direct(job: Job) -> Launch | InParts:
     """The step that stores straight into the sinks."""
-    whole, size = Launch(job), math.prod(job.extent.shape)
+    whole, size = launch_of(job), math.prod(job.extent.shape)
     terms = size // math.prod(job.extent.reduced)
     count = min(_MOST_PARTS, size // _LEAST_PART, terms // _LEAST_TERMS)
     is_cut = whole.items < _ENOUGH_ITEMS and count > 1 and job.reductions()
@@ -150,7 +176,7 @@ def staged(job: Job, written: Sequence[int]) -> Step:
     steps: list[Step] = [direct(job._replace(specs=specs, sinks=sinks))]
     for target, at in temporary.items():
         extent = Extent(specs[at].shape, specs[at].shape, (False,))
-        steps.append(Launch(Job(Loop(1, ()), extent, specs, {0: at}, [(0, target)])))
+        steps.append(launch_of(Job(Loop(1, ()), extent, specs, {0: at}, [(0, target)])))
 
     def run(given: Sequence[Array]) -> None:
         arrays = [*given, *(allocate() for allocate in allocators)]

@@ -11,6 +11,22 @@ LONGEST_TILE = 1024
 LONGEST_SAVED_ROW = 4096
 # The threads share a flag for each.
 MOST_TASKS = 256
+# A layer's table holds the address of each row of a block, for this many taps at a time.
+MOST_ROWS, MOST_TAPS = 144, 32
+TABLE_PITCH = MOST_ROWS + 8
+
+
+class Tile(NamedTuple):
+    """The sums of a product that lie in registers at once: `vectors` of `lanes` in each row."""
+
+    rows: int
+    vectors: int
+    lanes: int
+    depthwise: bool = False
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
 
 
 class Access(NamedTuple):
@@ -36,28 +52,42 @@ class Variant(NamedTuple):
     walks: there are reduced axes besides the vector axis.
     long_sums: a lane adds up so many values that plain sums would drift.
     saves_rows: a row fits in a buffer, so that costly values need not be computed in each pass.
+    tile: the first source is a product that the kernel makes in such tiles, from two more arrays.
+        The kernel is a layer or, if it `walks`, attention.
     """
 
     program: Loop
     sources: tuple[Access, ...]
     sinks: tuple[Access, ...]
     lanes: int
-    by_rows: bool
-    walks: bool
-    long_sums: bool
-    saves_rows: bool
+    by_rows: bool = False
+    walks: bool = False
+    long_sums: bool = False
+    saves_rows: bool = False
+    tile: Tile | None = None
+
+    @property
+    def arrays(self) -> int:
+        return len(self.sources) + len(self.sinks) + 2 * bool(self.tile)
 
     @property
     def cursors(self) -> int:
-        """How many numbers an axis advances: each array's address, then `POSITION` and `TERM`.
+        """How many numbers an axis advances: each array's address, and then those named below.
 
         They fill a vector, whose length is best a power of two.
         """
-        return 1 << (len(self.sources) + len(self.sinks) + 1).bit_length()
+        return 1 << (self.arrays + (3 if self.tile and not self.walks else 1)).bit_length()
 
 
 # The last two cursors: where a work item starts along the vector axis, and among the terms.
 POSITION, TERM = -2, -1
+# Before those, a layer has the place of a result's window in the image.
+ROW, COLUMN = -4, -3
+
+
+class Failure(IntEnum):
+    BAD_INDEX = 1
+    NO_MEMORY = 2
 
 
 class Field(IntEnum):
@@ -81,3 +111,40 @@ class Field(IntEnum):
     REDUCED_AT = 10
     REDUCED_RANK = 11
     STRIDES = 12
+
+
+class LayerFields(NamedTuple):
+    """What follows a layer's strides. Then come each tap's offset in bytes, rows and columns.
+
+    multiply: the address of the compiled `Tile`.
+    depth: how many floats of the data each tap multiplies. They lie `step` bytes apart.
+    panel_bytes: the size of the weights for one tile's columns.
+    pitch: the bytes from one row of sums to the next.
+    """
+
+    multiply: int
+    taps: int
+    taps_per_chunk: int
+    depth: int
+    depth_per_chunk: int
+    step: int
+    height: int
+    width: int
+    panel_bytes: int
+    pitch: int
+
+
+class AttentionFields(NamedTuple):
+    """What follows attention's strides. A stride leads to the next token, and a step within one."""
+
+    multiply: int
+    depth: int
+    width: int
+    query_stride: int
+    query_step: int
+    key_stride: int
+    key_step: int
+    value_stride: int
+    value_step: int
+    result_stride: int
+    result_step: int

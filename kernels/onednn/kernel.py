@@ -9,12 +9,12 @@ import attrs
 import numpy as np
 
 from opswitch.dispatch.operator import Operator
-from opswitch.kernels.onednn.bound import BoundCalls
 from opswitch.kernels.onednn.library import onednn
 from opswitch.kernels.onednn.operands import Operand
 from opswitch.kernels.onednn.primitive import Descriptor, Primitive
 from opswitch.registry.records import BUILT_IN_PRIORITY, Objection, Prepared
 from opswitch.runtime.errors import Unsupported
+from opswitch.runtime.native import NativeCalls
 from opswitch.storage import Array, Order, Shape, Spec
 from opswitch.storage.constants import is_constant
 from opswitch.storage.magnitude import magnitude
@@ -117,7 +117,7 @@ def _per_thread_count(prepare: Callable[[], Prepared]) -> Prepared:
         if made.bind is None:
             return partial(run, *arrays)
         bound = made.bind(*arrays)
-        if isinstance(bound, BoundCalls):
+        if isinstance(bound, NativeCalls):
             return bound
         return lambda: bound() if current() is made else run(*arrays)
 
@@ -200,7 +200,9 @@ def launch(
     def bind(*arrays: Array) -> Callable[[], object]:
         if not all_lasting:
             return partial(run, *arrays)
-        return BoundCalls([(primitive, [convert(arrays[source]) for convert, source in steps])])
+        return NativeCalls(
+            [primitive.bound([convert(arrays[source]) for convert, source in steps])]
+        )
 
     name = descriptor.implementation
     return Prepared(

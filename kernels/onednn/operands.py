@@ -5,7 +5,6 @@ from operator import methodcaller
 from typing import NamedTuple
 
 import attrs
-import numpy as np
 
 from opswitch.kernels.onednn.declarations import Arg
 from opswitch.kernels.onednn.memory import MemoryDesc, strided
@@ -13,12 +12,12 @@ from opswitch.kernels.onednn.primitive import Descriptor, Primitive
 from opswitch.runtime.pool import aligned_bytes, recycled_bytes
 from opswitch.storage import Array, Order, Spec, layout
 from opswitch.storage.constants import derived
+from opswitch.storage.magnitude import without_subnormals
 
 OUT = -1
 
 # Below this many elements NumPy changes a layout sooner than a reorder starts its threads.
 _REORDER_FROM = 1 << 12
-_SMALLEST_NORMAL = np.finfo(np.float32).smallest_normal
 _SAMPLE_SIZE = 256
 
 
@@ -120,14 +119,7 @@ def packed(source: int, spec: Spec, plain: MemoryDesc, order: Order, wanted: Mem
 
 
 def _without_subnormals(weights: Array, everywhere: bool = False) -> Array:
-    """Subnormal weights as zeros: multiplying by one takes some CPUs a hundred times as long.
-
-    Weights that are packed on every call are searched only if a sample holds any.
-    """
-    if weights.dtype.kind != "f":
-        return weights
-    flat = weights.reshape(-1)
-    sample = np.abs(flat if everywhere else flat[:: flat.size // _SAMPLE_SIZE | 1])
-    if not np.count_nonzero(sample[sample < _SMALLEST_NORMAL]):
-        return weights
-    return np.where(np.abs(weights) < _SMALLEST_NORMAL, np.float32(0), weights)
+    """Weights that are packed on every call are searched only if a sample holds any."""
+    sample = weights.reshape(-1)[:: weights.size // _SAMPLE_SIZE | 1]
+    is_clean = not everywhere and without_subnormals(sample) is sample
+    return weights if is_clean else without_subnormals(weights)

@@ -1,6 +1,5 @@
 """Describing a oneDNN primitive, and executing it from any number of threads."""
 
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,11 +9,9 @@ from opswitch.kernels.onednn.library import check, create, ffi, onednn
 from opswitch.kernels.onednn.memory import MemoryDesc, dims
 from opswitch.runtime import locks
 from opswitch.runtime.errors import NativeError, Unsupported
-from opswitch.runtime.pool import aligned_bytes, large_block
+from opswitch.runtime.native import NativeCall
+from opswitch.runtime.pool import Bytes, scratchpad
 from opswitch.storage import Array
-
-# A thread keeps its scratchpad between calls up to this size.
-_KEPT_SCRATCH_BYTES = 64 << 20
 
 
 class PostOp(NamedTuple):
@@ -106,23 +103,8 @@ class Descriptor:
         return MemoryDesc(create("memory_desc", "memory_desc_clone", found))
 
 
-class Scratch(threading.local):
-    """Working memory for the length of one call, of which each thread has its own."""
-
-    def __init__(self) -> None:
-        self._kept = aligned_bytes(0)
-
-    def array(self, size: int) -> Array:
-        """At least `size` bytes."""
-        if size <= len(self._kept):
-            return self._kept
-        memory = large_block(size)
-        if size <= _KEPT_SCRATCH_BYTES:
-            self._kept = memory
-        return memory
-
-
-scratchpad = Scratch()
+def _check_execution(status: int) -> None:
+    check(status, "executing a primitive")
 
 
 class Frame:
@@ -177,14 +159,21 @@ class Primitive:
         with locks.native():
             status = self._lib.dnnl_primitive_execute(*frame.arguments)
         if status:
-            check(status, "executing a primitive")
+            _check_execution(status)
         self._idle.append(frame)
 
-    def frame(self, arrays: Sequence[Array]) -> Frame:
-        """A new frame that points at these arrays, which the caller keeps alive."""
-        frame = Frame(self._handle, self._layouts)
-        self._point(frame, arrays)
-        return frame
+    def bound(self, arrays: Sequence[Array]) -> NativeCall:
+        frames: list[Frame] = []
+
+        def make(scratch: Bytes) -> tuple[Any, ...]:
+            if onednn().threads() != self.threads:
+                raise Unsupported("a primitive is right only at the thread count it was made for")
+            frames[:] = frames or [Frame(self._handle, self._layouts)]
+            self._point(frames[0], arrays)
+            frames[0].use_scratchpad(ffi.from_buffer(scratch))
+            return self._lib.dnnl_primitive_execute, *frames[0].arguments
+
+        return NativeCall(make, onednn().threads, _check_execution, self.scratch_bytes)
 
     def _point(self, frame: Frame, arrays: Sequence[Array]) -> None:
         point, from_buffer = self._lib.dnnl_memory_set_data_handle, ffi.from_buffer

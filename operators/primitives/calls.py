@@ -11,6 +11,7 @@ from opswitch.dispatch.operator import definition_of
 from opswitch.operators.composite import primitive
 from opswitch.registry.samples import Sample
 from opswitch.storage import Array, Spec, Tensor
+from opswitch.storage.lengths import Length, replaced
 
 
 @attrs.frozen
@@ -34,6 +35,9 @@ class NumPyCall(NamedTuple):
         owner = getattr(function, "__self__", None)
         name = function if isinstance(function, str) else function.__name__.strip("_")
         return f"{owner.__name__}.{name}" if isinstance(owner, np.ufunc) else name
+
+    def with_lengths(self, convert: Callable[[Length], Any]) -> "NumPyCall":
+        return NumPyCall(self.function, *replaced(convert, (self.args, dict(self.kwargs))))
 
     def arguments(self, values: Sequence[Any]) -> tuple[Any, Any]:
         kwargs = {name: _filled(values, each) for name, each in self.kwargs.items()}

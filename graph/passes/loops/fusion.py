@@ -1,30 +1,33 @@
 """The pass: each group that repays compiling becomes one call of `_loop`."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import attrs
+import numpy as np
 
 from opswitch.dispatch.environment import Setting
-from opswitch.dispatch.operator import definition_of
+from opswitch.dispatch.operator import Operator, definition_of
 from opswitch.dispatch.settings import Flags, current_flags
 from opswitch.graph.ir import Graph, Node, Slot
+from opswitch.graph.passes.loops.effort import WORTH_CALLING, Effort, effort_for
 from opswitch.graph.passes.loops.grouping import Group, Grouper, helper
+from opswitch.graph.passes.loops.products import is_layer, with_products
 from opswitch.graph.passes.loops.recurrences import roll_recurrences
 from opswitch.graph.passes.loops.terms import Term, Terms, program_of
 from opswitch.operators.loop import WORTH_COMPILING, Loop, loop
-from opswitch.operators.primitives.indexing import numpy_reshape
+from opswitch.operators.loop_layers import LAYERS
+from opswitch.operators.primitives.elementwise import numpy_number
+from opswitch.operators.primitives.indexing import numpy_broadcast, numpy_reshape
 from opswitch.registry import backends
 from opswitch.storage import DENSE, Array, Device, Spec
+from opswitch.storage.lengths import in_a_family, is_free
 
-# In elements times instructions. Below the first, calling a kernel costs more than it saves. From
-# there on, a loop repays compiling if all its repeats together come to the second.
-_WORTH_CALLING, _WORTH_REPEATING = 1 << 12, 1 << 19
+# In elements times instructions. A small loop repays compiling if its repeats come to this much.
+_WORTH_REPEATING = 1 << 19
 # One function of NumPy's is vectorised already, and only threads make it faster.
 _WORTH_THREADS = 1 << 18
-_SMALLEST_GROUP = 256
 
 
 def loop_backend(flags: Flags) -> str | None:
@@ -35,19 +38,19 @@ def loop_backend(flags: Flags) -> str | None:
     return None
 
 
-def fuse_loops(graph: Graph, also_alone: bool = False) -> Graph:
+def fuse_loops(graph: Graph, also_alone: bool = False, is_tuned: bool = False) -> Graph:
     """A released operator that has nothing to be fused with stays as it is, unless `also_alone`."""
     flags = current_flags()
-    sizes = (slot.spec.size for node in graph.nodes for slot in (*node.reads(), *node.outputs))
-    least_size = 1 if flags.prefer else _SMALLEST_GROUP
+    effort = effort_for(graph, [node for node in graph.nodes if is_layer(graph, node)], is_tuned)
+    shapes = (slot.spec.shape for node in graph.nodes for slot in (*node.reads(), *node.outputs))
     if (
         graph.exact_layouts
-        or max(sizes, default=0) < least_size
+        or max(map(effort.size, shapes), default=0) < effort.least_size
         or not (backend := loop_backend(flags))
     ):
         return graph
-    spliced = _with_bodies_spliced(graph, least_size)
-    grouper = Grouper(spliced, _is_fusable, least_size)
+    spliced = _with_bodies_spliced(graph, effort)
+    grouper = Grouper(spliced, _is_fusable, effort)
     readers, outputs = (
         Counter(x for node in _nodes(grouper.parts) for x in node.reads()),
         set(graph.outputs),
@@ -59,17 +62,45 @@ def fuse_loops(graph: Graph, also_alone: bool = False) -> Graph:
     }
     repeats = Counter(draft.program for draft in drafts.values())
     nodes, constants = list[Node](), dict[int, tuple[Slot, Array]]()
+    # These are loops only in case that a product takes them in.
+    alone: dict[Node, Node] = {}
     for part in grouper.parts:
         if isinstance(part, Node):
             nodes.append(part)
-        elif flags.prefer or _repays(part, drafts[part].program, repeats, also_alone):
-            nodes += _as_loop(part, drafts[part], constants, backend)
-        else:
+            continue
+        is_alone = len(part.nodes) == 1 and not (also_alone or part.nodes[0].op.primitive)
+        repays = _repays(part, effort.size(part.shape), drafts[part].program, repeats)
+        if not (repays or effort.is_network or flags.prefer):
             nodes += part.nodes
-    if not any(node.op.operator is loop for node in nodes):
-        return graph
+            continue
+        nodes += (made := _as_loop(part, drafts[part], constants, backend))
+        if is_alone and not flags.prefer:
+            if len(made) == 1:
+                alone[made[0]] = part.nodes[0]
+            else:
+                nodes[len(nodes) - len(made) :] = part.nodes
     arrays = {**spliced.constants, **dict(constants.values())}
-    return roll_recurrences(attrs.evolve(graph, nodes=tuple(nodes), constants=arrays)).pruned()
+    fused = attrs.evolve(graph, nodes=tuple(nodes), constants=arrays)
+    nodes = [alone.get(node, node) for node in with_products(fused, effort.is_network).nodes]
+    if effort.is_network:
+        nodes = [
+            _preferring(backend, node) if _is_generated(fused, node) else node for node in nodes
+        ]
+    elif not any("program" in node.attrs and node.op.built_in for node in nodes):
+        return graph
+    return roll_recurrences(attrs.evolve(fused, nodes=tuple(nodes))).pruned()
+
+
+def _is_generated(graph: Graph, node: Node) -> bool:
+    """In a network. On one fixed shape oneDNN convolves as fast, and needs no compiling."""
+    if node.op.operator in LAYERS:
+        is_fixed_convolution = "stride" in node.attrs and not in_a_family()
+        return is_layer(graph, node) and not is_fixed_convolution
+    return node.op.built_in and len(node.op.kernels) > 1 and _is_fusable(node)
+
+
+def _preferring(backend: str, node: Node) -> Node:
+    return attrs.evolve(node, settings={"prefer": Setting(backend, "a compiled network")})
 
 
 def _nodes(parts: Sequence[Node | Group]) -> list[Node]:
@@ -84,12 +115,13 @@ def _is_fusable(node: Node) -> bool:
     return is_plain and node.op.pure and not (node.settings or may_raise or node.op.has_own_kernel)
 
 
-def _with_bodies_spliced(graph: Graph, least_size: int) -> Graph:
+def _with_bodies_spliced(graph: Graph, effort: Effort) -> Graph:
     """Users' derived operators as the steps of their bodies, so that loops cross their borders."""
     nodes, constants, pending = [], dict(graph.constants), list(reversed(graph.nodes))
     while pending:
         node, op = pending[-1], pending.pop().op
-        is_large = any(slot.spec.size >= least_size for slot in (*node.reads(), *node.outputs))
+        slots_used = *node.reads(), *node.outputs
+        is_large = any(effort.size(slot.spec.shape) >= effort.least_size for slot in slots_used)
         is_call = not (op.built_in or node.has_effects or node.takes_arguments)
         if not (op.expansion and is_call and is_large and _is_fusable(node)):
             nodes.append(node)
@@ -130,13 +162,11 @@ def _draft(group: Group, terms: Terms, readers: Counter[Slot], outputs: set[Slot
     return _Draft(*program_of(values, writes, group.axes or (), keepdims=True), results)
 
 
-def _repays(group: Group, program: Loop, repeats: Counter[Loop], also_alone: bool) -> bool:
-    work = math.prod(group.shape) * max(len(program.instructions), 1)
+def _repays(group: Group, size: int, program: Loop, repeats: Counter[Loop]) -> bool:
+    work = size * max(len(program.instructions), 1)
     if len(group.nodes) == 1 and len(program.instructions) < 2:
-        return (also_alone or group.nodes[0].op.primitive) and work >= _WORTH_THREADS
-    if len(group.nodes) == 1 and not (also_alone or group.nodes[0].op.primitive):
-        return False
-    is_repeated = work >= _WORTH_CALLING and work * repeats[program] >= _WORTH_REPEATING
+        return work >= _WORTH_THREADS
+    is_repeated = work >= WORTH_CALLING and work * repeats[program] >= _WORTH_REPEATING
     return work >= WORTH_COMPILING or is_repeated
 
 
@@ -146,13 +176,20 @@ def _as_loop(
     last, before, after, inputs = group.nodes[-1], [], [], []
     for leaf in draft.leaves:
         slot = Slot(Spec(leaf.shape, leaf.dtype))
-        if not isinstance(leaf.array, Slot):
-            assert leaf.array is not None
-            slot = constants.setdefault(id(leaf.array), (slot, leaf.array))[0]
-        elif leaf.array.spec.shape == leaf.shape:
-            slot = leaf.array
-        else:
+        if is_free(leaf.array):
+            number = helper(last, numpy_number, [], slot, dtype=leaf.dtype)
+            before.append(attrs.evolve(number, runtime={"value": leaf.array}, members=("number",)))
+        elif isinstance(leaf.array, np.ndarray):
+            scalar = constants.setdefault(id(leaf.array), (Slot(Spec((), leaf.dtype)), leaf.array))[
+                0
+            ]
+            if leaf.shape:
+                before.append(_viewed(last, numpy_broadcast, scalar, slot))
+            slot = slot if leaf.shape else scalar
+        elif isinstance(leaf.array, Slot) and leaf.array.spec.shape != leaf.shape:
             before.append(_reshaped(last, leaf.array, slot))
+        else:
+            slot = leaf.array
         inputs.append(slot)
     outputs = []
     for result in draft.results:
@@ -170,6 +207,10 @@ def _as_loop(
     return [*before, fused, *after] if outputs or group.writes else []
 
 
+def _viewed(node: Node, op: Operator[..., Any], source: Slot, result: Slot, **more: Any) -> Node:
+    made = helper(node, op, [source], result, shape=result.spec.shape, **more)
+    return attrs.evolve(made, members=(op.name.lstrip("_"),))
+
+
 def _reshaped(node: Node, source: Slot, result: Slot) -> Node:
-    made = helper(node, numpy_reshape, [source], result, shape=result.spec.shape, contiguous=False)
-    return attrs.evolve(made, members=("reshape",))
+    return _viewed(node, numpy_reshape, source, result, contiguous=False)

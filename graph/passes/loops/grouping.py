@@ -4,7 +4,6 @@ A node joins the open groups that make its inputs. A group stays open, and so ru
 node that cannot join needs one of its results, or changes what it reads.
 """
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -14,8 +13,10 @@ import numpy as np
 from opswitch.dispatch.operator import Operator, definition_of
 from opswitch.graph.ir import Graph, Node, Slot
 from opswitch.graph.passes.loops import forms
+from opswitch.graph.passes.loops.effort import Effort
 from opswitch.graph.passes.loops.terms import Term, Terms
 from opswitch.operators.concat import concat
+from opswitch.operators.formulas import FORMULAS
 from opswitch.operators.loop import uninitialised
 from opswitch.operators.primitives.calls import numpy_write_call
 from opswitch.operators.primitives.indexing import (
@@ -31,6 +32,7 @@ from opswitch.operators.reduction_gradients import backward_sum
 from opswitch.operators.reductions import reduced_count, reduced_shape
 from opswitch.runtime.errors import Unsupported
 from opswitch.storage import Shape, Spec
+from opswitch.storage.spec import broadcast_shapes
 
 # Compile time grows with a loop's length. An unrolled Python loop is cut into equal pieces.
 _MOST_NODES = 64
@@ -62,10 +64,10 @@ class Group:
 class Grouper:
     """`parts` are the graph's nodes and closed groups, in an order in which they can run."""
 
-    def __init__(self, graph: Graph, is_fusable: Callable[[Node], bool], least_size: int) -> None:
+    def __init__(self, graph: Graph, is_fusable: Callable[[Node], bool], effort: Effort) -> None:
         self.parts: list[Node | Group] = []
         self.terms = Terms()
-        self._graph, self._least_size = graph, least_size
+        self._graph, self._effort = graph, effort
         self._owners, self._private, self._written = (
             graph.owners(),
             graph.private(),
@@ -119,10 +121,12 @@ class Grouper:
             self._regroup(node)
         elif op is numpy_gather:
             self._gather(node)
-        elif op in (concat, numpy_concatenate):
+        elif op in (concat, numpy_concatenate) and not self._effort.is_network:
             self._concatenate(node)
         elif forms.may_be_elementwise(node):
             self._elementwise(node)
+        elif op in FORMULAS:
+            self._formula(node)
         else:
             raise Unsupported
 
@@ -173,7 +177,7 @@ class Grouper:
         for twin in () if home or term.function is None else self._makers([term]):
             home = twin if twin.shape == shape and len(twin.nodes) < _MOST_NODES else None
         if home is None:
-            if math.prod(shape) < self._least_size:
+            if self._effort.size(shape) < self._effort.least_size:
                 raise Unsupported
             self._open[home := Group(shape)] = None
         home.nodes.append(node)
@@ -217,6 +221,24 @@ class Grouper:
             home = twin if twin.axes == axes else None
         self._add(node, result, term, home, shape).axes = axes
 
+    def _formula(self, node: Node) -> None:
+        """Its first input has the shape of its result, and it may reduce that on the way."""
+        (data, *others), (result,) = node.reads(), node.outputs
+        if data.spec != result.spec:
+            raise Unsupported
+        shape = result.spec.shape
+        formula = FORMULAS[node.op.operator](*(x.spec for x in node.reads()), **node.attrs)
+        axes = formula.program.axes or None
+        self._close(*self._makers(others))
+        for group in self._makers([data]):
+            is_alike = group.shape == shape and len({group.axes, axes} - {None}) < 2
+            if not (is_alike and data in group.terms):
+                self._close(group)
+        term = self.terms.of_formula(formula, [*map(self._term, node.reads())], shape)
+        self._close(*(group for group in self._makers([term]) if group.axes != axes))
+        home = self._add(node, result, term, next(iter(self._makers([data])), None), shape)
+        home.axes = home.axes or axes
+
     def _regroup(self, node: Node) -> None:
         """It drops or adds the reduced axes of a result, or repeats that along them."""
         (source,), (result,) = node.reads(), node.outputs
@@ -253,7 +275,7 @@ class Grouper:
             self._close(home)
             home = None
         terms = [self._term(each, each.spec.shape + (1,) * trailing) for each in indices]
-        own = np.broadcast_shapes(table.spec.shape[len(indices) :], *(x.shape for x in terms))
+        own = broadcast_shapes(table.spec.shape[len(indices) :], *(x.shape for x in terms))
         self._add(node, result, self.terms.gathered(table, terms, own), home, shape)
 
     def _masked_write(self, node: Node) -> None:

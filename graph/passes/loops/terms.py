@@ -6,25 +6,32 @@ from typing import Any
 import attrs
 import numpy as np
 
+from opswitch.dispatch.keys import value_key
 from opswitch.graph.ir import Slot
 from opswitch.operators.checks import DType
+from opswitch.operators.formulas import Formula
 from opswitch.operators.loop import Loop
 from opswitch.operators.loop_functions import Function, Reduce, can_generate, cast, gather
 from opswitch.operators.primitives.elementwise import dtype_or_weak
 from opswitch.operators.reductions import reduced_shape
 from opswitch.runtime.errors import Unsupported
 from opswitch.storage import Array, Shape
+from opswitch.storage.lengths import example, is_free
+from opswitch.storage.spec import broadcast_shapes
 
 
 @attrs.frozen(eq=False)
 class Term:
-    """`function` of `operands` or, without one, the `array` as it is read with this shape."""
+    """`function` of `operands` or, without one, the `array` as it is read with this shape.
+
+    That may also be a free length.
+    """
 
     dtype: DType
     shape: Shape
     function: Function | None = None
     operands: tuple["Term", ...] = ()
-    array: Slot | Array | None = None
+    array: Slot | Array | int | None = None
 
 
 class Terms:
@@ -44,6 +51,8 @@ class Terms:
         return self._once((slot, shape, role), slot.spec.dtype, shape, array=slot)
 
     def number(self, value: Any, dtype: DType) -> Term:
+        if is_free(value):
+            return self._once((dtype, value_key(value)), dtype, (), array=value)
         try:
             with np.errstate(all="ignore"):
                 array = np.array(value, dtype)
@@ -65,7 +74,9 @@ class Terms:
         """Numbers among the operands are converted as NumPy would. A ufunc needs no `dtype`."""
         if isinstance(function, np.ufunc):
             try:
-                *dtypes, own = function.resolve_dtypes((*map(dtype_or_weak, operands), None))
+                *dtypes, own = function.resolve_dtypes(
+                    (*map(dtype_or_weak, example([*operands])), None)
+                )
             except TypeError as error:
                 raise Unsupported(str(error)) from None
             dtype = own if dtype is None else dtype
@@ -79,7 +90,7 @@ class Terms:
         exponent = terms[-1].array if function is np.power else None
         if isinstance(exponent, np.ndarray) and exponent in (1, 2, 3, 4) and dtype.kind != "b":
             return self._raised(self.cast(terms[0], dtype), int(exponent))
-        return self._applied(function, terms, dtype, np.broadcast_shapes(*(x.shape for x in terms)))
+        return self._applied(function, terms, dtype, broadcast_shapes(*(x.shape for x in terms)))
 
     def _raised(self, base: Term, exponent: int) -> Term:
         if exponent == 1:
@@ -99,11 +110,22 @@ class Terms:
         kept = reduced_shape(shape, axes, True)
         return self._applied(Reduce(ufunc), [self.spread(term, shape)], dtype, kept)
 
+    def of_formula(self, formula: Formula, inputs: Sequence[Term], shape: Shape) -> Term:
+        program, dtype = formula.program, inputs[0].dtype
+        values = [*inputs, *(self.number(each, dtype) for each in formula.numbers)]
+        for function, operands, _ in program.instructions:
+            terms = [values[at] for at in operands]
+            if isinstance(function, Reduce):
+                values.append(self.reduced(function.ufunc, terms[0], shape, program.axes, dtype))
+            else:
+                values.append(self.call(function, terms, dtype))
+        return values[program.outputs[0]]
+
     def spread(self, term: Term, shape: Shape) -> Term:
         """A loop has the shape of its inputs, so a term of a smaller one gets a blank input."""
         if term.shape == shape:
             return term
-        blank = self._once(shape, np.dtype(bool), shape, array=np.broadcast_to(False, shape))
+        blank = self._once(value_key(shape), np.dtype(bool), shape, array=np.array(False))
         return self._applied(np.where, [blank, term, term], term.dtype, shape)
 
 

@@ -54,6 +54,23 @@ def _suffix(kind: Type) -> str:
     return "p0" if kind is POINTER else str(kind.intrinsic_name)
 
 
+class Variable:
+    """A value that a loop changes. LLVM keeps it in a register."""
+
+    def __init__(self, builder: "Builder", initial: Value) -> None:
+        self._b, self._kind, self._slot = builder, initial.type, builder.slot(initial.type)
+        self.set(initial)
+
+    def get(self) -> Value:
+        return self._b.load(self._slot, typ=self._kind)
+
+    def set(self, value: Value) -> None:
+        self._b.store(value, self._slot)
+
+    def add(self, integer: Value) -> None:
+        self.set(self._b.add(self.get(), integer))
+
+
 class Builder(ir.IRBuilder):  # type: ignore[misc]
     """It starts a function. The first block is kept for stack slots, which LLVM needs there."""
 
@@ -70,6 +87,16 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
     def offset(self, pointer: Value, count: Value | int, kind: Type = BYTE) -> Value:
         index = INT64(int(count)) if isinstance(count, int) else count
         return self.gep(pointer, [index], source_etype=kind)
+
+    def variable(self, initial: Value) -> Variable:
+        return Variable(self, initial)
+
+    def at(self, address: Value, count: Value | int = 0, kind: Type = BYTE) -> Value:
+        """`offset` from an address that is held as an integer."""
+        return self.offset(self.inttoptr(address, POINTER), count, kind)
+
+    def smaller(self, first: Value, second: Value) -> Value:
+        return self.intrinsic("smin", first, second)
 
     def intrinsic(
         self, name: str, *operands: Value, result: Type = None, overloads: Sequence[Type] = ()
@@ -95,7 +122,13 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         return self.intrinsic("vector.reduce.or", bits, result=BIT)
 
     @contextmanager
-    def counting(self, start: Value, stop: Value, step: int = 1) -> Iterator[Value]:
+    def chunks(self, total: Value, most: Value) -> Iterator[tuple[Value, Value]]:
+        """Around code for each chunk of `range(total)`, which gets its start and its length."""
+        with self.counting(INT64(0), total, most) as start:
+            yield start, self.smaller(self.sub(total, start), most)
+
+    @contextmanager
+    def counting(self, start: Value, stop: Value, step: Value | int = 1) -> Iterator[Value]:
         """`for index in range(start, stop, step)` around what the block emits."""
         before, body, after = self.block, self.append_basic_block(), self.append_basic_block()
         self.cbranch(self.icmp_signed("<", start, stop), body, after)
@@ -103,7 +136,7 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         index = self.phi(INT64)
         index.add_incoming(start, before)
         yield index
-        following = self.add(index, INT64(step), flags=["nsw"])
+        following = self.add(index, INT64(step) if isinstance(step, int) else step, flags=["nsw"])
         index.add_incoming(following, self.block)
         self.cbranch(self.icmp_signed("<", following, stop), body, after)
         self.position_at_end(after)

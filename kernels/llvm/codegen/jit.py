@@ -5,12 +5,15 @@ from functools import cache, lru_cache
 from typing import Any
 
 from cffi import FFI
-from llvmlite import binding
+from llvmlite import binding, ir
 
-from opswitch.kernels.llvm.codegen.passes import generate
-from opswitch.kernels.llvm.codegen.tasks import ENTRY
+from opswitch.kernels.llvm.codegen import tiles
+from opswitch.kernels.llvm.codegen.attention import Attention
+from opswitch.kernels.llvm.codegen.passes import Passes
+from opswitch.kernels.llvm.codegen.products import Layer
+from opswitch.kernels.llvm.codegen.tasks import ENTRY, Worker, define_entry
 from opswitch.kernels.llvm.library import compiling, llvm
-from opswitch.kernels.llvm.variant import Variant
+from opswitch.kernels.llvm.variant import Tile, Variant
 
 MAX_KERNELS = 256
 
@@ -25,7 +28,8 @@ class Machine:
     """A compiled kernel. `function` can be called for as long as this object lives."""
 
     def __init__(self, engine: Any) -> None:
-        self.function = _ffi.cast(_SIGNATURE, engine.get_function_address(ENTRY))
+        self.address: int = engine.get_function_address(ENTRY)
+        self.function = _ffi.cast(_SIGNATURE, self.address)
         weakref.finalize(self, _retired.append, engine).atexit = False
 
 
@@ -46,7 +50,19 @@ def _target_machine() -> Any:
 _compiler = cache(_target_machine)
 
 
-def _translate(variant: Variant, emit: Any) -> Any:
+def generate(variant: Variant | Tile) -> Any:
+    """A module of llvmlite's IR."""
+    if isinstance(variant, Tile):
+        return tiles.generate(variant)
+    worker = Worker(module := ir.Module("kernel"), variant)
+    kind = Passes if variant.tile is None else Attention if variant.walks else Layer
+    kind(worker, variant).emit()
+    worker.b.ret_void()
+    define_entry(worker.b.function)
+    return module
+
+
+def _translate(variant: Variant | Tile, emit: Any) -> Any:
     """`emit` of the optimised module. A context of its own frees its types and constants."""
     module = generate(variant)
     module.triple, module.data_layout = _compiler().triple, str(_compiler().target_data)
@@ -66,7 +82,7 @@ def _translate(variant: Variant, emit: Any) -> Any:
 
 
 @lru_cache(maxsize=MAX_KERNELS)
-def compiled(variant: Variant) -> Machine:
+def compiled(variant: Variant | Tile) -> Machine:
     with compiling:
         while _retired:
             _retired.pop().close()

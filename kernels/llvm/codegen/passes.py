@@ -7,14 +7,12 @@ after it has been overwritten.
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from llvmlite import ir
-
 from opswitch.kernels.llvm.codegen.accumulators import Accumulator, accumulator
 from opswitch.kernels.llvm.codegen.builder import Value
 from opswitch.kernels.llvm.codegen.functions import convert
 from opswitch.kernels.llvm.codegen.memory import Buffer, Window
 from opswitch.kernels.llvm.codegen.sweeps import Sweeps, Values
-from opswitch.kernels.llvm.codegen.tasks import Worker, define_entry
+from opswitch.kernels.llvm.codegen.tasks import Worker
 from opswitch.kernels.llvm.variant import LONGEST_SAVED_ROW, LONGEST_TILE, TERM, Field, Variant
 from opswitch.operators.loop_functions import TRANSCENDENTAL, Reduce
 
@@ -22,16 +20,7 @@ from opswitch.operators.loop_functions import TRANSCENDENTAL, Reduce
 _MOST_SAVED_ROWS = 4
 
 
-def generate(variant: Variant) -> Value:
-    """The kernel as a module of llvmlite's IR."""
-    module = ir.Module("kernel")
-    worker = Worker(module, variant)
-    _Passes(worker, variant).emit()
-    define_entry(worker.b.function)
-    return module
-
-
-class _Passes:
+class Passes:
     def __init__(self, worker: Worker, variant: Variant) -> None:
         self.worker, self.b, self.variant = worker, worker.b, variant
         self.sweeps = Sweeps(worker, variant)

@@ -16,7 +16,7 @@ from opswitch.kernels.llvm.codegen.builder import BIT, INT64, POINTER, Value, co
 from opswitch.kernels.llvm.codegen.functions import BOOL, apply, convert, power_by_number
 from opswitch.kernels.llvm.codegen.memory import Buffer, Stream, Window
 from opswitch.kernels.llvm.codegen.tasks import Worker
-from opswitch.kernels.llvm.variant import POSITION, Field, Variant
+from opswitch.kernels.llvm.variant import Failure, Field, Variant
 from opswitch.operators.loop_functions import Reduce, converted_dtypes, gather
 
 # By the value's number. That of a table is its `Stream`.
@@ -83,9 +83,7 @@ class Sweeps:
     @contextmanager
     def windows(self, cursors: Value) -> Iterator[Window]:
         """The bare loop over a work item's tile."""
-        b, fields = self.b, self.worker.fields
-        left = b.sub(fields[Field.LENGTH], b.lane(cursors, POSITION))
-        count = b.intrinsic("smin", left, fields[Field.TILE])
+        b, count = self.b, self.worker.tile_length(cursors)
         with b.counting(INT64(0), count, self.lanes) as index:
             yield Window(b, self.lanes, index, count)
 
@@ -173,7 +171,7 @@ class Sweeps:
             index = b.select(b.icmp_signed("<", index, zero), b.add(index, length), index)
             is_outside = b.icmp_unsigned(">=", index, length)
             with b.if_then(b.any(is_outside), likely=False):
-                self.worker.fail()
+                self.worker.fail(Failure.BAD_INDEX)
             offsets = b.add(offsets, b.mul(b.select(is_outside, zero, index), stride))
         if window and is_scattered:
             return window.lookup(stream, offsets)

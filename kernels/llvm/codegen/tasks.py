@@ -21,7 +21,8 @@ from opswitch.kernels.llvm.codegen.builder import (
     Value,
     constant,
 )
-from opswitch.kernels.llvm.variant import MOST_TASKS, Field, Variant
+from opswitch.kernels.llvm.variant import MOST_TASKS, POSITION, Failure, Field, Variant
+from opswitch.runtime.pool import CACHE_LINE
 
 ENTRY = "run"
 
@@ -37,7 +38,7 @@ def _call_runtime(b: Builder, table: Value, field: Field, result: Type, *operand
 
 
 def define_entry(worker: Value) -> None:
-    """`run(arguments, arrays, threads)` returns whether an index was out of range.
+    """`run(arguments, arrays, threads)` returns 0 or a `Failure`.
 
     `arrays` holds the address of each ndarray object, as getting that of its data costs a
     microsecond in Python.
@@ -69,7 +70,7 @@ class Worker:
         )
         self.fields = {field: self.argument(field) for field in Field}
         self.origin = ir.VectorType(INT64, variant.cursors)(None)
-        for at in range(len(variant.sources) + len(variant.sinks)):
+        for at in range(variant.arrays):
             array = b.load(b.offset(arrays, at, INT64), typ=POINTER)
             data = b.load(b.offset(array, _DATA_AT, BYTE), typ=INT64)
             self.origin = b.insert_element(self.origin, data, INT32(at))
@@ -77,8 +78,27 @@ class Worker:
     def argument(self, at: Value | int) -> Value:
         return self.b.load(self.b.offset(self._arguments, at, INT64), typ=INT64)
 
-    def fail(self) -> None:
-        self.b.store(INT64(1), self.b.offset(self._shared, _FAILED, INT64))
+    def fail(self, why: Failure) -> None:
+        self.b.store(INT64(why), self.b.offset(self._shared, _FAILED, INT64))
+
+    def tile_length(self, cursors: Value) -> Value:
+        """How much of the vector axis a work item covers."""
+        left = self.b.sub(self.fields[Field.LENGTH], self.b.lane(cursors, POSITION))
+        return self.b.smaller(left, self.fields[Field.TILE])
+
+    @contextmanager
+    def scratch(self, size: Value) -> Iterator[Value]:
+        """Around code that gets the address of this many bytes, which may be too many for a stack."""
+        b = self.b
+        allocate = ir.Function(b.module, ir.FunctionType(INT64, [INT64]), "malloc")
+        free = ir.Function(b.module, ir.FunctionType(VOID, [INT64]), "free")
+        block = b.call(allocate, [b.add(size, INT64(CACHE_LINE))])
+        with b.if_else(b.icmp_unsigned("==", block, INT64(0))) as (refused, granted):
+            with refused:
+                self.fail(Failure.NO_MEMORY)
+            with granted:
+                yield b.and_(b.add(block, INT64(CACHE_LINE)), INT64(-CACHE_LINE))
+                b.call(free, [block])
 
     @contextmanager
     def items(self) -> Iterator[Value]:
@@ -103,7 +123,6 @@ class Worker:
                 axes = fields[Field.OUTER_AT], fields[Field.OUTER_RANK]
                 with self.walk(*axes, self.origin, start, stop) as cursors:
                     yield cursors
-        b.ret_void()
 
     def _first_task(self, tasks: Value) -> Value:
         b = self.b

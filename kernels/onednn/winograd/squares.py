@@ -9,7 +9,6 @@ from functools import partial
 
 import numpy as np
 
-from opswitch.kernels.onednn.bound import Call
 from opswitch.kernels.onednn.declarations import Arg, C
 from opswitch.kernels.onednn.memory import any_layout, strided
 from opswitch.kernels.onednn.primitive import Descriptor, PostOp
@@ -17,6 +16,7 @@ from opswitch.kernels.onednn.winograd import matrices
 from opswitch.kernels.onednn.winograd.matrices import SPAN, TAPS
 from opswitch.kernels.onednn.winograd.stages import (
     ORDER,
+    Call,
     Stages,
     fast_primitive,
     group_size,

@@ -5,19 +5,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opswitch.kernels.onednn.bound import BoundCalls, Call
 from opswitch.kernels.onednn.declarations import Arg
 from opswitch.kernels.onednn.kernel import PRIMITIVE_BYTES, slow_implementation
 from opswitch.kernels.onednn.memory import MemoryDesc, strided
 from opswitch.kernels.onednn.operands import packed, read
-from opswitch.kernels.onednn.primitive import Descriptor, PostOp, Primitive, Scratch
+from opswitch.kernels.onednn.primitive import Descriptor, PostOp, Primitive
 from opswitch.registry.records import Prepared
 from opswitch.runtime.errors import Unsupported
-from opswitch.runtime.pool import CACHE_LINE
+from opswitch.runtime.native import NativeCalls
+from opswitch.runtime.pool import CACHE_LINE, Scratch
 from opswitch.storage import Array, Order, Shape, Spec
 from opswitch.storage.layout import channels_last, row_major
 
 ORDER = channels_last(4)
+Call = tuple[Primitive, Sequence[Array]]
 
 _points = Scratch()
 
@@ -95,13 +96,16 @@ def staged(data: Spec, bias: Spec | None, stages: Stages) -> Prepared:
             primitive(*arguments)
 
     def bind(*arrays: Array) -> Callable[[], None]:
-        latest: tuple[Array, BoundCalls] | None = None
+        latest: tuple[Array, NativeCalls] | None = None
 
         def bound() -> None:
             nonlocal latest
             memory = _points.array(2 * half)
             if latest is None or latest[0] is not memory:
-                latest = memory, BoundCalls(calls(arrays, memory))
+                latest = (
+                    memory,
+                    NativeCalls([each.bound(given) for each, given in calls(arrays, memory)]),
+                )
             latest[1]()
 
         return bound

@@ -1,0 +1,134 @@
+"""The innermost code of every generated product: a few rows times a panel, summed in registers."""
+
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from opswitch.kernels.llvm.codegen.builder import (
+    FLOAT,
+    INT32,
+    INT64,
+    POINTER,
+    VOID,
+    Builder,
+    Value,
+    constant,
+    integers,
+)
+from opswitch.kernels.llvm.codegen.tasks import ENTRY
+from opswitch.kernels.llvm.variant import TABLE_PITCH, Tile
+from opswitch.runtime.pool import CACHE_LINE
+
+# Two units that each take four cycles need this many independent sums to stay busy.
+_FEWEST_SUMS = 8
+# `llvm.prefetch`: of data, for reading, into the second level of the cache.
+_PREFETCH = INT32(0), INT32(2), INT32(1)
+
+
+class Operands(NamedTuple):
+    """What the function takes. Each is an int64, and all distances are in bytes.
+
+    table: for each tap, the address of each row. It and `sums` have room for whole tiles.
+    depth: how many floats of a row to multiply. They start at `offset`, and lie `step` apart.
+        A depthwise tile multiplies each by one column, and no more than the panel has.
+    panel: for each tap and float, a weight for each of the tile's columns.
+    sums: the result, with rows `pitch` apart. Unless it `adds`, their contents are replaced.
+    ahead: the panel that comes next, which is fetched meanwhile.
+    """
+
+    table: Value
+    rows: Value
+    taps: Value
+    depth: Value
+    offset: Value
+    step: Value
+    panel: Value
+    sums: Value
+    pitch: Value
+    adds: Value
+    ahead: Value
+
+
+_SIGNATURE = ir.FunctionType(VOID, [INT64] * len(Operands._fields))
+
+
+def multiply(b: Builder, function: Value, operands: Operands) -> None:
+    """Call the compiled tile that lies at the address `function`."""
+    b.call(b.inttoptr(function, _SIGNATURE.as_pointer()), operands)
+
+
+def generate(tile: Tile) -> Value:
+    module = ir.Module("tile")
+    _Multiplier(Builder(ir.Function(module, _SIGNATURE, ENTRY)), tile).emit()
+    return module
+
+
+class _Multiplier:
+    def __init__(self, builder: Builder, tile: Tile) -> None:
+        self.b, self.tile, self.given = builder, tile, Operands(*builder.function.args)
+        self.vector = ir.VectorType(FLOAT, tile.lanes)
+        self.ahead = builder.variable(self.given.ahead)
+        # Each tile fetches its share of the next panel.
+        tiles = builder.udiv(builder.add(self.given.rows, INT64(tile.rows - 1)), INT64(tile.rows))
+        share = builder.udiv(INT64(4 * tile.columns + 3), tiles)
+        self.fetched = builder.smaller(share, INT64(CACHE_LINE))
+
+    def emit(self) -> None:
+        """Whole tiles, and then short ones if those waste less."""
+        b, most = self.b, self.tile.rows
+        short, row = min(-(-_FEWEST_SUMS // self.tile.vectors), most), b.variable(INT64(0))
+        for count, spared in {most: (most - 1) // short * short, short: 0}.items():
+            last = b.sub(self.given.rows, INT64(spared))
+            with b.counting(row.get(), last, count) as first:
+                self._tile(first, count)
+                row.set(b.add(first, INT64(count)))
+        b.ret_void()
+
+    def _tile(self, first: Value, count: int) -> None:
+        b, given, parts = self.b, self.given, range(self.tile.vectors)
+        sums = [[b.variable(constant(self.vector, 0)) for _ in parts] for _ in range(count)]
+        panel, depth = b.variable(given.panel), INT64(1) if self.tile.depthwise else given.depth
+        with b.counting(INT64(0), given.taps) as tap:
+            entries = b.at(given.table, b.add(b.mul(tap, INT64(TABLE_PITCH)), first), INT64)
+            rows = [b.load(b.offset(entries, at, INT64), typ=POINTER) for at in range(count)]
+            offset = b.variable(given.offset)
+            with b.counting(INT64(0), depth):
+                weights = [self._load(b.at(panel.get(), at, self.vector)) for at in parts]
+                for row, totals in zip(rows, sums, strict=True):
+                    factors = self._factors(b.offset(row, offset.get()))
+                    for factor, weight, total in zip(factors, weights, totals, strict=True):
+                        total.set(b.intrinsic("fmuladd", factor, weight, total.get()))
+                b.intrinsic("prefetch", b.at(self.ahead.get()), *_PREFETCH, result=VOID)
+                self.ahead.add(self.fetched)
+                panel.add(INT64(4 * self.tile.columns))
+                offset.add(given.step)
+        starts = [
+            b.add(given.sums, b.mul(b.add(first, INT64(at)), given.pitch)) for at in range(count)
+        ]
+        places = [
+            (b.at(start, at, self.vector), total)
+            for start, totals in zip(starts, sums, strict=True)
+            for at, total in enumerate(totals)
+        ]
+        with b.if_then(b.icmp_signed("!=", given.adds, INT64(0))):
+            for place, total in places:
+                total.set(b.fadd(total.get(), self._load(place)))
+        for place, total in places:
+            b.store(total.get(), place, align=4)
+
+    def _load(self, address: Value) -> Value:
+        return self.b.load(address, typ=self.vector, align=4)
+
+    def _factors(self, address: Value) -> list[Value]:
+        """What each vector of weights is multiplied by."""
+        b, lanes, kind = self.b, self.tile.lanes, self.vector
+        if not self.tile.depthwise:
+            return [b.splat(b.load(address, typ=FLOAT, align=1), lanes)] * self.tile.vectors
+        factors, present = [], b.splat(b.trunc(self.given.depth, INT32), lanes)
+        for at in range(self.tile.vectors):
+            mask = b.icmp_signed("<", integers(range(at * lanes, (at + 1) * lanes)), present)
+            operands = b.offset(address, at, kind), INT32(1), mask, constant(kind, 0)
+            factors.append(
+                b.intrinsic("masked.load", *operands, result=kind, overloads=(kind, POINTER))
+            )
+        return factors

@@ -1,0 +1,259 @@
+"""Generated kernels for the linear layers, each with its bias, sum, activation and epilogue."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opswitch.dispatch.operator import Operator, definition_of
+from opswitch.kernels.llvm.kernel import llvm_kernel, of_launches, why_not
+from opswitch.kernels.llvm.products import Product, arrange_layer, packed
+from opswitch.kernels.llvm.steps import Launch
+from opswitch.operators.convolution import (
+    convolution,
+    convolution_window,
+    deconvolution,
+    deconvolution_window,
+)
+from opswitch.operators.dot import dot
+from opswitch.operators.formulas import Formula, activation_of, formula
+from opswitch.operators.fully_connected import fully_connected, split_features
+from opswitch.operators.fused import fused_convolution, fused_fully_connected
+from opswitch.operators.loop import Loop
+from opswitch.operators.loop_layers import Layer, layer_loop
+from opswitch.registry.records import Prepared
+from opswitch.runtime.errors import Unsupported
+from opswitch.storage import Array, Order, Shape, Spec
+from opswitch.storage.constants import derived
+from opswitch.storage.layout import channels_last, row_major
+from opswitch.storage.spec import spec_in_order
+
+_SINGLE = np.dtype(np.float32)
+_MOST_PARTS = 64
+_MOST_ZEROS = 1 << 28
+
+
+class Part(NamedTuple):
+    """One launch, which fills a `region` of the result's last axes. `matrix` views the weights."""
+
+    product: Product
+    matrix: Callable[[Array], Array]
+    region: tuple[slice, ...] = ()
+
+
+def _dense(data: Spec, result: Shape, flatten: bool, transposed: bool) -> Iterator[Part]:
+    leading, features = split_features(data.shape, flatten)
+    if len(leading) != data.ndim - 1 and not data.is_contiguous():
+        raise Unsupported("its features would first have to be copied")
+    step = data.strides[-1] if len(leading) == data.ndim - 1 else 4
+    moves = [(stride, 0, 0) for stride in (*data.strides[: len(leading)], 0)]
+    yield Part(
+        Product(result, len(leading), moves, features, step),
+        lambda weight: (weight.T if transposed else weight)[None, :, None],
+    )
+
+
+def _fully_connected(data: Spec, weight: Spec, result: Shape, **given: Any) -> Iterator[Part]:
+    return _dense(data, result, given["flatten"], False)
+
+
+def _dot(data: Spec, weight: Spec, result: Shape, **given: Any) -> Iterator[Part]:
+    if given["transpose_a"] or weight.ndim != 2:
+        raise Unsupported("takes an untransposed array times a matrix")
+    return _dense(data, result, False, not given["transpose_b"])
+
+
+def _windowed(
+    data: Spec, result: Shape, groups: int, stride: Shape, offsets: Sequence[Sequence[int]]
+) -> Product:
+    """`offsets` has, for each spatial axis, how far the taps lie from a window's corner."""
+    if data.ndim > 4:
+        raise Unsupported("takes one or two spatial axes")
+
+    def move(pixels: Sequence[int]) -> Shape:
+        distance = sum(map(math.prod, zip(pixels, data.strides[2:], strict=True)))
+        return distance, *(0, *pixels)[-2:]
+
+    along = [move([n * (at == axis) for at, n in enumerate(stride)]) for axis in range(len(stride))]
+    moves = [(data.strides[0], 0, 0), (0, 0, 0), *along]
+    taps, image = [*map(move, itertools.product(*offsets))], (1, *data.shape[2:])[-2:]
+    step = data.strides[1] if data.shape[1] > 1 else 4
+    return Product(result, 1, moves, data.shape[1] // groups, step, groups, taps, image)
+
+
+def _convolution(data: Spec, weight: Spec, result: Shape, **given: Any) -> Iterator[Part]:
+    window = convolution_window(data.shape, weight.shape, **given)
+    offsets = [range(-pad, kernel * gap - pad, gap) for _, _, kernel, _, gap, pad in window.axes()]
+    product = _windowed(data, result, given["num_group"], window.stride, offsets)
+    yield Part(product, lambda weight: weight.reshape(*product.blocks, product.depth, -1).mT)
+
+
+def _deconvolution(data: Spec, weight: Spec, result: Shape, **given: Any) -> Iterator[Part]:
+    """The results at each phase of the stride are a convolution with some of the taps."""
+    window, groups = deconvolution_window(data.shape, weight.shape, **given), given["num_group"]
+    if math.prod(window.stride) > _MOST_PARTS:
+        raise Unsupported(f"takes strides whose product is at most {_MOST_PARTS}")
+    phases = [
+        [
+            (
+                slice(phase, None, step),
+                len(range(phase, length, step)),
+                {k: n // step for k in range(kernel) if not (n := phase + pad - k * gap) % step},
+            )
+            for phase in range(min(step, length))
+        ]
+        for length, _, kernel, step, gap, pad in window.axes()
+    ]
+
+    def matrix(product: Product, taps: Sequence[Any], weight: Array) -> Array:
+        chosen = weight[(..., *np.ix_(*map(list, taps)))]
+        grouped = chosen.reshape(groups, product.depth, -1, len(product.taps))
+        return np.moveaxis(grouped, 1, -1).reshape(*product.blocks, -1, product.depth)
+
+    for phase in itertools.product(*phases):
+        region, lengths, taps = zip(*phase, strict=True)
+        if not all(taps):
+            raise Unsupported("some of its results have no tap")
+        offsets = [[*each.values()] for each in taps]
+        product = _windowed(data, (*result[:2], *lengths), groups, (1,) * len(taps), offsets)
+        yield Part(product, partial(matrix, product, taps), region)
+
+
+_PARTS: dict[Operator[..., Any], Callable[..., Iterator[Part]]] = {
+    **dict.fromkeys((convolution, fused_convolution), _convolution),
+    **dict.fromkeys((fully_connected, fused_fully_connected), _fully_connected),
+    deconvolution: _deconvolution,
+    dot: _dot,
+}
+
+
+class Operand(NamedTuple):
+    """An input of the epilogue: the call's input at `source`, with `spec`, or else that number."""
+
+    source: int | Array
+    spec: Spec
+
+
+def _epilogue(
+    layer: Layer, specs: Sequence[Any], axis: int, ndim: int, tail: Loop
+) -> tuple[Loop, list[Operand]]:
+    """All that follows the sums, and its inputs after the first."""
+    names, given = definition_of(layer.op).schema.inputs, layer.attrs
+    present = {name: at for at, name in enumerate(names) if specs[at]}
+
+    def operands(name: str, channels: int | None = None) -> list[Operand]:
+        if (spec := specs[present[name]] if name in present else None) and channels is not None:
+            after = ndim - 1 - channels
+            spec = Spec((spec.size, *[1] * after), _SINGLE, strides=(spec.strides[0], *[0] * after))
+        return [Operand(present[name], spec)] if spec else []
+
+    sums, slopes = operands("bias", axis) + operands("addend"), operands("slopes", 1)
+    ends = () if slopes else (given.get("alpha"), given.get("beta"))
+    program, numbers = _joined(len(sums), given.get("act"), ends, tail)
+    return program, [
+        *sums,
+        *slopes,
+        *(Operand(each, Spec((), _SINGLE)) for each in numbers),
+        *(Operand(at, specs[at]) for at in range(len(names), len(specs))),
+    ]
+
+
+def _joined(sums: int, act: str | None, ends: tuple[Any, ...], tail: Loop) -> Formula:
+    """Without the `ends` of its range, the activation takes an input of slopes."""
+
+    def body(*inputs: Any) -> Any:
+        return activation_of(act)(reduce(np.add, inputs[: 1 + sums]), *ends or inputs[-1:])
+
+    program, numbers = formula(body, 1 + sums + (not ends), _SINGLE)
+    with np.errstate(over="ignore"):
+        return Formula(program.then(tail), [np.array(each, _SINGLE) for each in numbers])
+
+
+@lru_cache(maxsize=32)
+def _zeros(bits: int) -> Array:
+    return np.zeros(1 << bits, np.uint8)
+
+
+def _reads_padding(product: Product) -> bool:
+    _, *reaches = np.dot(np.subtract(product.shape, 1), product.moves)
+    taps = np.array(product.taps)[:, 1:]
+    return bool(taps.min() < 0 or (taps + reaches >= product.image).any())
+
+
+def _in_region(spec: Spec, region: Sequence[slice]) -> tuple[Spec, tuple[Any, ...]]:
+    """An array's part for a region of the result, and its index. It may be broadcast."""
+    shape, strides, index = list(spec.shape), list(spec.strides), []
+    for axis in range(-min(len(region), spec.ndim), 0):
+        index.append(slice(None) if shape[axis] == 1 else region[axis])
+        shape[axis] = len(range(shape[axis])[index[-1]])
+        strides[axis] *= index[-1].step or 1
+    is_whole = tuple(shape) == spec.shape
+    return (spec, ()) if is_whole else (Spec(shape, spec.dtype, strides=strides), (..., *index))
+
+
+def prepare(*specs: Any, layer: Layer, program: Loop) -> Prepared:
+    data, weight = specs[:2]
+    rule: Any = definition_of(layer.op).shape_rule
+    shape = rule(*specs[: layer.inputs], **layer.attrs).shape
+    if not (math.prod(shape) and data.size):
+        raise Unsupported("an array is empty")
+    parts = [*_PARTS[layer.op](data, weight, shape, **layer.attrs)]
+    axis, ndim = parts[0].product.axis, len(shape)
+    epilogue, operands = _epilogue(layer, specs, axis, ndim, program)
+    loop_specs = [Spec(shape, _SINGLE), *(each.spec for each in operands)]
+    if reason := why_not(*loop_specs, program=epilogue):
+        raise Unsupported(reason)
+    order: Order = channels_last(ndim) if axis == 1 else row_major(ndim)
+    result = spec_in_order(Spec(shape, epilogue.dtypes(loop_specs)[epilogue.outputs[0]]), order)
+    operands.append(Operand(-1, result))
+    is_padded = any(_reads_padding(part.product) for part in parts)
+    reach = max(data.shape[1] * parts[0].product.step, 4) if is_padded else 4
+    if is_padded and not (parts[0].product.step > 0 and reach < _MOST_ZEROS):
+        raise Unsupported("the channels of a padded image must lie near each other, in order")
+    zeros = _zeros(reach.bit_length())
+
+    def launch(part: Part) -> tuple[Launch, Callable[[Sequence[Array]], list[Array]]]:
+        own, indices = zip(*(_in_region(each.spec, part.region) for each in operands), strict=True)
+        tile = part.product.tile
+        geometry = [layer.attrs.get(name) for name in ("stride", "dilate", "pad", "target_shape")]
+        phase = repr((part.region, geometry)) if part.region else None
+        key = _PARTS[layer.op], layer.attrs.get("transpose_b"), tile, part.product.blocks, phase
+
+        def arrays(given: Sequence[Array]) -> list[Array]:
+            others = [given[x.source] if type(x.source) is int else x.source for x in operands]
+            views = [x[index] if index else x for x, index in zip(others, indices, strict=True)]
+            panels = derived(given[1], key, lambda weights: packed(part.matrix(weights), tile))
+            return [given[0], *views, panels, zeros]
+
+        return Launch(arrange_layer(part.product, epilogue, own)), arrays
+
+    same = [at for at in range(2, len(specs)) if specs[at] == result]
+    return of_launches(
+        [*specs, result],
+        [*map(launch, parts)],
+        lasting=weight.constant,
+        overwrites=same[0] if same else None,
+        # It multiplies the padding's zeros by the weights, and 0 * inf is NaN.
+        needs_moderate=(1,) if is_padded else (),
+    )
+
+
+def not_float32(*specs: Spec | None, **_: Any) -> str | None:
+    other = next((spec.dtype for spec in specs if spec and spec.dtype != _SINGLE), None)
+    return None if other is None else f"takes float32, not {other}"
+
+
+def _not_generated(*specs: Spec | None, layer: Layer, **_: Any) -> str | None:
+    return not_float32(*specs[: layer.inputs]) if layer.op in _PARTS else f"has no {layer.op.name}"
+
+
+def _alone(op: Operator[..., Any], /, *specs: Spec | None, **given: Any) -> Prepared:
+    return prepare(*specs, layer=Layer(op, tuple(given.items())), program=Loop(1, (), [0]))
+
+
+llvm_kernel(layer_loop, unless=_not_generated, slower=None)(prepare)
+for _op in _PARTS:
+    llvm_kernel(_op, unless=not_float32)(partial(_alone, _op))

@@ -1,0 +1,204 @@
+"""Arranging a linear layer as a generated product: its tile, its packed weights and its blocks.
+
+The code depends on the tile and the epilogue alone, and the packed weights on the tile alone. So
+all batch sizes, lengths and images share both, and give each element the same sum.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from opswitch.kernels.llvm.costs import step_of
+from opswitch.kernels.llvm.library import llvm
+from opswitch.kernels.llvm.nest import Axis, Nest, argument_table, loop_strides, merged_axes, row_of
+from opswitch.kernels.llvm.variant import (
+    MOST_ROWS,
+    MOST_TAPS,
+    MOST_TASKS,
+    Access,
+    LayerFields,
+    Tile,
+    Variant,
+)
+from opswitch.operators.loop import Loop
+from opswitch.operators.loop_functions import TRANSCENDENTAL
+from opswitch.runtime.pool import large_block
+from opswitch.storage import Array, Shape, Spec
+from opswitch.storage.magnitude import without_subnormals
+
+# By the lanes of a register: the rows of a tile of so many vectors, the best first. AVX-512 has 32
+# registers, and the others have 16. Each row also takes a general register for its address.
+_ROWS = {16: {4: 6, 3: 8, 2: 8, 1: 8}, 8: {2: 6, 3: 4, 1: 8}, 4: {2: 4, 1: 8}}
+_DEPTHWISE_ROWS = {2: 4, 1: 8}
+# A tile of one vector loads a float for each multiplication, and so waits for its loads.
+_NARROW_COST = 1.2
+# This much of a panel stays in the first level of the cache, and a block's sums in the second.
+_DEPTH_PER_CHUNK, _MOST_COLUMNS = 384, 192
+_ITEMS_PER_THREAD = 4
+# In cycles. The team is still spinning after the layer before.
+THREADED_FROM = 12_000
+_CYCLES_PER_WEIGHT = 0.15
+
+
+class Product(NamedTuple):
+    """A result of `shape`, in which each element is a sum over the taps and `depth` floats.
+
+    axis: the result's columns, which fall into `groups`. Each group has floats of its own.
+    moves: for each of the result's axes, how far the data's window moves in bytes, rows and
+        columns of the `image`.
+    taps: where each lies from the window's corner, in the same terms.
+    step: the bytes between the floats.
+    """
+
+    shape: Shape
+    axis: int
+    moves: Sequence[Shape]
+    depth: int
+    step: int
+    groups: int = 1
+    taps: Sequence[Shape] = ((0, 0, 0),)
+    image: Shape = (1, 1)
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups == self.shape[self.axis] > 1 and (self.depth, self.step) == (1, 4)
+
+    @property
+    def blocks(self) -> Shape:
+        """The groups, and the columns of each. A depthwise tile takes its groups as columns."""
+        groups = 1 if self.is_depthwise else self.groups
+        return groups, self.shape[self.axis] // groups
+
+    @property
+    def tile(self) -> Tile:
+        return _best_tile(self.blocks[1], llvm().register_bytes // 4, self.is_depthwise)
+
+
+@lru_cache(maxsize=256)
+def _best_tile(columns: int, lanes: int, depthwise: bool) -> Tile:
+    def cost(tile: Tile) -> float:
+        return (
+            -(-columns // tile.columns) * tile.columns * (_NARROW_COST if tile.vectors == 1 else 1)
+        )
+
+    options = _DEPTHWISE_ROWS if depthwise else _ROWS[lanes]
+    tiles = [Tile(rows, vectors, lanes, depthwise) for vectors, rows in options.items()]
+    return next(tile for tile in tiles if cost(tile) <= 1.02 * min(map(cost, tiles)))
+
+
+def usual_tile(vectors: int) -> Tile:
+    lanes = llvm().register_bytes // 4
+    return Tile(_ROWS[lanes][vectors], vectors, lanes)
+
+
+def packed(weights: Array, tile: Tile) -> Array:
+    """From (groups, columns, taps, depth) to panels of a tile's columns, with zeros past the last."""
+    groups, columns, *rest = weights.shape
+    shape = groups, -(-columns // tile.columns), *rest, tile.columns
+    panels = large_block(4 * math.prod(shape)).view(np.float32).reshape(shape)
+    panels[:, -1] = 0
+    # A few panels at a time, so that no temporary array is as large as the weights.
+    count = max((1 << 16) // panels[:, 0].size, 1)
+    whole = columns // tile.columns
+    for first in range(0, whole, count):
+        stop = min(first + count, whole)
+        part = weights[:, first * tile.columns : stop * tile.columns]
+        part = np.moveaxis(part.reshape(groups, -1, tile.columns, *rest), 2, -1)
+        panels[:, first:stop] = without_subnormals(part)
+    if left := columns % tile.columns:
+        panels[:, -1, ..., :left] = np.moveaxis(without_subnormals(weights[:, -left:]), 1, -1)
+    return panels
+
+
+def accesses(
+    program: Loop,
+    specs: Sequence[Spec],
+    strides: Sequence[Shape],
+    axis: int,
+    summed: int | None = None,
+) -> tuple[tuple[Access, ...], tuple[Access, ...]]:
+    """Of a loop on a product. `specs` are its other inputs and then its output."""
+    values = [*range(1, program.inputs), *program.outputs]
+    *sources, sink = (
+        Access(
+            value, spec.dtype, step_of(own[axis], spec.dtype.itemsize),
+            spans=summed is not None and own[summed] != 0, fixed=not any(own),
+        )
+        for value, spec, own in zip(values, specs, strides, strict=True)
+    )  # fmt: skip
+    first = Access(0, np.dtype(np.float32), 1, spans=summed is not None, fixed=False)
+    return (first, *sources), (sink._replace(step=1, fixed=False),)
+
+
+def arrange_layer(product: Product, program: Loop, specs: Sequence[Spec]) -> Nest:
+    """For the data, then the arrays with the `specs`, and then the packed weights and zeros."""
+    shape, axis, tile, taps = product.shape, product.axis, product.tile, len(product.taps)
+    strides = [loop_strides(spec, shape) for spec in specs]
+    (groups, columns), rows = product.blocks, math.prod(shape) // shape[axis]
+    is_costly = any(each.function in TRANSCENDENTAL for each in program.instructions)
+    vectors = 4 if is_costly and not columns % (4 * tile.lanes) else 2 - tile.vectors % 2
+    variant = Variant(
+        program, *accesses(program, specs, strides, axis), vectors * tile.lanes, tile=tile
+    )
+
+    panel_bytes = 4 * tile.columns * taps * product.depth
+    panels = -(-columns // tile.columns)
+    weights = groups * panels * panel_bytes // 4
+    cycles = weights * (rows / (1 if tile.depthwise else 2) / tile.lanes + _CYCLES_PER_WEIGHT)
+    cycles += math.prod(shape) * (1 + len(program.instructions) + 16 * is_costly) / tile.lanes
+    is_threaded = cycles >= THREADED_FROM
+    shares_rows = rows * product.depth > weights or tile.depthwise
+    wanted = -(
+        -min(llvm().threads() * _ITEMS_PER_THREAD, int(2 * cycles / THREADED_FROM)) // groups
+    )
+    height, width = _block(
+        rows,
+        columns,
+        tile,
+        math.lcm(tile.columns, variant.lanes),
+        wanted if is_threaded else 1,
+        shares_rows,
+    )
+
+    def along_columns(count: int, data: int, packed: int) -> list[int]:
+        return [data, *(count * own[axis] for own in strides), packed]
+
+    across = along_columns(width, 4 * width * tile.depthwise, width // tile.columns * panel_bytes)
+    blocks = [
+        row_of(variant, -(-rows // height), [], term=height),
+        row_of(variant, -(-columns // width), across, position=width),
+    ][:: -1 if shares_rows else 1]
+    by_group = along_columns(columns, product.depth * product.step, panels * panel_bytes)
+    outer = [*blocks, row_of(variant, groups, by_group)]
+    items = math.prod(each[0] for each in outer)
+    chunks = -(-product.depth // _DEPTH_PER_CHUNK)
+    taps_per_chunk = min(max(_DEPTH_PER_CHUNK // product.depth, 1), MOST_TAPS)
+    fields = LayerFields(
+        0, taps, -(-taps // -(-taps // taps_per_chunk)), product.depth, -(-product.depth // chunks),
+        product.step, *product.image, panel_bytes, 4 * width + 64,
+    )  # fmt: skip
+    head = [items, -(-items // MOST_TASKS), columns, width, rows, height]
+    body = [4, *(own[axis] for own in strides), *fields, *(n for tap in product.taps for n in tap)]
+    walk = _row_axes(product, variant, strides)
+    return Nest(variant, argument_table(head, body, [outer, walk]), is_threaded and items > 1)
+
+
+def _block(rows: int, columns: int, tile: Tile, unit: int, wanted: int, shares_rows: bool) -> Shape:
+    """The rows and columns of a work item, of which there should be `wanted` or more."""
+    totals, units = (rows, columns), (tile.rows, unit)
+    most = [-(-total // each) for total, each in zip(totals, units, strict=True)]
+    counts = [-(-most[0] // (MOST_ROWS // tile.rows)), -(-most[1] // max(_MOST_COLUMNS // unit, 1))]
+    for at in (0, 1) if shares_rows else (1, 0):
+        counts[at] = min(max(counts[at], -(-wanted // counts[1 - at])), most[at])
+    return tuple(-(-n // count) * each for n, count, each in zip(most, counts, units, strict=True))
+
+
+def _row_axes(product: Product, variant: Variant, strides: Sequence[Shape]) -> list[list[int]]:
+    data, down, across = zip(*product.moves, strict=True)
+    unused = [(0,) * len(data)] * (variant.cursors - len(strides) - 5)
+    lengths = tuple(1 if at == product.axis else n for at, n in enumerate(product.shape))
+    axes = merged_axes(lengths, (), [data, *strides, *unused, down, across]) or [Axis(1, ())]
+    return [row_of(variant, axis.length, axis.strides) for axis in axes]
