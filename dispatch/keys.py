@@ -43,6 +43,7 @@ def value_key(value: Any) -> object:
     """A key that tells 1 from 1.0 from True and 0.0 from -0.0, however deep in `value` they lie.
 
     A plain NaN equals itself. The key can be hashed if `value` can, or is a list or an array.
+    One of the engine's own attribute classes gives its key through `as_key`.
     """
     kind: Any = type(value)
     if kind is int or kind is str or value is None:
@@ -55,6 +56,8 @@ def value_key(value: Any) -> object:
         return kind, value if value and value == value else repr(value)
     if kind is bool or kind.__eq__ is object.__eq__ or isinstance(value, np.dtype | Enum):
         return kind, value
+    if "as_key" in vars(kind):
+        return value.as_key()
     if kind is np.ndarray or isinstance(value, np.generic):
         return kind, value.dtype, value.shape, value.tobytes()
     return fingerprint(value) if isinstance(value, np.ndarray) else (value, fingerprint(value))

@@ -112,7 +112,7 @@ class Families:
             recording = self._function.traced_anew(leaves, form)
             pinned = {each.terms for each in family.lengths} & family.guards.keys()
             is_free = len(pinned) < len(family.lengths)
-            graph = self._passes(recording.graph) if is_free else None
+            graph = self._passes(recording.graph).with_shared_attributes() if is_free else None
         kind.fixed |= {
             at for at, x in enumerate(symbols) if type(x) is not int and x.terms in pinned
         }

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from contextlib import suppress
 from types import MappingProxyType
 from typing import Any
 
@@ -15,6 +16,8 @@ from opswitch.runtime.locks import lazy
 from opswitch.storage import Spec, Tensor
 from opswitch.storage.constants import array_of, handle_of
 from opswitch.storage.lengths import Length, lengths_in, replaced
+
+_NEW_RESULT = ((None, "write"),)
 
 
 @attrs.frozen(eq=False)
@@ -78,7 +81,9 @@ class Node:
 
     @property
     def has_effects(self) -> bool:
-        return not (self.outputs and self.op.pure) or bool(self.written)
+        if not (self.outputs and self.op.pure):
+            return True
+        return bool(self.op.mutates or self.into != _NEW_RESULT) and bool(self.written)
 
     @property
     def takes_arguments(self) -> bool:
@@ -86,17 +91,21 @@ class Node:
         return any(isinstance(value, Argument) for value in self.runtime.values())
 
     def reads(self) -> list[Slot]:
+        if self.into == _NEW_RESULT:
+            return [*filter(None, self.inputs)]
         return [*filter(None, self.inputs), *[slot for slot, _ in self.into if slot]]
 
-    def renamed(self, slots: Mapping[Any, Any], **changes: Any) -> "Node":
+    def renamed(self, slots: Mapping[Any, Any], attributes: Attrs | None = None, runtime: Attrs | None = None) -> "Node":
         """With other slots in the place of these."""
-        return attrs.evolve(
-            self,
-            inputs=tuple([slots.get(slot, slot) for slot in self.inputs]),
-            outputs=tuple([slots.get(slot, slot) for slot in self.outputs]),
-            into=tuple([(slots.get(slot, slot), req) for slot, req in self.into]),
-            **changes,
-        )
+        def all_of(own: Sequence[Any]) -> tuple[Any, ...]:
+            return tuple(map(slots.get, own, own))
+
+        return Node(
+            self.name, self.op, all_of(self.inputs), all_of(self.outputs),
+            self.attrs if attributes is None else attributes, runtime or self.runtime,
+            tuple([(slots.get(slot, slot), req) for slot, req in self.into]),
+            self.settings, self.members, self.source, self.note, self.errstate,
+        )  # fmt: skip
 
     def runtime_values(self, arguments: Sequence[Any]) -> dict[str, Any]:
         return {name: value_of(value, arguments) for name, value in self.runtime.items()}
@@ -152,16 +161,19 @@ class Graph:
             fixed = spec.with_lengths(convert)
             slots |= {slot: Slot(fixed, slot.name) for slot in owners}
 
-        def made(node: Node) -> Node:
+        made: dict[int, Any] = {}
+
+        def fixed_node(node: Node) -> Node:
             if not nodes[node]:
                 return node.renamed(slots)
-            given = replaced(convert, {"attrs": dict(node.attrs), "runtime": dict(node.runtime)})
-            return node.renamed(slots, **given)
+            if id(node.attrs) not in made:
+                made[id(node.attrs)] = replaced(convert, dict(node.attrs))
+            return node.renamed(slots, made[id(node.attrs)], replaced(convert, dict(node.runtime)))
 
         return Graph(
             {position: slots.get(slot, slot) for position, slot in self.inputs.items()},
             self.constants,
-            tuple([made(node) if node in nodes else node for node in self.nodes]),
+            tuple([fixed_node(node) if node in nodes else node for node in self.nodes]),
             tuple([slots.get(slot, slot) for slot in self.outputs]),
             replaced(convert, self.numbers),
             self.exact_layouts,
@@ -221,6 +233,18 @@ class Graph:
             elif not node.op.returns_view:
                 found.update(node.outputs)
         return found
+
+    def with_shared_attributes(self) -> "Graph":
+        """Equal attributes and settings as one object each, by which a schedule knows equal calls."""
+        known: dict[Hashable, Any] = {}
+
+        def shared(given: Mapping[str, Any]) -> Any:
+            with suppress(TypeError):
+                return known.setdefault((*given, *map(value_key, given.values())), given)
+            return given
+
+        nodes = [attrs.evolve(x, attrs=shared(x.attrs), settings=shared(x.settings)) for x in self.nodes]
+        return attrs.evolve(self, nodes=tuple(nodes))
 
     def pruned(self) -> "Graph":
         """Without the nodes and constants that neither an output nor an effect depends on."""

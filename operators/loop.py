@@ -1,6 +1,7 @@
 """`_loop`: a fused loop. Its attribute is a small program, which its body interprets in NumPy."""
 
 from collections.abc import Container, Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import attrs
@@ -25,6 +26,7 @@ from opswitch.runtime.errors import InvalidType, InvalidValue
 from opswitch.runtime.pool import recycled_bytes
 from opswitch.storage import Array, Shape, Spec, Tensor
 from opswitch.storage.layout import allocator, row_major
+from opswitch.storage.spec import broadcast_shapes
 
 __all__ = ["Instruction", "Loop", "Reduce", "can_generate", "cast", "chain", "gather", "loop"]
 
@@ -105,6 +107,10 @@ class Loop:
         if self.is_recurrence and (self.outputs or self.axes or tables):
             raise InvalidValue("a recurrence can have no outputs, axes or gathers")
 
+    def as_key(self) -> "Loop":
+        """It holds no number that could equal another."""
+        return self
+
     def one_step(self) -> "Loop":
         return attrs.evolve(self, is_recurrence=False)
 
@@ -182,8 +188,8 @@ def extent_of(program: Loop, inputs: Sequence[Spec | Array]) -> Extent:
     tables, axes = program.tables(), program.axes
     shapes = [each.shape[tables.get(at, 0) :] for at, each in enumerate(inputs)]
     try:
-        shape = np.broadcast_shapes(*shapes)
-    except ValueError:
+        shape = broadcast_shapes(*shapes)
+    except InvalidValue:
         raise InvalidValue(f"the inputs must broadcast to one shape, got {shapes}") from None
     if program.is_recurrence and not shape:
         raise InvalidValue("a recurrence needs an axis for its steps")
@@ -281,7 +287,8 @@ definition_of(loop).takes_overlaps = True
 def output_specs(*inputs: Spec, program: Loop) -> tuple[Spec, ...]:
     checks.real(**{f"inputs[{at}]": spec for at, spec in enumerate(inputs)})
     extent, dtypes = extent_of(program, inputs), program.dtypes(inputs)
-    _check_instructions(program, inputs, extent.shape)
+    small = tuple(min(n, 1) if at in program.axes else 1 for at, n in enumerate(extent.shape))
+    _check_instructions(program, tuple([(x.ndim, x.dtype) for x in inputs]), small)
     for target, value in program.writes:
         shape = extent.shape if extent.spans[target] else extent.shape_of(value)
         if (1,) * (len(shape) - inputs[target].ndim) + inputs[target].shape != shape:
@@ -294,10 +301,10 @@ def output_specs(*inputs: Spec, program: Loop) -> tuple[Spec, ...]:
     return tuple(Spec(shape, dtypes[number]) for number in program.outputs)
 
 
-def _check_instructions(program: Loop, inputs: Sequence[Spec], shape: Shape) -> None:
+@lru_cache(maxsize=1024)
+def _check_instructions(program: Loop, inputs: Sequence[tuple[int, DType]], small: Shape) -> None:
     """Run the program on one element, or on none along the axes that have none."""
-    small = tuple(min(length, 1) if at in program.axes else 1 for at, length in enumerate(shape))
-    zeros = {at: np.zeros((1,) * spec.ndim, spec.dtype) for at, spec in enumerate(inputs)}
+    zeros = {at: np.zeros((1,) * ndim, dtype) for at, (ndim, dtype) in enumerate(inputs)}
     try:
         interpret(program, small, zeros, [number for number, _ in program.numbered()])
     except (TypeError, IndexError) as error:

@@ -10,6 +10,7 @@ from typing import Any
 import attrs
 import numpy as np
 
+from opswitch.dispatch.keys import value_key
 from opswitch.dispatch.operator import definition_of
 from opswitch.operators import checks
 from opswitch.operators.composite import newer
@@ -22,9 +23,8 @@ from opswitch.registry.samples import Sample
 from opswitch.runtime.errors import InvalidOption, InvalidType
 from opswitch.storage import Spec, Tensor
 
-LAYERS = frozenset(
-    [convolution, deconvolution, fused_convolution, fully_connected, fused_fully_connected, dot]
-)
+CONVOLUTIONS = frozenset([convolution, deconvolution, fused_convolution])
+LAYERS = CONVOLUTIONS | {fully_connected, fused_fully_connected, dot}
 
 
 @attrs.frozen(repr=False)
@@ -41,6 +41,9 @@ class Layer:
     @property
     def inputs(self) -> int:
         return len(definition_of(self.op).schema.inputs)
+
+    def as_key(self) -> object:
+        return self.op, value_key(self.items)
 
     def __repr__(self) -> str:
         return f"{self.op.name}{self.attrs}"

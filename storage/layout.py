@@ -6,6 +6,7 @@ C-contiguous. Channels-last for a 4-D array is `(0, 2, 3, 1)`.
 
 import math
 from collections.abc import Callable
+from ctypes import c_ssize_t
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -35,14 +36,14 @@ def strides_of(shape: Shape, order: Order, itemsize: int = 1) -> tuple[int, ...]
     step = itemsize
     for axis in reversed(order):
         strides[axis] = step
-        step *= max(shape[axis], 1)
+        step *= shape[axis] or 1
     return tuple(strides)
 
 
 def has_order(shape: Shape, strides: tuple[int, ...], itemsize: int, order: Order) -> bool:
     """Whether these strides fill one block in this order. Axes of length 1 fit anywhere."""
     wanted = strides_of(shape, order, itemsize)
-    return 0 in shape or all(
+    return strides == wanted or 0 in shape or all(
         length == 1 or got == want for length, got, want in zip(shape, strides, wanted, strict=True)
     )
 
@@ -80,3 +81,8 @@ def flat_view(array: Array) -> Array | None:
         strides = array.strides
         array = array.transpose(sorted(range(array.ndim), key=strides.__getitem__, reverse=True))
     return array.ravel() if array.flags.c_contiguous else None
+
+
+def address_of(array: Array) -> int:
+    """`array.ctypes.data` takes a microsecond. NumPy's C interface puts it first in the object."""
+    return c_ssize_t.from_address(id(array) + object.__basicsize__).value

@@ -63,7 +63,9 @@ class Declared(NamedTuple):
             if not isinstance(given, list | tuple):
                 raise InvalidType(f"input {self.name!r} must be {self}, got {type(given).__name__}")
             return [self._replace(is_sequence=False).argument(each) for each in given]
-        if isinstance(given, Spec | Traced):
+        if (type(given) is np.ndarray and given.dtype == self.dtype) or isinstance(
+            given, Spec | Traced
+        ):
             return given
         with citing(f"input {self.name!r} must be {self}"):
             is_typed = isinstance(given, int | float | list | tuple)

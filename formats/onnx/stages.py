@@ -8,13 +8,11 @@ are then traced and compiled as a function of their own, and so on until none is
 from typing import Any
 
 from opswitch.formats.onnx.interpreter import Interpreter, with_inputs
-from opswitch.formats.onnx.steps import Body, Step, Values
+from opswitch.formats.onnx.steps import Body, Values
 from opswitch.formats.onnx.values import Blocked, as_operand, is_static
 from opswitch.graph.compiled import Compiled, Unfinished
 from opswitch.graph.tuning.tuner import Tune
 
-# A step with fewer elements in its inputs than this takes less time to run than to compile.
-_SMALL = 4096
 _MOST_STAGES = 256
 
 Positions = frozenset[int]
@@ -46,32 +44,18 @@ class Stages:
             "shapes or branches depend on values. opswitch.record() shows their steps."
         )
         static = {number for number, value in values.items() if is_static(value)}
-        rest = frozenset(
-            [*blocked, *waiting, *_shape_steps(body, pending, blocked + waiting, static)]
-        )
-        live = {number: as_operand(values[number]) for number in _read(body, rest, values)}
-        return Unfinished(why, (rest, frozenset(blocked)), live)
+        rest = frozenset([*waiting, *_shape_steps(body, pending, waiting, static)])
+        read = [*(x for at in blocked for x in body.steps[at].reads), *_read(body, rest, values)]
+        live = {number: as_operand(values[number]) for number in read if number in values}
+        return Unfinished(why, (rest, tuple(blocked)), live)
 
     def finished(self, body: Body, result: Any) -> tuple[Any, ...]:
         while type(result) is Unfinished:
-            (pending, blocked), values = result.place, result.values
-            missing, rest = set[int | None](), []
-            for at in sorted(pending):
-                step = body.steps[at]
-                if missing.isdisjoint(step.reads) and (
-                    at in blocked or self._is_small(step, values)
-                ):
-                    self._interpreter.execute(step, values, self._run)
-                else:
-                    missing.update(step.outputs)
-                    rest.append(at)
-            again = _shape_steps(body, pending, rest, _from_shapes(body, pending, values))
-            result = self._stage(body, frozenset([*rest, *again]), values)
+            (rest, blocked), values = result.place, result.values
+            for at in blocked:
+                self._interpreter.execute(body.steps[at], values, self._run)
+            result = self._stage(body, rest, values)
         return result  # type: ignore[no-any-return]
-
-    def _is_small(self, step: Step, values: Values) -> bool:
-        inputs = [self._interpreter.value(number, values) for number in step.reads]
-        return _reads_shape(step) or sum(getattr(each, "size", 0) for each in inputs) < _SMALL
 
     def _run(self, body: Body, captured: Values, *inputs: Any) -> tuple[Any, ...]:
         values = with_inputs(body, captured, inputs)
@@ -101,20 +85,6 @@ def _read(body: Body, positions: Positions, values: Values) -> list[int]:
     made = {number for step in steps for number in step.outputs}
     read = dict.fromkeys([*(number for step in steps for number in step.reads), *body.outputs])
     return [number for number in read if number in values and number not in made]
-
-
-def _reads_shape(step: Step) -> bool:
-    return step.is_standard and step.op_type in ("Shape", "Size")
-
-
-def _from_shapes(body: Body, positions: Positions, values: Values) -> set[int]:
-    """Of the real arrays that these steps have made, those that a trace would know."""
-    found: set[Any] = set()
-    for step in (body.steps[at] for at in sorted(positions)):
-        is_known = all(number in found or number not in values for number in step.reads)
-        if step.outputs[0] in values and (_reads_shape(step) or (is_known and step.rule.folds)):
-            found.update(step.outputs)
-    return found
 
 
 def _shape_steps(body: Body, done: Positions, later: list[int], static: set[int]) -> set[int]:

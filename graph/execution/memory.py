@@ -1,6 +1,6 @@
 """Planning memory: where each intermediate lives in one arena, and when each array is dropped."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Set
 from itertools import accumulate
 
@@ -14,6 +14,8 @@ from opswitch.storage import DENSE, Array, Spec
 from opswitch.storage.spec import has_layout, zeros_like_spec
 
 _MOST_SEARCHED = 512
+# Copying the most takes about as long as a step that is not bound.
+_LEAST_STAGED_BYTES, _MOST_STAGED_BYTES = 1 << 12, 1 << 20
 
 
 @attrs.define(eq=False)
@@ -28,7 +30,7 @@ class Block:
 
 @attrs.frozen
 class MemoryPlan:
-    """A result for the caller has no block, nor has one that NumPy or SciPy allocates.
+    """A result that NumPy or SciPy allocates has no block, nor has a large one for the caller.
 
     reused: for an output written over an input that nothing needs again, that input.
     recycled: the same outside the arena, for the outputs of element-wise steps.
@@ -53,16 +55,24 @@ class MemoryPlan:
 
 def plan_memory(schedule: Schedule) -> MemoryPlan:
     graph, steps = schedule.graph, schedule.steps
-    owners, last_use = schedule.owners(), {}
+    owners, last_use = schedule.owners, {}
     for position, step in enumerate(steps):
         for slot in (*step.node.outputs, *step.node.reads()):
             last_use[slot] = last_use[owners.get(slot, slot)] = position
+    staged = _staged(schedule, owners)
     handed_out = {*graph.outputs, *(owners.get(slot, slot) for slot in graph.outputs)}
+    for slot in staged & handed_out:
+        last_use[slot] = len(steps)
+    handed_out -= staged
 
-    lives: dict[Slot, Block] = {}
-    blocks: dict[Slot, Block] = {}
+    blocks = {
+        slot: Block(_in_lines(slot.spec), 0, last_use[slot])
+        for slot in graph.inputs.values()
+        if slot in staged
+    }
+    lives = dict(blocks)
     reused: dict[Slot, Slot] = {}
-    recycled = {} if graph.exact_layouts else _recycled(schedule, last_use, handed_out)
+    recycled = {} if graph.exact_layouts else _recycled(schedule, last_use, handed_out | staged)
     outside = {*recycled, *recycled.values()}
     for position, step in enumerate(steps):
         for slot in step.node.outputs:
@@ -79,9 +89,7 @@ def plan_memory(schedule: Schedule) -> MemoryPlan:
                 reused[slot], lives[slot] = source, blocks[source]
                 lives[slot].last = last_use[slot]
             else:
-                lives[slot] = Block(
-                    -(-spec.nbytes // CACHE_LINE) * CACHE_LINE, position, last_use[slot]
-                )
+                lives[slot] = Block(_in_lines(spec), position, last_use[slot])
             if step.fills and slot not in outside:
                 blocks[slot] = lives[slot]
 
@@ -110,15 +118,41 @@ def plan_memory(schedule: Schedule) -> MemoryPlan:
     )
 
 
+def _in_lines(spec: Spec) -> int:
+    return -(-spec.nbytes // CACHE_LINE) * CACHE_LINE
+
+
+def _staged(schedule: Schedule, owners: Mapping[Slot, Slot]) -> set[Slot]:
+    """The inputs and outputs that are copied through the arena, so that their steps can be bound.
+
+    Those are the ones that are small beside the weights of a network, and that no others share.
+    """
+    graph, specs = schedule.graph, schedule.specs
+    most = min(sum(slot.spec.nbytes for slot in graph.constants) // 4, _MOST_STAGED_BYTES)
+    if most < _LEAST_STAGED_BYTES or any(node.has_effects for node in graph.nodes):
+        return set()
+    results = Counter(owners.get(slot, slot) for slot in graph.outputs)
+    nodes = [step.node for step in schedule.steps if step.bindable]
+    read = {owners.get(slot, slot) for node in nodes for slot in node.reads()}
+    found = [slot for slot in graph.inputs.values() if slot in read and slot not in results]
+    found += [slot for node in nodes for slot in node.outputs if results[slot] == 1]
+    return {
+        slot
+        for slot in found
+        if (spec := specs[slot]).stype is DENSE
+        and 0 < spec.nbytes <= most
+        and spec.is_contiguous(spec.order)
+        and not spec.constant
+    }
+
+
 def _in_place(schedule: Schedule, fixed: set[Slot]) -> tuple[set[Slot], set[int]]:
     views, bound = set[Slot](), set[int]()
     for position, step in enumerate(schedule.steps):
         node = step.node
         if node.runtime or not fixed.issuperset(node.reads()):
             continue
-        # Which elements a view has may depend on the values of its other inputs.
-        is_view = len(node.inputs) == 1 and node.outputs and schedule.views >= {*node.outputs}
-        if is_view and node.op.built_in and step.runs_body and not node.has_effects:
+        if step.offsets and step.runs_body and not node.has_effects:
             views.update(node.outputs)
             fixed.update(node.outputs)
             bound.add(position)
@@ -141,7 +175,7 @@ def _recycled(
     schedule: Schedule, last_use: Mapping[Slot, int], handed_out: Set[Slot]
 ) -> dict[Slot, Slot]:
     in_arena: set[Slot] = set()
-    found, free, owners = {}, schedule.graph.private() - handed_out, schedule.owners()
+    found, free, owners = {}, schedule.graph.private() - handed_out, schedule.owners
     for position, step in enumerate(schedule.steps):
         if step.fills and _is_among_layers(step, schedule, in_arena):
             in_arena.update(step.node.outputs)

@@ -10,7 +10,7 @@ import numpy as np
 from opswitch.dispatch import call, hooks
 from opswitch.dispatch.outputs import writable
 from opswitch.dispatch.plan import UNWANTED
-from opswitch.dispatch.request import blaming
+from opswitch.dispatch.request import as_outputs, blaming
 from opswitch.dispatch.settings import overriding
 from opswitch.graph.execution.arenas import Arenas
 from opswitch.graph.execution.bounds import SCANNED, plan_scans
@@ -24,8 +24,9 @@ from opswitch.registry.records import Attrs
 from opswitch.runtime.errors import DispatchError, InvalidValue, OpswitchError, Unsupported
 from opswitch.runtime.locks import lazy
 from opswitch.runtime.native import NativeCalls
-from opswitch.storage import Array, Device, Tensor
+from opswitch.storage import Array, Device, Spec, Tensor
 from opswitch.storage.casts import map_buffers
+from opswitch.storage.layout import address_of
 from opswitch.storage.magnitude import magnitude
 from opswitch.storage.tensors import may_overlap, spec_of
 
@@ -47,9 +48,10 @@ class Program:
         self.scans = plan_scans(schedule)
         graph = schedule.graph
         self.wanted = {*graph.outputs, *graph.readers()}
-        written, owners = graph.written(), graph.owners()
+        written, owners = graph.written(), schedule.owners
         self._written_inputs = [at for at, slot in graph.inputs.items() if slot in written]
-        self._copied = {s for s in graph.outputs if owners.get(s, s) in graph.constants}
+        kept = {*graph.constants, *self.memory.blocks}
+        self._copied = [at for at, x in enumerate(graph.outputs) if owners.get(x, x) in kept]
 
     @lazy
     def stretches(self) -> dict[int, tuple[int, Callable[[Any], None]]]:
@@ -86,13 +88,10 @@ class Program:
         for slot, array in zip(self.schedule.graph.outputs, into, strict=False):
             frame.values.setdefault(slot, array)
         results = frame.run(self, arguments, visit)
+        for at in self._copied:
+            results[at] = map_buffers(results[at], np.copy)
         self._arenas.give_back(arena)
-        if not self._copied:
-            return results
-        return [
-            map_buffers(result, np.copy) if slot in self._copied else result
-            for slot, result in zip(self.schedule.graph.outputs, results, strict=True)
-        ]
+        return results
 
 
 def _require_in_place(given: Any, validated: Tensor, position: int) -> None:
@@ -113,16 +112,11 @@ class _Frame:
         for plan in dict.fromkeys(step.plan for step in schedule.steps):
             with blaming(plan.request.op):
                 plan.admit()
-        self.arena = arena
-        self.planned: dict[Slot, Array] = {}
-        for slot, block in memory.blocks.items():
-            spec = schedule.specs[slot]
-            # A kernel tells that it works in place by being given the very same array.
-            self.planned[slot] = (
-                self.planned[memory.reused[slot]]
-                if slot in memory.reused
-                else np.ndarray(spec.shape, spec.dtype, self.arena, block.offset, spec.strides)
-            )
+        self.arena, self._base, self._start = arena, arena[:0].base, address_of(arena)
+        self._arrays: dict[tuple[int, int], Array] = {}
+        self.planned = {
+            slot: self._array(schedule.specs[slot], block.offset) for slot, block in memory.blocks.items()
+        }
         self.fixed: dict[Slot | None, Tensor] = {None: None}
         self.fixed.update((*schedule.graph.constants.items(), *self.planned.items()))
         self.single = [
@@ -131,16 +125,26 @@ class _Frame:
         self.values: dict[Any, Tensor] = dict(self.fixed)
         self.merged = merged(schedule, self.single, program.scans)
 
+    def _array(self, spec: Spec, offset: int) -> Array:
+        """A kernel tells that it works in place by being given the very same array."""
+        if (array := self._arrays.get(key := (id(spec), offset))) is None:
+            array = np.ndarray(spec.shape, spec.dtype, self.arena, offset, spec.strides)
+            self._arrays[key] = array
+        return array
+
     def _bind(self, program: Program, position: int) -> Callable[[], object] | None:
         step = program.schedule.steps[position]
         node, prepared = step.node, step.plan.prepared
         if position not in program.memory.bound:
             return None
         if prepared is None:
-            views = node.op.body(*[self.fixed[slot] for slot in node.inputs], **node.attrs)
-            self.fixed.update(
-                zip(node.outputs, views if node.op.returns_tuple else [views], strict=True)
-            )
+            source = self.fixed[node.inputs[0]]
+            if source.base is self._base:
+                start = address_of(source) - self._start
+                views = [self._array(x, start + by) for x, by in zip(step.outputs, step.offsets, strict=True)]
+            else:
+                views = as_outputs(node.op, node.op.body(source, **node.attrs), len(node.outputs), "the body")
+            self.fixed.update(zip(node.outputs, views, strict=True))
             return _NOTHING_TO_DO
         if not program.wanted.issuperset(node.outputs):
             return None
@@ -155,7 +159,10 @@ class _Frame:
         schedule, values = program.schedule, self.values
         values[ARGUMENTS] = arguments
         for position, slot in schedule.graph.inputs.items():
-            values[slot] = arguments[position]
+            if slot in self.planned:
+                self.planned[slot][...] = arguments[position]
+            else:
+                values[slot] = arguments[position]
         # Only a plan reports to observers, so a watched call trusts nothing.
         trusted, steps = hooks.watch.get() is None, self.single if visit else self.merged
         direct = program.stretches if trusted and not visit else {}

@@ -177,7 +177,7 @@ def report(program: Program, argument_names: Sequence[str], rest: str | None = N
     sources: dict[Slot, int | str] = {
         slot: argument_names[position] for position, slot in schedule.graph.inputs.items()
     }
-    views = schedule.owners()
+    views = schedule.owners
 
     def place(slot: Slot) -> str:
         spec = schedule.specs[slot]

@@ -1,9 +1,9 @@
 """Resolving each node through the dispatcher, with the layouts that earlier steps produce."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence, Set
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
-import attrs
 import numpy as np
 
 from opswitch.dispatch import hooks
@@ -15,44 +15,34 @@ from opswitch.graph.ir import Argument, Graph, Node, Slot
 from opswitch.operators.loop import loop
 from opswitch.registry.modes import FALLBACK
 from opswitch.storage import DENSE, Device, Spec
-from opswitch.storage.layout import row_major
+from opswitch.storage.constants import derived, is_constant
+from opswitch.storage.layout import address_of, row_major
 from opswitch.storage.spec import spec_in_order, zeros_like_spec
 from opswitch.storage.tensors import spec_of
 
 # Given a node and the dispatcher's plan for it, the plan to run. Tuning may pick another.
 Chooser = Callable[[Node, Plan], Plan]
 
+_outputs: WeakKeyDictionary[Plan, tuple[Sequence[Spec], Sequence[int]]] = WeakKeyDictionary()
 
-@attrs.frozen(eq=False)
-class Scheduled:
-    """A node with its plan. If it `fills` its outputs, they can be given to it in advance."""
+
+class Scheduled(NamedTuple):
+    """A node with its plan.
+
+    fills: its outputs can be given to it in advance.
+    runs_body: it runs the operator's NumPy body, on dense arrays, which takes any layout.
+    bindable: running it is nothing but running its kernel.
+    outputs: their specs, with strides.
+    offsets: if its outputs are sure to be views, the bytes from its first input to each.
+    """
 
     node: Node
     plan: Plan
-
-    @property
-    def fills(self) -> bool:
-        decision = self.plan.decision
-        return (
-            self.plan.prepared is not None
-            and decision.device is Device.CPU
-            and set(decision.out_stypes) == {DENSE}
-            and not self.node.has_effects
-            and (not self.node.op.returns_view or decision.code is not None)
-        )
-
-    @property
-    def may_view(self) -> bool:
-        request = self.plan.request
-        is_plain = request.device is Device.CPU and request.all_dense and not self.plan.prepared
-        return self.node.op.returns_view and is_plain and DENSE in self.plan.decision.out_stypes
-
-    @property
-    def runs_body(self) -> bool:
-        """Whether it runs the operator's NumPy body, on dense arrays, which takes any layout."""
-        plan = self.plan
-        is_dense = plan.request.all_dense and set(plan.decision.out_stypes) <= {DENSE}
-        return is_dense and plan.kernel is self.node.op.kernels[-1]
+    fills: bool
+    runs_body: bool
+    bindable: bool
+    outputs: Sequence[Spec]
+    offsets: Sequence[int]
 
     @property
     def is_generated(self) -> bool:
@@ -68,82 +58,81 @@ class Scheduled:
         function, operands = node.op.elementwise(*node.inputs, **node.attrs)
         return (function, operands) if isinstance(function, np.ufunc) else None
 
-    @property
-    def bindable(self) -> bool:
-        """Whether running it is nothing but running its kernel."""
-        return self.fills and self.plan.decision.mode is not FALLBACK and not self.node.runtime
 
-
-@attrs.frozen
-class Schedule:
+class Schedule(NamedTuple):
     """`specs` has the strides that each dense slot is held to when the steps run.
 
-    `views` are the slots that are sure to share the memory of their step's first input.
+    `owners` are as the graph's, but a kernel that fills its output makes no view.
     """
 
     graph: Graph
     steps: list[Scheduled]
     specs: Mapping[Slot, Spec]
-    views: Set[Slot]
-
-    def owners(self) -> dict[Slot, Slot]:
-        """As the graph's, but a kernel that fills its output makes no view."""
-        steps = (step for step in self.steps if step.node.op.returns_view and step.fills)
-        return self.graph.owners({step.node for step in steps})
+    owners: Mapping[Slot, Slot]
 
 
 def schedule(graph: Graph, arguments: Sequence[Any], choose: Chooser | None = None) -> Schedule:
     """The arrays among `arguments` may be Specs."""
-    specs = {slot: spec_of(arguments[position]) for position, slot in graph.inputs.items()}
-    specs |= {slot: spec_of(array) for slot, array in graph.constants.items()}
-    steps, views = [], set[Slot]()
-    outputs: dict[Hashable, tuple[list[Spec], bool]] = {}
+    given = {slot: spec_of(arguments[position]) for position, slot in graph.inputs.items()}
+    given |= {slot: derived(x, "spec", spec_of) if is_constant(x) else spec_of(x) for slot, x in graph.constants.items()}
+    # Equal specs are one object, so that the calls of repeated layers are told by identity.
+    shared: dict[Spec, Spec] = {}
+    specs: dict[Any, Any] = {slot: shared.setdefault(spec, spec) for slot, spec in given.items()}
+    steps, known = [], dict[Hashable, Scheduled]()
     for node in graph.nodes:
-        with overriding(node.settings), blaming(node.op):
-            plan = plan_for(node.op, [slot and specs[slot] for slot in node.inputs], node.attrs)
-            step = Scheduled(node, choose(node, plan) if choose else plan)
-            key = node if node.runtime else step.plan
-            if key not in outputs:
-                outputs[key] = _view_specs(step) if step.may_view else (_output_specs(step), False)
-            specs.update(zip(node.outputs, outputs[key][0], strict=True))
-        views.update(node.outputs if outputs[key][1] else ())
-        steps.append(step)
-    return Schedule(graph, steps, specs, views)
+        inputs = [*map(specs.get, node.inputs)]
+        call = node.op, id(node.attrs), id(node.settings or None), node.has_effects, *map(id, inputs)
+        key = node if node.runtime or choose else call
+        if (step := known.get(key)) is None:
+            with overriding(node.settings), blaming(node.op):
+                plan = plan_for(node.op, inputs, node.attrs)
+                step = _scheduled(node, choose(node, plan) if choose else plan)
+            outputs = [shared.setdefault(each, each) for each in step.outputs]
+            step = known[key] = step._replace(outputs=outputs)
+        specs.update(zip(node.outputs, step.outputs, strict=True))
+        steps.append(Scheduled(node, *step[1:]))
+    return Schedule(graph, steps, specs, graph.owners({x.node for x in steps if x.fills}))
 
 
-def _output_specs(step: Scheduled) -> list[Spec]:
-    request = step.plan.request
-    shapes = [slot.spec for slot in step.node.outputs]
-    specs = [
-        Spec(spec.shape, spec.dtype, stype, spec.device)
-        for spec, stype in zip(shapes, step.plan.decision.out_stypes, strict=True)
-    ]
-    if request.device is not Device.CPU:
-        return specs
-    if step.plan.prepared:
-        orders = step.plan.orders
-    else:
+def _scheduled(node: Node, plan: Plan) -> Scheduled:
+    decision, request, op = plan.decision, plan.request, node.op
+    stypes, is_on_cpu = set(decision.out_stypes), request.device is Device.CPU
+    fills = bool(plan.prepared and is_on_cpu and stypes == {DENSE} and not node.has_effects)
+    fills &= not op.returns_view or decision.code is not None
+    runs_body = request.all_dense and stypes <= {DENSE} and plan.kernel is op.kernels[-1]
+    bindable = fills and decision.mode is not FALLBACK and not node.runtime
+    if (found := _outputs.get(plan)) is None:
+        may_view = op.returns_view and is_on_cpu and request.all_dense and DENSE in stypes
+        found = _views(node, plan) if may_view and not plan.prepared else (_results(node, plan), ())
+        if op.built_in and not node.runtime:
+            _outputs[plan] = found
+    return Scheduled(node, plan, fills, runs_body, bindable, *found)
+
+
+def _results(node: Node, plan: Plan) -> list[Spec]:
+    request, specs = plan.request, []
+    like = [each for each in request.present if each.stype is DENSE]
+    for at, (slot, stype) in enumerate(zip(node.outputs, plan.decision.out_stypes, strict=True)):
+        spec = slot.spec
+        if stype is not DENSE or request.device is not Device.CPU:
+            specs.append(Spec(spec.shape, spec.dtype, stype, spec.device))
+            continue
         # NumPy gives a result the order of inputs of its shape. One that differs is copied.
-        like = [each for each in request.present if each.stype is DENSE]
-        orders = [
-            next((each.order for each in like if each.shape == spec.shape), row_major(spec.ndim))
-            for spec in specs
-        ]
-    return [
-        spec_in_order(spec, order) if spec.stype is DENSE else spec
-        for spec, order in zip(specs, orders, strict=True)
-    ]
+        orders = (each.order for each in like if each.shape == spec.shape)
+        order = plan.orders[at] if plan.prepared else next(orders, row_major(spec.ndim))
+        specs.append(spec_in_order(spec, order))
+    return specs
 
 
-def _view_specs(step: Scheduled) -> tuple[list[Spec], bool]:
-    """The results' strides and whether all are views, by taking them of zeros like the input."""
-    node, request = step.node, step.plan.request
+def _views(node: Node, plan: Plan) -> tuple[list[Spec], list[int]]:
+    """The specs and offsets of views, found by taking them of zeros with the input's strides."""
     runtime = {k: 1.0 if isinstance(v, Argument) else v for k, v in node.runtime.items()}
+    stand_ins: list[Any] = [spec and zeros_like_spec(spec) for spec in plan.request.specs]
     with hooks.unwatched(), np.errstate(all="ignore"):
-        stand_ins = [spec and zeros_like_spec(spec) for spec in request.specs]
         result = node.op.body(*stand_ins, **node.attrs, **runtime)
-    views = as_outputs(node.op, result, len(node.outputs), "the body")
-    shared = (
-        type(view) is np.ndarray and np.may_share_memory(view, stand_ins[0]) for view in views
-    )
-    return [attrs.evolve(spec_of(np.asarray(view)), constant=False) for view in views], all(shared)
+    views = [*map(np.asarray, as_outputs(node.op, result, len(node.outputs), "the body"))]
+    # Which elements a view has may depend on the values of other inputs.
+    is_sure = node.op.built_in and len(stand_ins) == 1 and not runtime
+    is_sure = is_sure and all(np.may_share_memory(view, stand_ins[0]) for view in views)
+    offsets = [address_of(view) - address_of(stand_ins[0]) for view in views if is_sure]
+    return [Spec(view.shape, view.dtype, strides=view.strides) for view in views], offsets

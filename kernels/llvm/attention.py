@@ -20,6 +20,12 @@ from opswitch.storage.spec import spec_in_order
 
 # What a softmax costs, counted as multiplications.
 _PER_SCORE = 50
+_MANY_QUERIES = 128
+
+
+def _row_to_copy(queries: int, length: int, stride: int, step: int) -> int:
+    """Rows that lie among those of other heads fall into few sets of the cache, and so leave it."""
+    return 4 * length * (queries >= _MANY_QUERIES and step == 4 and stride > 4 * length)
 
 
 @llvm_kernel(attention, unless=lambda *specs, program: not_float32(*specs[:3]), slower=None)
@@ -48,7 +54,8 @@ def _prepare(queries: Spec, keys: Spec, values: Spec, *others: Spec, program: Lo
     by_key = row_of(variant, shape[-1], [0, *(each[-1] for each in strides[:-1])])
     fields = AttentionFields(
         0, depth, width, *queries.strides[-2:], *keys.strides[:-3:-1], *values.strides[-2:],
-        *result.strides[-2:],
+        *result.strides[-2:], _row_to_copy(count, depth, *keys.strides[:-3:-1]),
+        _row_to_copy(count, width, *values.strides[-2:]),
     )  # fmt: skip
     items = math.prod(each[0] for each in outer)
     head = [items, -(-items // MOST_TASKS), count, tile.columns, shape[-1], shape[-1]]

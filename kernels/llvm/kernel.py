@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from ctypes import c_ssize_t
-from functools import partial
+from functools import lru_cache, partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from opswitch.kernels.llvm import steps
 from opswitch.kernels.llvm.library import llvm
 from opswitch.kernels.llvm.nest import loop_strides, memory_order
 from opswitch.kernels.llvm.variant import Variant
+from opswitch.operators.checks import DType
 from opswitch.operators.loop import (
     WORTH_COMPILING,
     Loop,
@@ -29,6 +29,7 @@ from opswitch.runtime.errors import DispatchError, InvalidValue, Unsupported
 from opswitch.runtime.locks import lazy
 from opswitch.runtime.native import NativeCalls
 from opswitch.storage import Array, Order, Spec
+from opswitch.storage.layout import address_of
 from opswitch.storage.spec import has_layout, spec_in_order
 from opswitch.storage.tensors import spec_of
 
@@ -135,7 +136,14 @@ class Listing(NamedTuple):
 
 
 def why_not(*specs: Spec, program: Loop) -> str | None:
-    dtypes = program.dtypes(specs)
+    is_empty = not (program.outputs or program.writes) or any(0 in spec.shape for spec in specs)
+    reason = _cannot_generate(program, *[spec.dtype for spec in specs])
+    return reason or ("there is nothing to compute" if is_empty else None)
+
+
+@lru_cache(maxsize=1024)
+def _cannot_generate(program: Loop, *inputs: DType) -> str | None:
+    dtypes = [*inputs, *(each.dtype for each in program.instructions)]
     for dtype in dtypes:
         if not can_generate(cast, [dtype], dtype):
             return f"takes float32, float64, integers and bools, not {dtype}"
@@ -143,8 +151,6 @@ def why_not(*specs: Spec, program: Loop) -> str | None:
         operands = [dtypes[at] for at in each.operands]
         if not can_generate(each.function, operands, each.dtype):
             return f"cannot generate {each} of {', '.join(map(str, operands))}"
-    if not (program.outputs or program.writes) or not all(spec.size for spec in specs):
-        return "there is nothing to compute"
     return None
 
 
@@ -229,7 +235,7 @@ class _Kernel:
         if not np.may_share_memory(written, other):
             return False
         # The iterations of a Python loop mostly ask the same question.
-        key = target, at, written.strides, other.strides, _address(other) - _address(written)
+        key = target, at, written.strides, other.strides, address_of(other) - address_of(written)
         if (found := self._clashes.get(key)) is None:
             if len(self._clashes) >= _MOST_CLASHES:
                 self._clashes = {}
@@ -302,7 +308,7 @@ def _are_in_chains(target: Array, other: Array) -> bool:
         return True
     if _layout(target) != _layout(other) or not target.strides[0]:
         return False
-    lag, rest = divmod(_address(other) - _address(target), target.strides[0])
+    lag, rest = divmod(address_of(other) - address_of(target), target.strides[0])
     lengths, reach = (len(target) + abs(lag), *target.shape[1:]), target.itemsize
     # Both are then parts of one longer array, which must not overlap itself.
     for stride, length in sorted(zip(map(abs, target.strides), lengths, strict=True)):
@@ -310,11 +316,6 @@ def _are_in_chains(target: Array, other: Array) -> bool:
             return False
         reach += stride * (length - 1)
     return not rest
-
-
-def _address(array: Array) -> int:
-    """`array.ctypes.data` takes a microsecond. NumPy's C interface puts it first in the object."""
-    return c_ssize_t.from_address(id(array) + object.__basicsize__).value
 
 
 def _share_elements(target: Array, other: Array) -> bool:

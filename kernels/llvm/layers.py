@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opswitch.dispatch.keys import value_key
 from opswitch.dispatch.operator import Operator, definition_of
 from opswitch.kernels.llvm.kernel import llvm_kernel, of_launches, why_not
 from opswitch.kernels.llvm.products import Product, arrange_layer, packed
@@ -152,7 +153,7 @@ def _epilogue(
 
     sums, slopes = operands("bias", axis) + operands("addend"), operands("slopes", 1)
     ends = () if slopes else (given.get("alpha"), given.get("beta"))
-    program, numbers = _joined(len(sums), given.get("act"), ends, tail)
+    program, numbers = _joined(len(sums), given.get("act"), ends, tail, value_key(ends))
     return program, [
         *sums,
         *slopes,
@@ -161,7 +162,8 @@ def _epilogue(
     ]
 
 
-def _joined(sums: int, act: str | None, ends: tuple[Any, ...], tail: Loop) -> Formula:
+@lru_cache(maxsize=256)
+def _joined(sums: int, act: str | None, ends: tuple[Any, ...], tail: Loop, _: object) -> Formula:
     """Without the `ends` of its range, the activation takes an input of slopes."""
 
     def body(*inputs: Any) -> Any:
@@ -178,9 +180,11 @@ def _zeros(bits: int) -> Array:
 
 
 def _reads_padding(product: Product) -> bool:
-    _, *reaches = np.dot(np.subtract(product.shape, 1), product.moves)
-    taps = np.array(product.taps)[:, 1:]
-    return bool(taps.min() < 0 or (taps + reaches >= product.image).any())
+    for at, length in enumerate(product.image, 1):
+        reach = sum((n - 1) * move[at] for n, move in zip(product.shape, product.moves, strict=True))
+        if not all(0 <= tap[at] < length - reach for tap in product.taps):
+            return True
+    return False
 
 
 def _in_region(spec: Spec, region: Sequence[slice]) -> tuple[Spec, tuple[Any, ...]]:

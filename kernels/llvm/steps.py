@@ -3,6 +3,7 @@
 import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from operator import itemgetter
 from types import ModuleType
@@ -14,7 +15,7 @@ from opswitch.kernels.llvm.library import compiling, llvm
 from opswitch.kernels.llvm.nest import Nest, arrange, loop_strides
 from opswitch.kernels.llvm.variant import Failure, Field
 from opswitch.operators import checks
-from opswitch.operators.loop import Extent, Loop, Reduce, interpret
+from opswitch.operators.loop import Extent, Loop, Reduce, gather, interpret
 from opswitch.runtime.errors import LimitError, Unsupported
 from opswitch.runtime.locks import lazy
 from opswitch.runtime.native import NativeCall
@@ -86,23 +87,28 @@ class Launch:
     def __call__(self, arrays: Sequence[Array]) -> None:
         function, table, _ = self._code
         if status := function(table, self._pack(*map(id, self._used(arrays))), self._threads()):
-            _fail(status)
+            self._fail(arrays, status)
 
     def bound(self, arrays: Sequence[Array]) -> NativeCall:
-        return NativeCall(partial(self._made, arrays), self._threads, _fail)
+        return NativeCall(partial(self._made, arrays), self._threads, partial(self._fail, arrays))
 
     def _made(self, arrays: Sequence[Array], _: object) -> tuple[Any, ...]:
         return *self._code[:2], self._pack(*map(id, self._used(arrays))), self._threads()
 
+    def _fail(self, arrays: Sequence[Array], status: int) -> None:
+        if status == Failure.NO_MEMORY:
+            raise LimitError("there is no memory left for a kernel to work in")
+        # NumPy's error names the index.
+        program, used = self.variant.program, self._used(arrays)
+        known = {each.value: x for each, x in zip(self.variant.sources, used, strict=False)}
+        lookups = [number for number, each in program.numbered() if each.function is gather]
+        with suppress(KeyError, ValueError):
+            interpret(program, (), known, lookups)
+        raise IndexError("an index is out of bounds for its axis")
+
 
 def _one() -> int:
     return 1
-
-
-def _fail(status: int) -> None:
-    if status == Failure.NO_MEMORY:
-        raise LimitError("there is no memory left for a kernel to work in")
-    raise IndexError("an index is out of bounds for its axis")
 
 
 def launch_of(job: Job, parts: Sequence[int] = ()) -> Launch:

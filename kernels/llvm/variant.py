@@ -135,7 +135,10 @@ class LayerFields(NamedTuple):
 
 
 class AttentionFields(NamedTuple):
-    """What follows attention's strides. A stride leads to the next token, and a step within one."""
+    """What follows attention's strides. A stride leads to the next token, and a step within one.
+
+    key_row, value_row: the bytes of a token's, if they are to be copied side by side, and else 0.
+    """
 
     multiply: int
     depth: int
@@ -148,3 +151,5 @@ class AttentionFields(NamedTuple):
     value_step: int
     result_stride: int
     result_step: int
+    key_row: int
+    value_row: int

@@ -9,6 +9,7 @@ parameter `outputs` gets the number of outputs that the node lists.
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -87,6 +88,7 @@ def rule_for(op_type: str, opset: int) -> Rule | None:
     return max(rules, key=lambda each: each.since, default=None)
 
 
+@cache
 def dtype_of(code: int) -> DType:
     """The NumPy dtype of an ONNX element type."""
     name = TensorProto.DataType.Name(code) if code in TensorProto.DataType.values() else code

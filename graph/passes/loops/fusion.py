@@ -17,7 +17,7 @@ from opswitch.graph.passes.loops.products import is_layer, with_products
 from opswitch.graph.passes.loops.recurrences import roll_recurrences
 from opswitch.graph.passes.loops.terms import Term, Terms, program_of
 from opswitch.operators.loop import WORTH_COMPILING, Loop, loop
-from opswitch.operators.loop_layers import LAYERS
+from opswitch.operators.loop_layers import CONVOLUTIONS, LAYERS
 from opswitch.operators.primitives.elementwise import numpy_number
 from opswitch.operators.primitives.indexing import numpy_broadcast, numpy_reshape
 from opswitch.registry import backends
@@ -51,6 +51,8 @@ def fuse_loops(graph: Graph, also_alone: bool = False, is_tuned: bool = False) -
         return graph
     spliced = _with_bodies_spliced(graph, effort)
     grouper = Grouper(spliced, _is_fusable, effort)
+    if effort.is_network and not (flags.prefer or in_a_family()) and _is_all_native(grouper.parts):
+        return graph
     readers, outputs = (
         Counter(x for node in _nodes(grouper.parts) for x in node.reads()),
         set(graph.outputs),
@@ -92,11 +94,15 @@ def fuse_loops(graph: Graph, also_alone: bool = False, is_tuned: bool = False) -
 
 
 def _is_generated(graph: Graph, node: Node) -> bool:
-    """In a network. On one fixed shape oneDNN convolves as fast, and needs no compiling."""
     if node.op.operator in LAYERS:
-        is_fixed_convolution = "stride" in node.attrs and not in_a_family()
-        return is_layer(graph, node) and not is_fixed_convolution
+        return is_layer(graph, node)
     return node.op.built_in and len(node.op.kernels) > 1 and _is_fusable(node)
+
+
+def _is_all_native(parts: Sequence[Node | Group]) -> bool:
+    """On one fixed shape oneDNN runs a plain convolutional network as fast, with no compiling."""
+    has_loops = any(isinstance(part, Group) and len(part.nodes) > 1 for part in parts)
+    return not has_loops and any(x.op.operator in CONVOLUTIONS for x in _nodes(parts))
 
 
 def _preferring(backend: str, node: Node) -> Node:

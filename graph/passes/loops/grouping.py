@@ -21,6 +21,7 @@ from opswitch.operators.loop import uninitialised
 from opswitch.operators.primitives.calls import numpy_write_call
 from opswitch.operators.primitives.indexing import (
     ARRAY,
+    WHOLE,
     numpy_broadcast,
     numpy_gather,
     numpy_view,
@@ -267,7 +268,9 @@ class Grouper:
     def _gather(self, node: Node) -> None:
         (table, *indices), (result,) = node.reads(), node.outputs
         shape, trailing = result.spec.shape, table.spec.ndim - len(indices)
-        if set(node.attrs["key"]) != {ARRAY} or not table.spec.size:
+        key = node.attrs["key"]
+        is_leading = all(x == ARRAY if at < len(indices) else x in (..., WHOLE) for at, x in enumerate(key))
+        if not (indices and is_leading and table.spec.size):
             raise Unsupported
         self._close(*self._makers(node.inputs if trailing else [table]))
         home = self._joined(indices, shape)
@@ -307,7 +310,7 @@ class Grouper:
             if home is None or shape != home.shape or shape != value.spec.shape:
                 self._keep(node)
                 continue
-            is_whole = all(entry in (..., (None,) * 3) for entry in key)
+            is_whole = all(entry in (..., WHOLE) for entry in key)
             part = target if is_whole else Slot(Spec(shape, target.spec.dtype))
             pending.append((home, part, self.terms.cast(home.terms[value], part.spec.dtype)))
             if not is_whole:
@@ -348,7 +351,7 @@ class Grouper:
             [],
         )
         for part in parts:
-            key = *[(None,) * 3] * axis, (start, start := start + part.spec.shape[axis], None)
+            key = *[WHOLE] * axis, (start, start := start + part.spec.shape[axis], None)
             writes.append(helper(node, numpy_write, [result, part], None, key=key, function=None))
         self._write(writes)
 

@@ -6,11 +6,12 @@ both products, which may have any strides, and the scores are the panel of the s
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 
 from llvmlite import ir
 
 from opswitch.kernels.llvm.codegen.accumulators import accumulator
-from opswitch.kernels.llvm.codegen.builder import FLOAT, INT64, Value, constant
+from opswitch.kernels.llvm.codegen.builder import FLOAT, INT64, Value, Variable, constant
 from opswitch.kernels.llvm.codegen.functions import convert
 from opswitch.kernels.llvm.codegen.sweeps import Sweeps, Values
 from opswitch.kernels.llvm.codegen.tasks import Worker
@@ -23,7 +24,7 @@ _DEPTH_PER_CHUNK = 128
 
 
 class Attention:
-    """The cursors are the queries' in the place of the scores', the loop's, the keys' and values'."""
+    """The arrays are the queries in the place of the scores, the loop's, the keys and the values."""
 
     def __init__(self, worker: Worker, variant: Variant) -> None:
         assert variant.tile is not None
@@ -40,21 +41,41 @@ class Attention:
         b, given, own = self.b, self.given, self.own
         longest = b.intrinsic("smax", self.keys, b.intrinsic("smax", given.depth, given.width))
         room = b.mul(b.add(longest, INT64(self.tile.rows)), self.pitch)
-        with self.worker.scratch(b.mul(room, INT64(3))) as table, self.worker.items() as cursors:
-            scores, columns = b.add(table, room), b.add(table, b.add(room, room))
+        key_bytes, value_bytes = (b.mul(self.keys, x) for x in (given.key_row, given.value_row))
+        sizes = [*accumulate([room, room, room, key_bytes, value_bytes], b.add)]
+        copied = b.variable(INT64(0)), b.variable(INT64(0))
+        with self.worker.scratch(sizes[-1]) as table, self.worker.items() as cursors:
+            scores, columns, *copies = (b.add(table, each) for each in sizes[:-1])
             with b.counting(INT64(0), given.depth) as at:
                 b.store(constant(self.vector, 0), b.at(columns, at, self.vector), align=4)
             queries = b.lane(cursors, 0), given.query_stride, given.query_step
             with self._transposed(cursors, *queries, given.depth, columns) as (outer, inner):
                 b.store(b.load(outer, typ=FLOAT, align=1), inner)
-            keys = b.lane(cursors, own), given.key_stride, given.key_step
-            self._product(table, *keys, self.keys, given.depth, columns, scores)
+            keys = self._rows(
+                b.lane(cursors, own), given.key_stride, given.key_row, copies[0], copied[0]
+            )
+            self._product(table, *keys, given.key_step, self.keys, given.depth, columns, scores)
             self._weigh(cursors, scores)
-            values = b.lane(cursors, own + 1), given.value_step, given.value_stride
-            self._product(table, *values, given.width, self.keys, scores, columns)
+            start, stride = self._rows(
+                b.lane(cursors, own + 1), given.value_stride, given.value_row, copies[1], copied[1]
+            )
+            self._product(
+                table, start, given.value_step, stride, given.width, self.keys, scores, columns
+            )
             results = b.lane(cursors, own - 1), given.result_stride, given.result_step
             with self._transposed(cursors, *results, given.width, columns) as (outer, inner):
                 b.store(b.load(inner, typ=FLOAT), outer, align=1)
+
+    def _rows(
+        self, start: Value, stride: Value, size: Value, copy: Value, copied: Variable
+    ) -> tuple[Value, Value]:
+        """Where a head's keys or values start, and their stride. Rows with a `size` are copied."""
+        b, is_wanted = self.b, self.b.icmp_signed(">", size, INT64(0))
+        with b.if_then(b.and_(is_wanted, b.icmp_signed("!=", copied.get(), start))):
+            copied.set(start)
+            with b.counting(INT64(0), self.keys) as row:
+                b.copy(b.at(start, b.mul(row, stride)), b.at(copy, b.mul(row, size)), size)
+        return b.select(is_wanted, copy, start), b.select(is_wanted, size, stride)
 
     @contextmanager
     def _transposed(

@@ -107,6 +107,10 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         function = self.module.globals.get(full) or ir.Function(self.module, kind, full)
         return self.call(function, operands)
 
+    def copy(self, source: Value, target: Value, count: Value) -> None:
+        overloads = POINTER, POINTER, INT64
+        self.intrinsic("memcpy", target, source, count, BIT(0), result=VOID, overloads=overloads)
+
     def pick(self, vector: Value, lanes: Sequence[int]) -> Value:
         choice = ir.VectorType(INT32, len(lanes))(list(lanes))
         return self.shuffle_vector(vector, _written(vector.type, "undef"), choice)

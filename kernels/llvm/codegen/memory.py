@@ -174,9 +174,7 @@ class Window:
             b.intrinsic(name, *operands, result=VOID, overloads=(vector.type, address.type))
 
     def _copy_rest(self, stream: Stream, source: Value, target: Value) -> None:
-        count = self.b.mul(self._left, INT64(stream.access.dtype.itemsize))
-        overloads = POINTER, POINTER, INT64
-        self.b.intrinsic("memcpy", target, source, count, BIT(0), result=VOID, overloads=overloads)
+        self.b.copy(source, target, self.b.mul(self._left, INT64(stream.access.dtype.itemsize)))
 
 
 def _has_masks(stream: Stream) -> bool:

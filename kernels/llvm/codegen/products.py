@@ -22,7 +22,7 @@ _ROWS = ir.VectorType(INT64, _ROWS_AT_ONCE)
 
 
 class Layer:
-    """The cursors are the data's in the place of the sums', the loop's, the weights' and zeros'.
+    """The arrays are the data in the place of the sums, the loop's, the weights and zeros.
 
     The result's rows are the terms of the walk, and its columns the vector axis.
     """

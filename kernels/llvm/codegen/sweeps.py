@@ -6,7 +6,7 @@ and one that is the same everywhere before the first work item.
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from opswitch.kernels.llvm.codegen.builder import BIT, INT64, POINTER, Value, co
 from opswitch.kernels.llvm.codegen.functions import BOOL, apply, convert, power_by_number
 from opswitch.kernels.llvm.codegen.memory import Buffer, Stream, Window
 from opswitch.kernels.llvm.codegen.tasks import Worker
+from opswitch.kernels.llvm.math import exp_of_nonpositive
 from opswitch.kernels.llvm.variant import Failure, Field, Variant
 from opswitch.operators.loop_functions import Reduce, converted_dtypes, gather
 
@@ -36,6 +37,7 @@ class Sweeps:
         self.worker, self.b, self.lanes = worker, worker.b, variant.lanes
         self.program, self.accesses = variant.program, (*variant.sources, *variant.sinks)
         self.sources = {access.value: at for at, access in enumerate(variant.sources)}
+        self._is_one_window = bool(variant.tile and variant.walks)
         self.known: Values = {}
         self.saved: dict[int, Buffer] = {}
         self.all = self.needed(sink.value for sink in variant.sinks)
@@ -84,7 +86,11 @@ class Sweeps:
     def windows(self, cursors: Value) -> Iterator[Window]:
         """The bare loop over a work item's tile."""
         b, count = self.b, self.worker.tile_length(cursors)
-        with b.counting(INT64(0), count, self.lanes) as index:
+        with (
+            nullcontext(INT64(0))
+            if self._is_one_window
+            else b.counting(INT64(0), count, self.lanes) as index
+        ):
             yield Window(b, self.lanes, index, count)
 
     @contextmanager
@@ -154,9 +160,19 @@ class Sweeps:
         ]
         if function is np.power and operands[1] not in self._moving:
             result = power_by_number(b, *vectors)
+        elif function is np.exp and self._is_below_maximum(operands[0]):
+            result = exp_of_nonpositive(b, *vectors)
         else:
             result = apply(b, function, dtypes[-1], vectors)
         return convert(b, result, BOOL if result.type.element == BIT else dtypes[-1], dtype)
+
+    def _is_below_maximum(self, number: int) -> bool:
+        """Whether it is `x - x.max()` of floats, as in every softmax."""
+        if self.function(number) is not np.subtract or self.dtypes[number].kind != "f":
+            return False
+        x, peak = self.program.instruction(number).operands
+        largest = Reduce(np.maximum), (x,), self.dtypes[x]
+        return peak not in self.sources and self.program.instruction(peak) == largest
 
     def _lookup(self, operands: Sequence[int], values: Values, window: Window | None) -> Value:
         """A gather. An index that is out of range is reported, and 0 takes its place."""

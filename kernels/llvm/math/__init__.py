@@ -48,3 +48,4 @@ FUNCTIONS: dict[Callable[..., object], Callable[..., Value]] = {
     scipy.special.erfc: _emitter(special.erfc),
     scipy.special.ndtr: _emitter(special.ndtr),
 }
+exp_of_nonpositive = _emitter(exponential.exp_nonpositive)

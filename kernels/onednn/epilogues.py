@@ -1,0 +1,56 @@
+"""A layer on oneDNN, and then its epilogue as a loop over the result, for tuning to time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from opswitch.dispatch.operator import definition_of
+from opswitch.dispatch.settings import current_flags
+from opswitch.kernels.llvm.kernel import prepare
+from opswitch.kernels.onednn.kernel import adapted, not_float32
+from opswitch.operators.loop import Loop
+from opswitch.operators.loop_layers import Layer, layer_loop
+from opswitch.registry import backends
+from opswitch.registry.records import BUILT_IN_PRIORITY, Prepared
+from opswitch.runtime.errors import Unsupported
+from opswitch.runtime.native import NativeCalls
+from opswitch.storage import Array
+from opswitch.storage.layout import row_major
+from opswitch.storage.spec import spec_in_order
+
+
+@layer_loop.fcompute(
+    name="onednn_layer_loop",
+    backend="onednn",
+    priority=BUILT_IN_PRIORITY - 3,
+    prepared=True,
+    unless=lambda *specs, layer, **_: (
+        backends.why_not("llvm", current_flags()) or not_float32(*specs[: layer.inputs])
+    ),
+)
+def _layer_then_loop(*specs: Any, layer: Layer, program: Loop) -> Prepared:
+    op, count = definition_of(layer.op), layer.inputs
+    kernel = next(each for each in op.kernels if each.backend == "onednn")
+    result: Any = op.shape_rule and op.shape_rule(*specs[:count], **layer.attrs)
+    if program.dtypes([result, *specs[count:]])[program.outputs[0]] != result.dtype:
+        raise Unsupported("the loop cannot work in place")
+
+    def with_loop(first: Prepared) -> Prepared:
+        order = first.orders[0] if first.orders else row_major(result.ndim)
+        last = prepare(program, [spec_in_order(result, order), *specs[count:]])
+
+        def run(*arrays: Array) -> None:
+            first.run(*arrays[:count], arrays[-1])
+            last.run(arrays[-1], *arrays[count:])
+
+        def bind(*arrays: Array) -> Callable[[], object]:
+            assert first.bind is not None and last.bind is not None
+            parts = first.bind(*arrays[:count], arrays[-1]), last.bind(arrays[-1], *arrays[count:])
+            if isinstance(parts[0], NativeCalls) and isinstance(parts[1], NativeCalls):
+                return NativeCalls([*parts[0].calls, *parts[1].calls])
+            return lambda: [part() for part in parts]
+
+        return attrs.evolve(first, run=run, bind=first.bind and bind, tolerates=None)
+
+    return adapted(kernel.function(*specs[:count], **layer.attrs), with_loop)
