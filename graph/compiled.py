@@ -23,7 +23,7 @@ from opswitch.graph.tracing.function import (
 from opswitch.graph.tracing.replay import replay
 from opswitch.graph.tracing.scalars import plain
 from opswitch.graph.tuning.tuner import Tune, Tuner
-from opswitch.operators.int8 import NotFinite
+from opswitch.operators.loop_functions import NotFinite
 from opswitch.runtime.scoping import Assigned
 
 

@@ -95,8 +95,14 @@ class Node:
             return [*filter(None, self.inputs)]
         return [*filter(None, self.inputs), *[slot for slot, _ in self.into if slot]]
 
-    def renamed(self, slots: Mapping[Any, Any], attributes: Attrs | None = None, runtime: Attrs | None = None) -> "Node":
+    def renamed(
+        self,
+        slots: Mapping[Any, Any],
+        attributes: Attrs | None = None,
+        runtime: Attrs | None = None,
+    ) -> "Node":
         """With other slots in the place of these."""
+
         def all_of(own: Sequence[Any]) -> tuple[Any, ...]:
             return tuple(map(slots.get, own, own))
 
@@ -243,7 +249,9 @@ class Graph:
                 return known.setdefault((*given, *map(value_key, given.values())), given)
             return given
 
-        nodes = [attrs.evolve(x, attrs=shared(x.attrs), settings=shared(x.settings)) for x in self.nodes]
+        nodes = [
+            attrs.evolve(x, attrs=shared(x.attrs), settings=shared(x.settings)) for x in self.nodes
+        ]
         return attrs.evolve(self, nodes=tuple(nodes))
 
     def pruned(self) -> "Graph":

@@ -11,6 +11,7 @@ from opswitch.operators.binary import broadcast_add, elemwise_add
 from opswitch.operators.convolution import convolution
 from opswitch.operators.fully_connected import fully_connected
 from opswitch.operators.fused import fold_batch_norm, fused_convolution, fused_fully_connected
+from opswitch.operators.reshaping import reshape
 from opswitch.operators.scalar import clip, maximum_scalar, minimum_scalar
 from opswitch.operators.unary import relu, sigmoid, tanh
 from opswitch.registry.records import BUILT_IN_PRIORITY
@@ -109,6 +110,20 @@ def _cannot_activate(act: Match) -> str | None:
     return _not_plain_floats(act)
 
 
+def _is_no_bias(add: Match) -> str | None:
+    """Exporters write a layer's bias as an addition of its own."""
+    layer, bias = add.previous, add.constants[0 if add.position else 1]
+    assert layer is not None
+    if not add.flags.fuse_conv_sum:
+        return "fuse_conv_sum is off"
+    after = add.output.ndim - 2 if layer.op == "Convolution" else 0
+    shape = layer.inputs[1].shape[0], *[1] * after
+    is_vector = bias is not None and (bias.shape[-1 - after :], bias.size) == (shape, shape[0])
+    if not is_vector or layer.inputs[2] is not None or bias.dtype != add.output.dtype:
+        return "it adds no bias"
+    return _not_plain_floats(add)
+
+
 _BATCH_NORM = Link(batch_norm, optional=True, unless=_cannot_fold)
 _SUM = Link(elemwise_add, broadcast_add, optional=True, unless=_cannot_sum)
 _ACTIVATION = Link(
@@ -159,6 +174,17 @@ def fuse_fully_connected(layer: Match, norm: Match | None, act: Match | None) ->
         flatten=layer.attrs["flatten"],
         **_activation_attributes(act),
     )
+
+
+@fusion(
+    Link(convolution, fully_connected, unless=_not_plain_floats),
+    Link(elemwise_add, broadcast_add, unless=_is_no_bias),
+    priority=BUILT_IN_PRIORITY + 1,
+)
+def fuse_bias(layer: Match, add: Match) -> Tensor:
+    bias = _addend(add) if _addend(add).ndim == 1 else reshape(_addend(add), shape=(-1,))
+    op = convolution if layer.op == "Convolution" else fully_connected
+    return op(*layer.inputs[:2], bias, **{**layer.attrs, "no_bias": None})
 
 
 def _not_a_range(ceiling: Match) -> str | None:

@@ -19,6 +19,7 @@ from opswitch.operators.fused import (
     fused_convolution,
     fused_fully_connected,
 )
+from opswitch.operators.loop_functions import NotFinite
 from opswitch.operators.pooling import Convention, covers_the_image, pooling, pooling_shape
 from opswitch.operators.signatures import attributes_of
 from opswitch.operators.windows import Margins, Steps
@@ -30,6 +31,7 @@ from opswitch.runtime.errors import InvalidType, InvalidValue, Unsupported
 from opswitch.storage import Array, Shape, Spec, Tensor
 
 Bytes = Literal["uint8", "int8"]
+Axis = Literal[1, -1]
 Result = Literal["uint8", "int8", "float32"]
 
 LARGEST_WEIGHT = 127
@@ -41,10 +43,6 @@ MAX_PRODUCTS = 2**31 // (255 * 128)
 _BYTES = ("uint8", "int8")
 # Wider covariance matrices cost more time and room than they repay in accuracy.
 _MOST_COVARYING = 512
-
-
-class NotFinite(InvalidValue):
-    """NaN or an infinity would have to be stored in 8 bits."""
 
 
 def largest_weight() -> int:
@@ -72,9 +70,9 @@ def pair_reach(weight: Array, axis: int) -> Array:
 
 @operator(name="_int8_quantize")
 @checks.quiet
-def int8_quantize(data: Tensor, factor: Tensor, *, dtype: Bytes) -> Tensor:
-    """`data * factor` in 8 bits. One factor alone serves every channel."""
-    return _stored(data, _along_channels(factor, data.ndim), dtype)
+def int8_quantize(data: Tensor, factor: Tensor, *, dtype: Bytes, axis: Axis = 1) -> Tensor:
+    """`data * factor` in 8 bits. One factor alone serves every channel along `axis`."""
+    return _stored(data, _along_channels(factor, data.ndim) if axis == 1 else factor, dtype)
 
 
 @operator(name="_int8_Convolution")
@@ -149,12 +147,12 @@ def int8_pooling(
 
 @operator(name="_int8_statistics")
 @checks.quiet
-def int8_statistics(data: Tensor) -> Tensor:
+def int8_statistics(data: Tensor, *, axis: Axis = 1) -> Tensor:
     """Each channel's minimum, maximum, mean and mean magnitude, as rows of a float64 array.
 
     The channels' covariance matrix follows, unless there are more than `_MOST_COVARYING`.
     """
-    columns = data.reshape(-1, 1) if data.ndim < 2 else np.moveaxis(data, 1, -1)
+    columns = data.reshape(-1, 1) if data.ndim < 2 else np.moveaxis(data, axis, -1)
     rows = columns.reshape(-1, columns.shape[-1])
     mean = rows.mean(0, np.float64)
     report = [rows.min(0), rows.max(0), mean, np.abs(rows).mean(0, np.float64)]
@@ -205,11 +203,11 @@ def _as_floats(data: Spec, weight: Spec) -> tuple[Spec, Spec, None]:
 
 
 @int8_quantize.infer_shape
-def _quantize_shape(data: Spec, factor: Spec, *, dtype: str) -> Spec:
+def _quantize_shape(data: Spec, factor: Spec, *, dtype: str, axis: int) -> Spec:
     _check_dtype(("float32",), data=data)
     checks.rank("data", data, 1)
     shared = factor.shape == (1,) or data.ndim == 1
-    _check_per_channel(1 if shared else data.shape[1], factor=factor)
+    _check_per_channel(1 if shared else data.shape[axis], factor=factor)
     return Spec(data.shape, dtype)
 
 
@@ -246,11 +244,11 @@ def _pooling_shape(data: Spec, factor: Spec | None, **attrs: Any) -> Spec:
 
 
 @int8_statistics.infer_shape
-def _statistics_shape(data: Spec) -> Spec:
+def _statistics_shape(data: Spec, *, axis: int) -> Spec:
     checks.numbers(data=data)
     if not data.size:
         raise InvalidValue(f"'data' must have at least one element, got shape {data.shape}")
-    channels = data.shape[1] if data.ndim > 1 else 1
+    channels = data.shape[axis] if data.ndim > 1 else 1
     return Spec((4 + (channels if channels <= _MOST_COVARYING else 0), channels), np.float64)
 
 
@@ -288,6 +286,7 @@ _LAYER = _ramp("int8", 4, 4, 3, 3, span=127), _FACTORS / 256, _FACTORS * 8
 int8_quantize.add_samples(
     Sample(_ramp("float32", 2, 4, 3, 3), _FACTORS, dtype="int8"),
     Sample(_ramp("float32", 3, 5), _FACTORS[:1], dtype="uint8"),
+    Sample(_ramp("float32", 2, 3, 4), _FACTORS, dtype="int8", axis=-1),
 )
 int8_convolution.add_samples(
     Sample(_IMAGES, *_LAYER, _FACTORS, None, _IMAGES, pad=1, act="relu", dtype="uint8"),

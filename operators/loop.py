@@ -13,6 +13,7 @@ from opswitch.operators.checks import DType
 from opswitch.operators.composite import newer, primitive
 from opswitch.operators.loop_functions import (
     Function,
+    NotFinite,
     Reduce,
     can_generate,
     cast,
@@ -37,7 +38,7 @@ WORTH_COMPILING = 1 << 16
 class Instruction(NamedTuple):
     """`function` of earlier values, with the result converted to `dtype`.
 
-    `function` is a ufunc, `np.where`, `np.clip`, `cast`, `chain`, `gather` or a `Reduce`.
+    `function` is a ufunc, `np.where`, `np.clip`, `cast`, `chain`, `finite`, `gather` or a `Reduce`.
     """
 
     function: Function
@@ -309,6 +310,8 @@ def _check_instructions(program: Loop, inputs: Sequence[tuple[int, DType]], smal
         interpret(program, small, zeros, [number for number, _ in program.numbered()])
     except (TypeError, IndexError) as error:
         raise InvalidType(f"the program cannot take these inputs: {error}") from None
+    except NotFinite:
+        return
     except ValueError as error:
         raise InvalidValue(f"the program cannot take these inputs: {error}") from None
 

@@ -11,6 +11,7 @@ from scipy import special
 from opswitch.operators.checks import DType
 from opswitch.operators.primitives.chain import chain
 from opswitch.operators.summation import Axes, total
+from opswitch.runtime.errors import InvalidValue
 from opswitch.storage import Array
 
 Function = Callable[..., Any]
@@ -18,6 +19,17 @@ Function = Callable[..., Any]
 
 def cast(value: Array) -> Array:
     """Nothing but the conversion to its dtype that ends every instruction."""
+    return value
+
+
+class NotFinite(InvalidValue):
+    """NaN or an infinity would have to be stored in 8 bits."""
+
+
+def finite(value: Array) -> Array:
+    """The value, on its way to 8 bits."""
+    if not np.isfinite(value).all():
+        raise NotFinite("8 bits cannot hold NaN or an infinity; the values must be finite")
     return value
 
 
@@ -101,4 +113,4 @@ def can_generate(function: Function, dtypes: Sequence[DType], result: DType) -> 
         # An integer power can raise, and an integer reciprocal of 0 depends on the platform.
         floats_only = function in TRANSCENDENTAL or function is np.reciprocal
         return len(set(converted)) == 1 and (converted[0].kind == "f" or not floats_only)
-    return function in (cast, chain, np.where, np.clip)
+    return function in (cast, chain, finite, np.where, np.clip)

@@ -18,13 +18,14 @@ from opswitch.operators.convolution import convolution, deconvolution
 from opswitch.operators.dot import batch_dot, dot
 from opswitch.operators.fully_connected import fully_connected
 from opswitch.operators.fused import fused_convolution, fused_fully_connected
+from opswitch.operators.int8 import int8_convolution, int8_fully_connected
 from opswitch.operators.loop import Loop, Reduce, loop, output_specs
 from opswitch.registry.samples import Sample
 from opswitch.runtime.errors import InvalidOption, InvalidType
 from opswitch.storage import Spec, Tensor
 
-CONVOLUTIONS = frozenset([convolution, deconvolution, fused_convolution])
-LAYERS = CONVOLUTIONS | {fully_connected, fused_fully_connected, dot}
+CONVOLUTIONS = frozenset([convolution, deconvolution, fused_convolution, int8_convolution])
+LAYERS = CONVOLUTIONS | {fully_connected, fused_fully_connected, int8_fully_connected, dot}
 
 
 @attrs.frozen(repr=False)

@@ -43,8 +43,13 @@ def strides_of(shape: Shape, order: Order, itemsize: int = 1) -> tuple[int, ...]
 def has_order(shape: Shape, strides: tuple[int, ...], itemsize: int, order: Order) -> bool:
     """Whether these strides fill one block in this order. Axes of length 1 fit anywhere."""
     wanted = strides_of(shape, order, itemsize)
-    return strides == wanted or 0 in shape or all(
-        length == 1 or got == want for length, got, want in zip(shape, strides, wanted, strict=True)
+    return (
+        strides == wanted
+        or 0 in shape
+        or all(
+            length == 1 or got == want
+            for length, got, want in zip(shape, strides, wanted, strict=True)
+        )
     )
 
 

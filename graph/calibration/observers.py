@@ -13,7 +13,7 @@ from opswitch.graph.ir import Graph, Slot
 from opswitch.graph.passes.folding import Folder
 from opswitch.graph.passes.fusion import fuse
 from opswitch.graph.passes.int8.naming import value_names, weights_of
-from opswitch.graph.passes.int8.planning import is_plain
+from opswitch.graph.passes.int8.planning import is_plain, reads_features
 from opswitch.graph.passes.int8.scales import Observed
 from opswitch.graph.passes.spelling import respell
 from opswitch.graph.programs import Programs
@@ -65,12 +65,15 @@ class Observer:
         program = self._programs.find(leaves, structure).program
         graph = program.schedule.graph
         results = dict(zip(graph.outputs, program.run(given, leaves), strict=True))
+        seen: dict[Slot, Observed] = {}
         for node in graph.nodes:
             if node.op.operator is int8_statistics and (slot := node.inputs[0]):
-                name, new = self._names[slot], _observed(results[node.outputs[0]], slot)
-                self.observed[name] = (
-                    self.observed[name].merged(new) if name in self.observed else new
-                )
+                new = _observed(results[node.outputs[0]], slot)
+                is_last = node.attrs["axis"] == -1
+                seen[slot] = seen[slot]._replace(features=new) if is_last else new
+        for slot, new in seen.items():
+            name = self._names[slot]
+            self.observed[name] = self.observed[name].merged(new) if name in self.observed else new
 
     def _schedule(self, traced: Graph, leaves: Sequence[Any]) -> Schedule:
         traced = respell(traced)
@@ -88,12 +91,14 @@ def _with_statistics(graph: Graph) -> Graph:
     readers = [node for node in nodes if node.op.int8_layer or node.op.int8_form]
     wanted = {slot for node in readers for slot in node.reads() if is_plain(slot)}
     wanted -= graph.constants.keys()
+    by_features = {x.inputs[0] for x in readers if x.op.int8_layer and reads_features(x)}
     tracer = Tracer()
     with tracer.recording():
         for node in graph.nodes:
             for slot in filter(wanted.__contains__, node.reads()):
                 wanted.remove(slot)
-                int8_statistics(GraphValue(tracer, slot))
+                for axis in (1, -1) if slot in by_features else (1,):
+                    int8_statistics(GraphValue(tracer, slot), axis=axis)
             tracer.nodes.append(node)
     reports = [node.outputs[0] for node in tracer.nodes if node.op.operator is int8_statistics]
     return attrs.evolve(tracer.in_place_of(graph), outputs=tuple(reports))

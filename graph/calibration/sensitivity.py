@@ -81,7 +81,8 @@ class _Trial:
             if node.op.int8_layer and node not in plan.obstacles:
                 for role, slot in named_inputs(node).items():
                     if slot in plan.scales and slot in names:
-                        self._scales[slot] = names[slot], plan.scales[slot]
+                        scale = plan.input_of(node)[0] if role == "data" else plan.scales[slot]
+                        self._scales[slot] = names[slot], scale
                         self.costs[names[slot]] += products(node) * (role == "data")
         return schedule(graph, leaves)
 

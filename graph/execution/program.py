@@ -115,7 +115,8 @@ class _Frame:
         self.arena, self._base, self._start = arena, arena[:0].base, address_of(arena)
         self._arrays: dict[tuple[int, int], Array] = {}
         self.planned = {
-            slot: self._array(schedule.specs[slot], block.offset) for slot, block in memory.blocks.items()
+            slot: self._array(schedule.specs[slot], block.offset)
+            for slot, block in memory.blocks.items()
         }
         self.fixed: dict[Slot | None, Tensor] = {None: None}
         self.fixed.update((*schedule.graph.constants.items(), *self.planned.items()))
@@ -141,9 +142,14 @@ class _Frame:
             source = self.fixed[node.inputs[0]]
             if source.base is self._base:
                 start = address_of(source) - self._start
-                views = [self._array(x, start + by) for x, by in zip(step.outputs, step.offsets, strict=True)]
+                views = [
+                    self._array(x, start + by)
+                    for x, by in zip(step.outputs, step.offsets, strict=True)
+                ]
             else:
-                views = as_outputs(node.op, node.op.body(source, **node.attrs), len(node.outputs), "the body")
+                views = as_outputs(
+                    node.op, node.op.body(source, **node.attrs), len(node.outputs), "the body"
+                )
             self.fixed.update(zip(node.outputs, views, strict=True))
             return _NOTHING_TO_DO
         if not program.wanted.issuperset(node.outputs):

@@ -74,14 +74,23 @@ class Schedule(NamedTuple):
 def schedule(graph: Graph, arguments: Sequence[Any], choose: Chooser | None = None) -> Schedule:
     """The arrays among `arguments` may be Specs."""
     given = {slot: spec_of(arguments[position]) for position, slot in graph.inputs.items()}
-    given |= {slot: derived(x, "spec", spec_of) if is_constant(x) else spec_of(x) for slot, x in graph.constants.items()}
+    given |= {
+        slot: derived(x, "spec", spec_of) if is_constant(x) else spec_of(x)
+        for slot, x in graph.constants.items()
+    }
     # Equal specs are one object, so that the calls of repeated layers are told by identity.
     shared: dict[Spec, Spec] = {}
     specs: dict[Any, Any] = {slot: shared.setdefault(spec, spec) for slot, spec in given.items()}
     steps, known = [], dict[Hashable, Scheduled]()
     for node in graph.nodes:
         inputs = [*map(specs.get, node.inputs)]
-        call = node.op, id(node.attrs), id(node.settings or None), node.has_effects, *map(id, inputs)
+        call = (
+            node.op,
+            id(node.attrs),
+            id(node.settings or None),
+            node.has_effects,
+            *map(id, inputs),
+        )
         key = node if node.runtime or choose else call
         if (step := known.get(key)) is None:
             with overriding(node.settings), blaming(node.op):

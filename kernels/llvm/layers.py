@@ -181,7 +181,9 @@ def _zeros(bits: int) -> Array:
 
 def _reads_padding(product: Product) -> bool:
     for at, length in enumerate(product.image, 1):
-        reach = sum((n - 1) * move[at] for n, move in zip(product.shape, product.moves, strict=True))
+        reach = sum(
+            (n - 1) * move[at] for n, move in zip(product.shape, product.moves, strict=True)
+        )
         if not all(0 <= tap[at] < length - reach for tap in product.taps):
             return True
     return False

@@ -16,6 +16,7 @@ from opswitch.kernels.llvm.nest import Nest, arrange, loop_strides
 from opswitch.kernels.llvm.variant import Failure, Field
 from opswitch.operators import checks
 from opswitch.operators.loop import Extent, Loop, Reduce, gather, interpret
+from opswitch.operators.loop_functions import finite
 from opswitch.runtime.errors import LimitError, Unsupported
 from opswitch.runtime.locks import lazy
 from opswitch.runtime.native import NativeCall
@@ -98,6 +99,8 @@ class Launch:
     def _fail(self, arrays: Sequence[Array], status: int) -> None:
         if status == Failure.NO_MEMORY:
             raise LimitError("there is no memory left for a kernel to work in")
+        if status == Failure.NOT_FINITE:
+            finite(np.array(np.nan))
         # NumPy's error names the index.
         program, used = self.variant.program, self._used(arrays)
         known = {each.value: x for each, x in zip(self.variant.sources, used, strict=False)}

@@ -88,6 +88,7 @@ ROW, COLUMN = -4, -3
 class Failure(IntEnum):
     BAD_INDEX = 1
     NO_MEMORY = 2
+    NOT_FINITE = 3
 
 
 class Field(IntEnum):

@@ -53,13 +53,13 @@ class PostOps:
 
 
 @onednn_kernel(int8_quantize, unless=any_dtype)
-def _quantize(data: Spec, factor: Spec, *, dtype: str) -> Prepared:
+def _quantize(data: Spec, factor: Spec, *, dtype: str, axis: int) -> Prepared:
     if data.ndim > 5:
         raise Unsupported("takes up to 5 dimensions")
     # Only what a convolution reads has a factor for each channel.
-    order = channels_last(data.ndim) if factor.size > 1 else row_major(data.ndim)
+    order = channels_last(data.ndim) if factor.size > 1 and axis == 1 else row_major(data.ndim)
     source, target = strided(data.shape, data.order), strided(data.shape, order, dtype)
-    mask = _PER_CHANNEL if factor.size > 1 else 0
+    mask = 1 << axis % data.ndim if factor.size > 1 else 0
     operands = {
         Arg.SRC: read(0, data, data.order)._replace(desc=source),
         Arg.ATTR_SCALES | Arg.SRC: read(1, factor)._replace(desc=strided(factor.shape)),

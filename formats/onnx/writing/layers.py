@@ -153,8 +153,8 @@ def _quantized(w: Builder, result: Spec, x: Any, factor: Any, trailing: int) -> 
 
 
 @writes(int8.int8_quantize)
-def _quantize(w: Builder, result: Spec, data: Wire, factor: Wire, **_: Any) -> Any:
-    return _quantized(w, result, data, factor, data.ndim - 2)
+def _quantize(w: Builder, result: Spec, data: Wire, factor: Wire, *, axis: int, **_: Any) -> Any:
+    return _quantized(w, result, data, factor, data.ndim - 2 if axis == 1 else 0)
 
 
 def _int8_layer(op: Any, layer: Any) -> None:

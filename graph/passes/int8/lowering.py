@@ -12,7 +12,6 @@ from opswitch.graph.ir import Graph, Node, Slot
 from opswitch.graph.passes.int8.naming import Calibration, by_slot, value_names
 from opswitch.graph.passes.int8.planning import (
     Int8Plan,
-    has_channels_last,
     named_inputs,
     works_in_any_units,
 )
@@ -55,7 +54,7 @@ class _Lowering:
         self.plan, self.tracer = plan, Tracer()
         # The values that exist only in 8 bits, and 8-bit copies of float32 ones.
         self.held: dict[Slot, GraphValue] = {}
-        self.copies: dict[tuple[Slot, int], GraphValue] = {}
+        self.copies: dict[tuple[Slot, int, bool], GraphValue] = {}
 
     def run(self) -> Graph:
         graph = self.plan.graph
@@ -84,11 +83,13 @@ class _Lowering:
         self.tracer.nodes[-1] = attrs.evolve(self.tracer.nodes[-1], **changes)
 
     def _in_bytes(self, slot: Slot, scale: Scale) -> GraphValue:
-        key = slot, len(scale.steps)
+        key = slot, len(scale.steps), scale.features
         if slot not in self.held and key not in self.copies:
             quantize: Callable[..., Any] = int8_quantize
             value = GraphValue(self.tracer, slot)
-            self.copies[key] = quantize(value, _vector(1 / scale.steps), dtype=scale.dtype)
+            self.copies[key] = quantize(
+                value, _vector(1 / scale.steps), dtype=scale.dtype, axis=-1 if scale.features else 1
+            )
         return self.held[slot] if slot in self.held else self.copies[key]
 
     def _form(self, node: Node) -> None:
@@ -139,10 +140,7 @@ class _Lowering:
     def _weights(self, node: Node) -> tuple[Scale, Rounded]:
         """The scale on which the layer reads its input, and its weights for that scale."""
         plan, inputs = self.plan, named_inputs(node)
-        scale, seen = plan.scales[inputs["data"]], plan.observed[inputs["data"]]
-        if has_channels_last(node):
-            seen = seen.pooled()
-            scale = scale if len(scale.steps) == 1 else seen.scale()
+        scale, seen = plan.input_of(node)
         weight, groups = plan.graph.constants[inputs["weight"]], node.attrs.get("num_group", 1)
         largest = largest_weight()
         paired = largest < LARGEST_WEIGHT and adds_in_pairs(scale.dtype, weight.shape, groups)

@@ -38,6 +38,11 @@ def has_channels_last(layer: Node) -> bool:
     return named_inputs(layer)["weight"].spec.ndim == 2 != layer.outputs[0].spec.ndim
 
 
+def reads_features(layer: Node) -> bool:
+    """Whether it also multiplies along the last axis alone, as in a transformer."""
+    return has_channels_last(layer) and layer.outputs[0].spec.ndim > 2
+
+
 def works_in_any_units(layer: Node) -> bool:
     act = layer.attrs.get("act")
     return act is None or (act in NONLINEARITIES and NONLINEARITIES[act].homogeneous)
@@ -60,6 +65,7 @@ class Int8Plan:
     ) -> None:
         self.graph, self._fragile = graph, fragile
         self.observed = {slot: _fitted(each, slot) for slot, each in seen.items()}
+        self._features = {slot: each.features for slot, each in seen.items()}
         self.scales = {
             slot: each.scale() for slot, each in self.observed.items() if not each.problem()
         }
@@ -75,6 +81,16 @@ class Int8Plan:
                 self.scales[node.outputs[0]] = self.observed[node.outputs[0]].pooled().scale()
         self._find_float_readers()
 
+    def input_of(self, layer: Node) -> tuple[Scale, Observed]:
+        """The scale on which a layer reads its data, and what was seen of that."""
+        data = layer.reads()[0]
+        scale, seen = self.scales[data], self.observed[data]
+        if not has_channels_last(layer):
+            return scale, seen
+        if (features := self._features.get(data)) and features.low.shape == data.spec.shape[-1:]:
+            return features.smoothed_scale(), features
+        return scale if len(scale.steps) == 1 else seen.pooled().scale(), seen.pooled()
+
     def _find_float_readers(self) -> None:
         for node in reversed(self.graph.nodes):
             reader = self.float_readers.get(node.outputs[0]) if node.outputs else None
@@ -89,7 +105,7 @@ class Int8Plan:
         if node.op.int8_form:
             return []
         inputs, needed = named_inputs(node), []
-        if has_channels_last(node) and len(self.scales[inputs["data"]].steps) > 1:
+        if self.input_of(node)[0] is not self.scales[inputs["data"]]:
             needed.append(inputs["data"])
         addend = inputs.get("addend")
         if addend and (not works_in_any_units(node) or addend in self._fragile):
@@ -126,7 +142,7 @@ class Int8Plan:
             return "PReLU's channels are not the hidden units"
         if error := self._fragile.get(inputs["data"]):
             return f"rounding its input alone moved the model's result by {error:.1%}"
-        seen = self.observed[inputs["data"]]
+        seen = self.input_of(node)[1]
         span = np.median(seen.peaks / seen.scale().steps)
         if span < _COARSE_STEPS and products(node) < _CHEAP_SHARE * self._products:
             return f"it is cheap, and its typical input would span only {span:.0f} steps of 8 bits"

@@ -11,26 +11,35 @@ from opswitch.storage import Array
 _MARGIN = 11
 # Silence tells something too. Wide ranges for silent channels would coarsen the next weights.
 _LEAST_FIRING = 0.08
+_FEATURE_MARGIN, _LEAST_PEAK = 1.3, 0.01
 # Outside these, steps and their reciprocals leave float32's range.
 _USABLE_PEAKS = 1e-18, 1e18
 
 
 class Scale(NamedTuple):
-    """The integer n stands for n * step. `steps` has one entry per channel, or one for all."""
+    """The integer n stands for n * step. `steps` has one entry per channel, or one for all.
+
+    The channels lie along axis 1 or, if they are `features`, along the last.
+    """
 
     steps: Array
     dtype: str
+    features: bool = False
 
     def round(self, array: Array) -> None:
         """Move each element, in place, to the nearest value that the scale holds."""
-        steps, limits = self.steps.reshape(-1, *[1] * (array.ndim - 2)), np.iinfo(self.dtype)
+        steps = self.steps if self.features else self.steps.reshape(-1, *[1] * (array.ndim - 2))
+        limits = np.iinfo(self.dtype)
         array /= steps.astype(array.dtype)
         np.clip(np.rint(array, out=array), limits.min, limits.max, out=array)
         array *= steps.astype(array.dtype)
 
 
 class Observed(NamedTuple):
-    """Each channel's extremes, mean and mean magnitude over `samples` values; how they covary."""
+    """Each channel's extremes, mean and mean magnitude over `samples` values; how they covary.
+
+    `features` is the same along the last axis, for a value that a layer multiplies along that.
+    """
 
     low: Array
     high: Array
@@ -38,10 +47,14 @@ class Observed(NamedTuple):
     magnitude: Array
     samples: int
     covariance: Array | None = None
+    features: "Observed | None" = None
 
     def merged(self, other: "Observed") -> "Observed":
+        features = (
+            self.features.merged(other.features) if self.features and other.features else None
+        )
         if len(self.low) != len(other.low):
-            return self.pooled().merged(other.pooled())
+            return self.pooled().merged(other.pooled())._replace(features=features)
         count = self.samples + other.samples
         share, shift, covariance = other.samples / count, other.mean - self.mean, None
         if self.covariance is not None and other.covariance is not None:
@@ -49,7 +62,9 @@ class Observed(NamedTuple):
             covariance = (1 - share) * (self.covariance + between) + share * other.covariance
         low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
         magnitude = (1 - share) * self.magnitude + share * other.magnitude
-        return Observed(low, high, self.mean + share * shift, magnitude, count, covariance)
+        return Observed(
+            low, high, self.mean + share * shift, magnitude, count, covariance, features
+        )
 
     def pooled(self) -> "Observed":
         """With all channels as one."""
@@ -83,6 +98,16 @@ class Observed(NamedTuple):
         ceiling = 2 * widest - np.median(peaks)
         ranges = np.minimum(peaks + _MARGIN * widest / np.sqrt(fired), ceiling)
         return Scale(ranges / np.iinfo(dtype).max, dtype)
+
+    def smoothed_scale(self) -> Scale:
+        """For features, of which a transformer has a few far above the rest.
+
+        The data and the weights each take the root of a feature's excess. This is SmoothQuant
+        (Xiao et al., 2023).
+        """
+        dtype, widest = "int8" if self.low.min() < 0 else "uint8", self.peaks.max()
+        ranges = _FEATURE_MARGIN * np.sqrt(np.maximum(self.peaks, widest * _LEAST_PEAK) * widest)
+        return Scale(ranges / np.iinfo(dtype).max, dtype, features=True)
 
 
 def spread(values: Array, count: int) -> Array:

@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from opswitch.dispatch.settings import current_flags
 from opswitch.graph.ir import Graph, Node
 from opswitch.operators.loop import WORTH_COMPILING
@@ -35,6 +37,7 @@ class Effort(NamedTuple):
 def effort_for(graph: Graph, layers: list[Node], is_tuned: bool) -> Effort:
     """Free lengths that are all small leave a guard, so that large ones get a graph with loops."""
     is_preferred = current_flags().prefer is not None
+    layers = [each for each in layers if each.reads()[1].spec.dtype in (np.float32, np.int8)]
     weights = [each.reads()[1].spec for each in layers]
     products = sum(
         example(layer.outputs[0].spec.size) * math.prod(weight.shape[1:])

@@ -11,6 +11,8 @@ from opswitch.graph.passes.loops.terms import Term, Terms
 from opswitch.graph.tracing.lowering.steps import changed_copy
 from opswitch.operators import reductions
 from opswitch.operators.casting import backward_cast, cast
+from opswitch.operators.int8 import int8_quantize
+from opswitch.operators.loop_functions import finite
 from opswitch.operators.primitives.calls import NumPyCall, Operand
 from opswitch.operators.primitives.elementwise import numpy_astype, numpy_full_like
 from opswitch.operators.primitives.indexing import ARRAY, numpy_broadcast, numpy_reshape, numpy_view
@@ -29,6 +31,7 @@ _OPERATORS: dict[Any, Any] = {operator.mul: np.multiply, operator.pow: np.power}
 def may_be_elementwise(node: Node) -> bool:
     op = node.op
     is_known = op.operator in (numpy_astype, cast, backward_cast, numpy_full_like)
+    is_known |= op.operator is int8_quantize and node.attrs["axis"] == -1
     return len(node.outputs) == 1 and bool(is_known or op.elementwise or op.expansion)
 
 
@@ -45,6 +48,11 @@ def elementwise_term(terms: Terms, node: Node, inputs: Sequence[Term | None]) ->
         if node.attrs.get("order", "K") != "K" and spec.ndim > 1 and op.operator is numpy_astype:
             raise Unsupported("a loop keeps the order of its inputs")
         return terms.cast(inputs[-1] or terms.number(0, spec.dtype), spec.dtype)
+    if op.operator is int8_quantize:
+        limits, single = np.iinfo(spec.dtype), np.dtype(np.float32)
+        scaled = terms.call(np.multiply, [terms.call(finite, inputs[:1], single), inputs[1]], None)
+        within = terms.call(np.clip, [scaled, limits.min, limits.max], single)
+        return terms.cast(terms.call(np.rint, [within], None), spec.dtype)
     if op.elementwise:
         try:
             return terms.call(*op.elementwise(*inputs, **node.attrs), spec.dtype)

@@ -13,9 +13,10 @@ from opswitch.dispatch.settings import Flags, current_flags
 from opswitch.graph.ir import Graph, Node, Slot
 from opswitch.graph.passes.loops.effort import WORTH_CALLING, Effort, effort_for
 from opswitch.graph.passes.loops.grouping import Group, Grouper, helper
-from opswitch.graph.passes.loops.products import is_layer, with_products
+from opswitch.graph.passes.loops.products import has_weights, is_layer, with_products
 from opswitch.graph.passes.loops.recurrences import roll_recurrences
 from opswitch.graph.passes.loops.terms import Term, Terms, program_of
+from opswitch.operators.int8 import int8_quantize
 from opswitch.operators.loop import WORTH_COMPILING, Loop, loop
 from opswitch.operators.loop_layers import CONVOLUTIONS, LAYERS
 from opswitch.operators.primitives.elementwise import numpy_number
@@ -41,7 +42,7 @@ def loop_backend(flags: Flags) -> str | None:
 def fuse_loops(graph: Graph, also_alone: bool = False, is_tuned: bool = False) -> Graph:
     """A released operator that has nothing to be fused with stays as it is, unless `also_alone`."""
     flags = current_flags()
-    effort = effort_for(graph, [node for node in graph.nodes if is_layer(graph, node)], is_tuned)
+    effort = effort_for(graph, [node for node in graph.nodes if has_weights(graph, node)], is_tuned)
     shapes = (slot.spec.shape for node in graph.nodes for slot in (*node.reads(), *node.outputs))
     if (
         graph.exact_layouts
@@ -70,7 +71,9 @@ def fuse_loops(graph: Graph, also_alone: bool = False, is_tuned: bool = False) -
         if isinstance(part, Node):
             nodes.append(part)
             continue
-        is_alone = len(part.nodes) == 1 and not (also_alone or part.nodes[0].op.primitive)
+        op = part.nodes[0].op
+        is_released = not (op.primitive or op.operator is int8_quantize)
+        is_alone = len(part.nodes) == 1 and is_released and not also_alone
         repays = _repays(part, effort.size(part.shape), drafts[part].program, repeats)
         if not (repays or effort.is_network or flags.prefer):
             nodes += part.nodes

@@ -269,7 +269,9 @@ class Grouper:
         (table, *indices), (result,) = node.reads(), node.outputs
         shape, trailing = result.spec.shape, table.spec.ndim - len(indices)
         key = node.attrs["key"]
-        is_leading = all(x == ARRAY if at < len(indices) else x in (..., WHOLE) for at, x in enumerate(key))
+        is_leading = all(
+            x == ARRAY if at < len(indices) else x in (..., WHOLE) for at, x in enumerate(key)
+        )
         if not (indices and is_leading and table.spec.size):
             raise Unsupported
         self._close(*self._makers(node.inputs if trailing else [table]))

@@ -23,9 +23,14 @@ def is_plain(node: Node) -> bool:
     return is_single and not (node.has_effects or node.settings or node.op.has_own_kernel)
 
 
+def has_weights(graph: Graph, node: Node) -> bool:
+    """Whether it is a layer whose weights can be packed once."""
+    return node.op.operator in LAYERS and node.inputs[1] in graph.constants
+
+
 def is_layer(graph: Graph, node: Node) -> bool:
-    """Whether it multiplies by weights that can be packed once."""
-    return node.op.operator in LAYERS and node.inputs[1] in graph.constants and is_plain(node)
+    """Whether it is one that can be generated."""
+    return has_weights(graph, node) and is_plain(node)
 
 
 def with_products(graph: Graph, takes_layers: bool) -> Graph:

@@ -18,7 +18,7 @@ from opswitch.kernels.llvm.codegen.memory import Buffer, Stream, Window
 from opswitch.kernels.llvm.codegen.tasks import Worker
 from opswitch.kernels.llvm.math import exp_of_nonpositive
 from opswitch.kernels.llvm.variant import Failure, Field, Variant
-from opswitch.operators.loop_functions import Reduce, converted_dtypes, gather
+from opswitch.operators.loop_functions import Reduce, converted_dtypes, finite, gather
 
 # By the value's number. That of a table is its `Stream`.
 Values = dict[int, Value]
@@ -160,6 +160,12 @@ class Sweeps:
         ]
         if function is np.power and operands[1] not in self._moving:
             result = power_by_number(b, *vectors)
+        elif function is finite:
+            (result,) = (
+                window.padded(vectors, [constant(vectors[0].type, 0)]) if window else vectors
+            )
+            with b.if_then(b.any(b.not_(apply(b, np.isfinite, dtype, [result]))), likely=False):
+                self.worker.fail(Failure.NOT_FINITE)
         elif function is np.exp and self._is_below_maximum(operands[0]):
             result = exp_of_nonpositive(b, *vectors)
         else:
