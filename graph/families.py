@@ -28,7 +28,7 @@ logger = logging.getLogger("opswitch.compile")
 
 
 class _Traced(NamedTuple):
-    """`lengths` has a number or a free length for each axis. The graph has been through the passes."""
+    """`lengths` has a number or a free length for each axis. The passes have run on the graph."""
 
     family: Family
     lengths: list[Any]
@@ -74,13 +74,14 @@ class Families:
         self._kinds: dict[Hashable, _Kind] = {}
 
     def find(self, leaves: Sequence[Any], form: Any, state: Hashable) -> Recording | None:
-        """The call's trace, with its graph after the passes, or None if it needs a trace of its own."""
+        """The call's trace with its graph after the passes, or None if it needs its own."""
         specs = [without_layout(spec_of(each)) if is_array(each) else each for each in leaves]
         lengths = [length for each in specs if _may_vary(each) for length in each.shape]
         key = state, self._function.key(specs, form, _without_lengths)
-        kind = self._kinds.setdefault(key, _Kind(lengths, [0] * len(lengths)))
+        kind: _Kind = self._kinds.setdefault(key, _Kind(lengths, [0] * len(lengths)))
         if len(self._kinds) > MAX_SIGNATURES:
             del self._kinds[next(iter(self._kinds))]
+        found: Recording | None
         for traced in reversed(kind.families):
             with suppress(OpswitchError):
                 if found := traced.at(lengths):

@@ -241,7 +241,7 @@ class Graph:
         return found
 
     def with_shared_attributes(self) -> "Graph":
-        """Equal attributes and settings as one object each, by which a schedule knows equal calls."""
+        """Equal attributes and settings as one object, by which a schedule knows equal calls."""
         known: dict[Hashable, Any] = {}
 
         def shared(given: Mapping[str, Any]) -> Any:

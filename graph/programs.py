@@ -19,7 +19,7 @@ from opswitch.runtime.errors import InvalidType, OpswitchError
 
 # The oldest program leaves while all together weigh more. One with a trace of its own, and so
 # perhaps with constants of its own, takes an equal share among `MAX_SIGNATURES`.
-MAX_BYTES = 128 << 20
+MAX_BYTES, MAX_PROGRAMS = 128 << 20, 256
 
 
 class Built(NamedTuple):
@@ -73,7 +73,9 @@ class Programs:
             # Where these lengths are wrong, a trace of their own names the line.
             with suppress(OpswitchError):
                 program = Program(self._schedule(shared.graph, leaves), self._arenas)
-                return Built(shared, program, min(program.nbytes, share))
+                return Built(
+                    shared, program, max(min(program.nbytes, share), MAX_BYTES // MAX_PROGRAMS)
+                )
         recording = self._function.trace(leaves, form)
         graph = self._passes(recording.graph) if self._passes else recording.graph
         return Built(recording, Program(self._schedule(graph, leaves), self._arenas), share)

@@ -1,6 +1,7 @@
 """Operators as the programs of loops, so that a kernel can be generated and a loop take them in."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,17 +66,19 @@ def _leaky(x: Any, slope: Any, *_: Any) -> Any:
     return call(np.where, np.greater(x, 0), x, np.multiply(x, slope))
 
 
+def _elu(x: Any, slope: float, *_: Any) -> Any:
+    return call(np.where, np.greater(x, 0), x, np.multiply(np.expm1(np.minimum(x, 0)), slope))
+
+
 #: Each takes the argument, and then the slope or the two ends of the range.
 ACTIVATIONS: dict[str | None, Callable[..., Any]] = {
     None: lambda x, *_: x,
     "relu": lambda x, *_: np.maximum(x, 0),
-    "clip": lambda x, low, high: call(np.clip, x, low, high),
+    "clip": partial(call, np.clip),
     "sigmoid": lambda x, *_: special.expit(x),
     "tanh": lambda x, *_: np.tanh(x),
     "softrelu": lambda x, *_: np.logaddexp(x, 0),
-    "elu": lambda x, slope, *_: call(
-        np.where, np.greater(x, 0), x, np.multiply(np.expm1(np.minimum(x, 0)), slope)
-    ),
+    "elu": _elu,
     # The floor turns -inf * 0 into the limit, 0.
     "gelu": lambda x, *_: np.multiply(np.maximum(x, -1e30), special.ndtr(x)),
     **dict.fromkeys(("leaky", "prelu", "rrelu"), _leaky),

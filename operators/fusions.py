@@ -67,9 +67,22 @@ def _addend(add: Match) -> Tensor:
     return add.inputs[0 if add.position else 1]
 
 
+def _is_bias(add: Match) -> bool:
+    """Exporters write a layer's bias as an addition of its own."""
+    layer, bias = add.previous, add.constants[0 if add.position else 1]
+    if bias is None or not layer or layer.previous or layer.inputs[2] is not None:
+        return False
+    shape = layer.inputs[1].shape[0], *[1] * (add.output.ndim - 2) * (layer.op == "Convolution")
+    return bool((bias.shape[-len(shape) :], bias.size) == (shape, shape[0]))
+
+
 def _cannot_sum(add: Match) -> str | None:
     if not add.flags.fuse_conv_sum:
         return "fuse_conv_sum is off"
+    if _is_bias(add) and _addend(add).dtype == add.output.dtype:
+        return _not_plain_floats(add)
+    if add.previous and (add.previous.previous or add.previous).op == "FullyConnected":
+        return "it adds no bias"
     if _addend(add).spec != add.output:
         return f"the addend is {_addend(add).spec}, and the sum {add.output}"
     return _not_plain_floats(add)
@@ -100,7 +113,12 @@ def _cannot_activate(act: Match) -> str | None:
     if fused["act"] == "softsign":
         return "oneDNN has no softsign"
     assert act.previous is not None
-    if act.quantized and fused["act"] == "clip" and act.previous.op in _SUMS:
+    if (
+        act.quantized
+        and fused["act"] == "clip"
+        and act.previous.op in _SUMS
+        and not _is_bias(act.previous)
+    ):
         return "in int8 a sum works in its addend's units, which a clip's bounds are not in"
     if np.isnan(fused.get("alpha", 0.0)):
         return "its bound is NaN"
@@ -108,20 +126,6 @@ def _cannot_activate(act: Match) -> str | None:
     if slopes is not None and (act.output.ndim < 2 or slopes.shape != act.output.shape[1:2]):
         return "its slopes are not one per channel"
     return _not_plain_floats(act)
-
-
-def _is_no_bias(add: Match) -> str | None:
-    """Exporters write a layer's bias as an addition of its own."""
-    layer, bias = add.previous, add.constants[0 if add.position else 1]
-    assert layer is not None
-    if not add.flags.fuse_conv_sum:
-        return "fuse_conv_sum is off"
-    after = add.output.ndim - 2 if layer.op == "Convolution" else 0
-    shape = layer.inputs[1].shape[0], *[1] * after
-    is_vector = bias is not None and (bias.shape[-1 - after :], bias.size) == (shape, shape[0])
-    if not is_vector or layer.inputs[2] is not None or bias.dtype != add.output.dtype:
-        return "it adds no bias"
-    return _not_plain_floats(add)
 
 
 _BATCH_NORM = Link(batch_norm, optional=True, unless=_cannot_fold)
@@ -133,8 +137,10 @@ _ACTIVATION = Link(
 )
 
 
-def _parameters(layer: Match, norm: Match | None) -> tuple[Tensor, Tensor]:
+def _parameters(layer: Match, norm: Match | None, add: Match | None) -> tuple[Tensor, Tensor]:
     _, weight, bias = layer.inputs
+    if add and _is_bias(add):
+        bias = _addend(add) if _addend(add).ndim == 1 else reshape(_addend(add), shape=(-1,))
     if norm is None:
         return weight, bias
     eps, fix_gamma = norm.attrs["eps"], norm.attrs["fix_gamma"]
@@ -154,8 +160,8 @@ def fuse_convolution(
     geometry = {name: conv.attrs[name] for name in ("stride", "dilate", "pad", "num_group")}
     return fused_convolution(
         conv.inputs[0],
-        *_parameters(conv, norm),
-        addend=None if add is None else _addend(add),
+        *_parameters(conv, norm, add),
+        addend=None if add is None or _is_bias(add) else _addend(add),
         **geometry,
         **_activation_attributes(act),
     )
@@ -164,27 +170,19 @@ def fuse_convolution(
 @fusion(
     Link(fully_connected, unless=_not_plain_floats),
     _BATCH_NORM,
+    _SUM,
     _ACTIVATION,
     priority=BUILT_IN_PRIORITY,
 )
-def fuse_fully_connected(layer: Match, norm: Match | None, act: Match | None) -> Tensor:
+def fuse_fully_connected(
+    layer: Match, norm: Match | None, add: Match | None, act: Match | None
+) -> Tensor:
     return fused_fully_connected(
         layer.inputs[0],
-        *_parameters(layer, norm),
+        *_parameters(layer, norm, add),
         flatten=layer.attrs["flatten"],
         **_activation_attributes(act),
     )
-
-
-@fusion(
-    Link(convolution, fully_connected, unless=_not_plain_floats),
-    Link(elemwise_add, broadcast_add, unless=_is_no_bias),
-    priority=BUILT_IN_PRIORITY + 1,
-)
-def fuse_bias(layer: Match, add: Match) -> Tensor:
-    bias = _addend(add) if _addend(add).ndim == 1 else reshape(_addend(add), shape=(-1,))
-    op = convolution if layer.op == "Convolution" else fully_connected
-    return op(*layer.inputs[:2], bias, **{**layer.attrs, "no_bias": None})
 
 
 def _not_a_range(ceiling: Match) -> str | None:

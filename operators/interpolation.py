@@ -46,7 +46,7 @@ def _resize(
     """Interpolate `data` to `sizes`. `scales` place the samples, and default to the ratios."""
     if 0 in sizes:
         return np.zeros_like(data, shape=sizes)
-    result, outside = data if mode == "nearest" else checks.as_float(data), np.False_
+    result, outside = data if mode == "nearest" else checks.as_float(data), np.array(False)
     for axis, taps, weights, is_outside in sampled_axes(
         data.shape, sizes, scales, roi, mode, coordinate_transformation_mode, nearest_mode,
         cubic_coeff_a, antialias, exclude_outside,

@@ -140,6 +140,7 @@ class _Frame:
             return None
         if prepared is None:
             source = self.fixed[node.inputs[0]]
+            views: Sequence[Array]
             if source.base is self._base:
                 start = address_of(source) - self._start
                 views = [

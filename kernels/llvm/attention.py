@@ -52,11 +52,11 @@ def _prepare(queries: Spec, keys: Spec, values: Spec, *others: Spec, program: Lo
     for axis in reversed(range(len(batch))):
         outer.append(row_of(variant, batch[axis], [each[axis] for each in arrays]))
     by_key = row_of(variant, shape[-1], [0, *(each[-1] for each in strides[:-1])])
-    fields = AttentionFields(
-        0, depth, width, *queries.strides[-2:], *keys.strides[:-3:-1], *values.strides[-2:],
-        *result.strides[-2:], _row_to_copy(count, depth, *keys.strides[:-3:-1]),
-        _row_to_copy(count, width, *values.strides[-2:]),
-    )  # fmt: skip
+    query, key, value = queries.strides[-2:], keys.strides[:-3:-1], values.strides[-2:]
+    copied = _row_to_copy(count, depth, *key), _row_to_copy(count, width, *value)
+    fields = AttentionFields._make(
+        (0, depth, width, *query, *key, *value, *result.strides[-2:], *copied)
+    )
     items = math.prod(each[0] for each in outer)
     head = [items, -(-items // MOST_TASKS), count, tile.columns, shape[-1], shape[-1]]
     table = argument_table(head, [4, *(each[-2] for each in strides), *fields], [outer, [by_key]])

@@ -1,5 +1,6 @@
 """Generated kernels for the operators that are one loop."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,7 +17,6 @@ from opswitch.operators.formulas import FORMULAS, Formula, call, formula
 from opswitch.operators.loop import Reduce
 from opswitch.operators.loop_functions import EXACT, TRANSCENDENTAL
 from opswitch.operators.pooling import is_global, pooling, pooling_window
-from opswitch.operators.summation import Axes
 from opswitch.registry import backends, table
 from opswitch.registry.records import BUILT_IN_PRIORITY, Definition, Prepared
 from opswitch.runtime.errors import Unsupported
@@ -75,23 +75,22 @@ def _unary(body: Callable[[Any], Any], data: Spec) -> Formula:
     return formula(body, 1, data.dtype)
 
 
-def _reduced(ufunc: np.ufunc, averages: bool, data: Spec, axes: Axes, keepdims: bool) -> Formula:
+def _reduction(ufunc: np.ufunc, averages: bool, data: Spec, **attrs: Any) -> Formula:
+    axes = reductions.reduced_axes(data.ndim, attrs["axis"], attrs["exclude"])
+
     def body(x: Any) -> Any:
         total = call(Reduce(ufunc), x)
         return np.divide(total, reductions.reduced_count(data.shape, axes)) if averages else total
 
-    return formula(body, 1, data.dtype, axes, keepdims)
-
-
-def _reduction(ufunc: np.ufunc, averages: bool, data: Spec, **attrs: Any) -> Formula:
-    axes = reductions.reduced_axes(data.ndim, attrs["axis"], attrs["exclude"])
-    return _reduced(ufunc, averages, data, axes, attrs["keepdims"])
+    return formula(body, 1, data.dtype, axes, attrs["keepdims"])
 
 
 def _pooling(data: Spec, *, pool_type: str, **attrs: Any) -> Formula:
     if pool_type != "avg" or not is_global(pooling_window(data.shape, **attrs)):
         raise Unsupported("takes the average of a whole image")
-    return _reduced(np.add, True, data, tuple(range(2, data.ndim)), True)
+    # The shares are summed, as the sum of the values themselves could overflow.
+    share, axes = 1 / math.prod(data.shape[2:]), tuple(range(2, data.ndim))
+    return formula(lambda x: call(Reduce(np.add), np.multiply(x, share)), 1, data.dtype, axes)
 
 
 def _arithmetic(op: Definition, /, *specs: Spec, **attrs: Any) -> Formula:
@@ -115,12 +114,11 @@ for _name in sorted(_UNARY.keys() & unary.TABLE.keys()):
         )
     else:
         _attach(_op, _make, slower=_small)
-for _op, _ufunc in {
-    **{reductions.sum: np.add, reductions.mean: np.add},
-    **{reductions.max: np.maximum, reductions.min: np.minimum},
-}.items():
-    _attach(_op, partial(_reduction, _ufunc, _op is reductions.mean), slower=_small)
-for _op, _formula in {**FORMULAS, pooling: _pooling}.items():
+_attach(reductions.sum, partial(_reduction, np.add, False), slower=_small)
+_attach(reductions.mean, partial(_reduction, np.add, True), slower=_small)
+_attach(reductions.max, partial(_reduction, np.maximum, False), slower=_small)
+_attach(reductions.min, partial(_reduction, np.minimum, False), slower=_small)
+for _op, _formula in (*FORMULAS.items(), (pooling, _pooling)):
     _attach(_op, _formula)
 for _each in table.built_ins.values():
     if _each.elementwise and _each.body.__module__ in (binary.__name__, scalar.__name__):

@@ -97,7 +97,7 @@ def _pad(data: Spec, *, mode: str, pad_width: Shape, constant_value: float) -> P
         raise Unsupported("reflects only once")
     with np.errstate(over="ignore"):
         value = np.array(constant_value, data.dtype)
-    inner = [slice(before, before + length) for before, _, length in margins]
+    inner: list[Any] = [slice(before, before + length) for before, _, length in margins]
 
     def margin(axis: int, is_after: bool, arrays: Sequence[Array]) -> list[Array]:
         before, _, length = margins[axis]

@@ -99,7 +99,7 @@ def of_launches(
     layouts = [spec and (spec.shape, spec.strides, spec.dtype) for spec in specs]
 
     def checked(given: Sequence[Any]) -> list[Any]:
-        arrays = [each if each is None else np.asarray(each) for each in given]
+        arrays: list[Any] = [each if each is None else np.asarray(each) for each in given]
         for array, layout, spec in zip(arrays, layouts, specs, strict=True):
             if spec and _layout(array) != layout and not has_layout(array, spec):
                 raise DispatchError(f"the kernel was prepared for {spec!r}, got {spec_of(array)!r}")

@@ -229,7 +229,9 @@ def prepare(*specs: Any, layer: Layer, program: Loop) -> Prepared:
         key = _PARTS[layer.op], layer.attrs.get("transpose_b"), tile, part.product.blocks, phase
 
         def arrays(given: Sequence[Array]) -> list[Array]:
-            others = [given[x.source] if type(x.source) is int else x.source for x in operands]
+            others: list[Any] = [
+                given[x.source] if type(x.source) is int else x.source for x in operands
+            ]
             views = [x[index] if index else x for x, index in zip(others, indices, strict=True)]
             panels = derived(given[1], key, lambda weights: packed(part.matrix(weights), tile))
             return [given[0], *views, panels, zeros]

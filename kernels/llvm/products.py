@@ -25,7 +25,7 @@ from opswitch.kernels.llvm.variant import (
 )
 from opswitch.operators.loop import Loop
 from opswitch.operators.loop_functions import TRANSCENDENTAL
-from opswitch.runtime.pool import large_block
+from opswitch.runtime.pool import CACHE_LINE, large_block
 from opswitch.storage import Array, Shape, Spec
 from opswitch.storage.magnitude import without_subnormals
 
@@ -95,7 +95,7 @@ def usual_tile(vectors: int) -> Tile:
 
 
 def packed(weights: Array, tile: Tile) -> Array:
-    """From (groups, columns, taps, depth) to panels of a tile's columns, with zeros past the last."""
+    """From (groups, columns, taps, depth) to panels of a tile's columns, filled up with zeros."""
     groups, columns, *rest = weights.shape
     shape = groups, -(-columns // tile.columns), *rest, tile.columns
     panels = large_block(4 * math.prod(shape)).view(np.float32).reshape(shape)
@@ -174,16 +174,28 @@ def arrange_layer(product: Product, program: Loop, specs: Sequence[Spec]) -> Nes
     by_group = along_columns(columns, product.depth * product.step, panels * panel_bytes)
     outer = [*blocks, row_of(variant, groups, by_group)]
     items = math.prod(each[0] for each in outer)
-    chunks = -(-product.depth // _DEPTH_PER_CHUNK)
-    taps_per_chunk = min(max(_DEPTH_PER_CHUNK // product.depth, 1), MOST_TAPS)
     fields = LayerFields(
-        0, taps, -(-taps // -(-taps // taps_per_chunk)), product.depth, -(-product.depth // chunks),
-        product.step, *product.image, panel_bytes, 4 * width + 64,
-    )  # fmt: skip
+        multiply=0,
+        taps=taps,
+        taps_per_chunk=_evenly(taps, min(max(_DEPTH_PER_CHUNK // product.depth, 1), MOST_TAPS)),
+        depth=product.depth,
+        depth_per_chunk=_evenly(product.depth, _DEPTH_PER_CHUNK),
+        step=product.step,
+        height=product.image[0],
+        width=product.image[1],
+        panel_bytes=panel_bytes,
+        # A power of two would put all rows of a tile in one set of the cache.
+        pitch=4 * width + CACHE_LINE,
+    )
     head = [items, -(-items // MOST_TASKS), columns, width, rows, height]
     body = [4, *(own[axis] for own in strides), *fields, *(n for tap in product.taps for n in tap)]
     walk = _row_axes(product, variant, strides)
     return Nest(variant, argument_table(head, body, [outer, walk]), is_threaded and items > 1)
+
+
+def _evenly(total: int, most: int) -> int:
+    """The length of the fewest equal chunks."""
+    return math.ceil(total / math.ceil(total / most))
 
 
 def _block(rows: int, columns: int, tile: Tile, unit: int, wanted: int, shares_rows: bool) -> Shape:

@@ -194,5 +194,7 @@ def call_for(dice, op, kernel):
         takes = kernel.stypes[min(at, len(kernel.stypes) - 1)] if kernel.stypes else ["default"]
         kind = dice.choice(sorted(map(str, takes)))
         fits = value is not None and (value.ndim == 2 if kind == "csr" else value.ndim > 0)
-        forms.append(_sparse_form(dice, value, kind) if fits and kind != "default" else "plain")
+        # A kernel of an operator that gives views is for the layouts that allow none.
+        dense = dice.choice([*DENSE_FORMS]) if op.returns_view and value is not None else "plain"
+        forms.append(_sparse_form(dice, value, kind) if fits and kind != "default" else dense)
     return attrs.evolve(call, forms=forms)

@@ -10,7 +10,7 @@ from scipy.sparse import csr_array
 
 import opswitch as osw
 from opswitch import Spec, Tensor, ops
-from opswitch.graph import compiled
+from opswitch.graph.tracing.function import MAX_SIGNATURES
 from opswitch.graph.tracing.tracer import labelled
 from tests.support import BACKENDS, assert_close, normal
 
@@ -48,11 +48,11 @@ def test_it_traces_once_per_signature_whatever_the_layout_or_settings():
 
 
 def test_the_signatures_kept_are_bounded():
-    counted = counting(ops.negative)
+    counted = counting(lambda x: x + np.arange(len(x)))
     fast = osw.compile(counted)
-    for length in (*range(compiled.MAX_SIGNATURES + 1), 0):
+    for length in (*range(MAX_SIGNATURES + 1), 0):
         fast(np.ones(length))
-    assert counted.traces == compiled.MAX_SIGNATURES + 2
+    assert counted.traces == MAX_SIGNATURES + 2
 
 
 @pytest.mark.onednn

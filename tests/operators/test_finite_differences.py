@@ -67,7 +67,9 @@ def check_sample(op, sample):
 
 def test_every_differentiable_built_in_has_a_gradient():
     def is_exempt(op):
-        derived = op.body.__module__.split(".")[2] in ("fused", "int8", "loop") or op.inlined
+        derived = (
+            op.body.__module__.split(".")[2].startswith(("fused", "int8", "loop")) or op.inlined
+        )
         return derived or op.name.startswith("_backward_") or op.num_outputs == 0
 
     assert [name for name, op in BUILT_IN.items() if not (op.gradient or is_exempt(op))] == [

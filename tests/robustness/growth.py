@@ -7,7 +7,7 @@ import psutil
 
 import opswitch as osw
 from opswitch import ops
-from opswitch.graph import compiled
+from opswitch.graph import programs
 from opswitch.kernels.onednn import retention
 from tests.robustness import workloads
 
@@ -41,7 +41,7 @@ def require_level(what, work, inputs, count, allowance):
 def quick():
     """With every cache made small, for a fresh process. A leaked primitive takes over 30 KiB."""
     osw.set_config(cache_size=8)
-    compiled.MAX_SIGNATURES = retention.MAX_RETAINED = 8
+    programs.MAX_PROGRAMS = retention.MAX_RETAINED = 8
     x = shaped(0)
     for name, work in WORKS.items():
         require_level(f"{name}, shapes", work, lambda number: shaped(160 - number), 160, MIB)

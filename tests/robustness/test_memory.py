@@ -8,7 +8,9 @@ import pytest
 import opswitch as osw
 from opswitch import ops
 from opswitch.dispatch import cache
-from opswitch.graph import compiled
+from opswitch.graph import programs
+from opswitch.graph.execution import arenas
+from opswitch.graph.tracing.function import MAX_SIGNATURES
 from opswitch.storage import constants
 from tests.robustness import growth
 from tests.robustness.processes import run_script
@@ -59,22 +61,34 @@ def test_a_constant_keeps_only_its_latest_packed_forms():
 
 
 def test_a_compiled_function_keeps_only_its_latest_signatures():
-    model = osw.compile(ops.abs)
-    for size in range(2 * compiled.MAX_SIGNATURES):
+    model = osw.compile(lambda x: x + len(x))
+    for size in range(2 * MAX_SIGNATURES):
         model(np.ones(size))
-    assert len(model._programs.built) == len(model._function.recordings) == compiled.MAX_SIGNATURES
+    assert len(model._programs.built) == len(model._function.recordings) == MAX_SIGNATURES
 
 
-def test_a_compiled_function_drops_signatures_whose_arenas_are_too_large_together():
+def test_a_compiled_function_keeps_only_the_latest_lengths_of_a_family():
+    model = osw.compile(ops.abs)
+    for size in range(2 * programs.MAX_PROGRAMS):
+        model(np.ones(size))
+    assert len(model._programs.built) == programs.MAX_PROGRAMS
+
+
+def test_all_lengths_share_one_arena_and_a_huge_one_is_not_kept_for_small_calls(monkeypatch):
     model = osw.compile(lambda x: ops.sum(ops.abs(x)))
 
     @ops.abs.fcompute(prepared=True)
     def into_the_arena(x):
         return np.abs
 
-    for extra in range(8):
-        model.plan(osw.Spec((compiled.MAX_ARENA_BYTES // 4 + 64 * extra,), "int8"))
-    assert len(model._programs.built) == 3
+    def held_after(*sizes):
+        assert [model(np.ones(size, "f4")) for size in sizes] == list(sizes)
+        (arena,) = model._programs._arenas.idle
+        return len(arena.memory)
+
+    assert held_after(1024, 4096, 2000, 1024, 4000) == 4 * 4096
+    monkeypatch.setattr(arenas, "MAX_ARENA_BYTES", 4 * 4096)
+    assert held_after(1024) == 4 * 1024
 
 
 @pytest.fixture

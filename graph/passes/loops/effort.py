@@ -31,7 +31,7 @@ class Effort(NamedTuple):
 
     def size(self, shape: Shape) -> int:
         size = math.prod(shape)
-        return max(example(size), WORTH_COMPILING * (self.may_grow and is_free(size)))  # type: ignore[no-any-return]
+        return max(example(size), WORTH_COMPILING * (self.may_grow and is_free(size)))
 
 
 def effort_for(graph: Graph, layers: list[Node], is_tuned: bool) -> Effort:

@@ -195,10 +195,11 @@ def _as_loop(
             if leaf.shape:
                 before.append(_viewed(last, numpy_broadcast, scalar, slot))
             slot = slot if leaf.shape else scalar
-        elif isinstance(leaf.array, Slot) and leaf.array.spec.shape != leaf.shape:
-            before.append(_reshaped(last, leaf.array, slot))
-        else:
-            slot = leaf.array
+        elif isinstance(leaf.array, Slot):
+            if leaf.array.spec.shape == leaf.shape:
+                slot = leaf.array
+            else:
+                before.append(_reshaped(last, leaf.array, slot))
         inputs.append(slot)
     outputs = []
     for result in draft.results:

@@ -24,7 +24,7 @@ _DEPTH_PER_CHUNK = 128
 
 
 class Attention:
-    """The arrays are the queries in the place of the scores, the loop's, the keys and the values."""
+    """Its arrays are the queries in the place of the scores, the loop's, the keys and values."""
 
     def __init__(self, worker: Worker, variant: Variant) -> None:
         assert variant.tile is not None

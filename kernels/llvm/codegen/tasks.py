@@ -88,7 +88,7 @@ class Worker:
 
     @contextmanager
     def scratch(self, size: Value) -> Iterator[Value]:
-        """Around code that gets the address of this many bytes, which may be too many for a stack."""
+        """Around code that gets the address of this many bytes, perhaps too many for a stack."""
         b = self.b
         allocate = ir.Function(b.module, ir.FunctionType(INT64, [INT64]), "malloc")
         free = ir.Function(b.module, ir.FunctionType(VOID, [INT64]), "free")

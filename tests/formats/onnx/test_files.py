@@ -1,12 +1,14 @@
 """Files as they are stored, and damaged ones."""
 
 import contextlib
+import resource
 import shutil
 import tracemalloc
 from functools import cache
 
 import numpy as np
 import onnx
+import psutil
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -204,6 +206,17 @@ def test_a_file_with_changed_bytes_is_handled(path, originals, data):
         osw.load_onnx(path)(x)
 
 
+@contextlib.contextmanager
+def little_memory():
+    """A changed length may ask for nearly all of the machine's memory, and rightly get it."""
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**31, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+
+
 @cache
 def single_nodes():
     """One case for each set of attributes that the standard tests an operator with."""
@@ -229,5 +242,5 @@ def test_a_node_with_changed_numbers_is_handled(data):
     if numbers:
         chosen = numbers[data.draw(st.integers(0, len(numbers) - 1))]
         chosen[data.draw(st.integers(0, len(chosen) - 1))] = data.draw(EDGES)
-    with handled():
+    with handled(), little_memory():
         osw.load_onnx(model)(*inputs)

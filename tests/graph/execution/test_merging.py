@@ -9,7 +9,7 @@ from threadpoolctl import threadpool_limits
 import opswitch as osw
 from opswitch import Tensor, ops
 from opswitch.graph.execution import merging
-from opswitch.kernels.onednn import bound
+from opswitch.runtime import native
 from opswitch.runtime.errors import NativeError
 from tests.support import assert_close, normal
 
@@ -105,8 +105,8 @@ def test_a_merged_call_follows_its_frame_to_other_threads_and_thread_counts():
 def test_a_failure_inside_a_merged_call_names_its_operators_and_does_no_harm(
     monkeypatch,
 ):
-    fast, real = osw.compile(tower), bound.starmap
-    monkeypatch.setattr(bound, "starmap", lambda *given: [*real(*given), 5])
+    fast, real = osw.compile(tower), native.starmap
+    monkeypatch.setattr(native, "starmap", lambda *given: [5 for _ in real(*given)])
     with pytest.raises(NativeError, match=r"Convolution.*status 5"):
         fast(X)
     monkeypatch.undo()

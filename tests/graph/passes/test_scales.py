@@ -48,7 +48,7 @@ def test_merged_batches_give_the_statistics_of_their_union():
     rows = np.concatenate([first, second]).astype(float)
     expected = rows.min(0), rows.max(0), rows.mean(0), np.abs(rows).mean(0), 20
     merged = of(first).merged(of(second))
-    for mine, exact in zip(merged, (*expected, np.cov(rows.T, bias=True)), strict=True):
+    for mine, exact in zip(merged[:6], (*expected, np.cov(rows.T, bias=True)), strict=True):
         np.testing.assert_allclose(mine, exact, rtol=1e-9)
 
 

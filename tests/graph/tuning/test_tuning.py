@@ -163,7 +163,7 @@ def test_every_candidate_of_a_convolution_agrees_with_the_reference(shape, fused
     assert any(name.endswith("winograd_2d") for name in offered) == (shape[2] >= 4)
     for name, make in offered.items():
         (result,), decision = make().execute(inputs)
-        assert decision.backend == "onednn"
+        assert decision.backend == name.partition("_")[0]
         assert decision.implementation.startswith(name.partition(": ")[2])
         assert_close(result, expected, 4e-6)
 

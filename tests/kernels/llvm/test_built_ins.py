@@ -53,10 +53,12 @@ def test_prefer_reaches_the_libraries():
 
 def test_generated_kernels_leave_the_mode_as_it_is():
     served = [op for op in table.definitions() if any(k.backend == "llvm" for k in op.kernels)]
-    for op in (each for each in served if each.name != "_loop"):
+    for op, sample in [(each, x) for each in served for x in each.samples]:
+        inputs = sample.arrays(np.random.default_rng(0))
         with osw.config(llvm=False):
-            before = osw.resolve(op.operator, LARGE).mode
-        assert osw.resolve(op.operator, LARGE).mode is before
+            before = osw.resolve(op.operator, *inputs, **sample.attrs).mode
+        with osw.config(prefer="llvm"):
+            assert osw.resolve(op.operator, *inputs, **sample.attrs).mode is before
 
 
 def test_unless_set_the_flag_is_off_while_both_libraries_are(monkeypatch):
