@@ -7,7 +7,7 @@ become free lengths, and axes that have always been equal become the same one.
 import logging
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import attrs
 
@@ -27,14 +27,15 @@ _MOST_FAMILIES = 8
 logger = logging.getLogger("opswitch.compile")
 
 
-class _Traced(NamedTuple):
+@attrs.frozen
+class _Traced:
     """`lengths` has a number or a free length for each axis. The passes have run on the graph."""
 
     family: Family
     lengths: list[Any]
     recording: Recording
 
-    def at(self, lengths: Sequence[int]) -> Recording | None:
+    def fixed_at(self, lengths: Sequence[int]) -> Recording | None:
         pairs = zip(self.lengths, lengths, strict=True)
         given = {own.terms: length for own, length in pairs if type(own) is not int}
         values = [given[each.terms] for each in self.family.lengths]
@@ -43,7 +44,9 @@ class _Traced(NamedTuple):
         fix = self.family.at(values)
         if fix(self.lengths) != lengths:
             return None
-        return self.recording._replace(graph=fix(self.recording.graph))
+        with suppress(OpswitchError):
+            return self.recording._replace(graph=fix(self.recording.graph))
+        return None
 
 
 @attrs.define
@@ -81,11 +84,9 @@ class Families:
         kind: _Kind = self._kinds.setdefault(key, _Kind(lengths, [0] * len(lengths)))
         if len(self._kinds) > MAX_SIGNATURES:
             del self._kinds[next(iter(self._kinds))]
-        found: Recording | None
         for traced in reversed(kind.families):
-            with suppress(OpswitchError):
-                if found := traced.at(lengths):
-                    return found
+            if (found := traced.fixed_at(lengths)) is not None:
+                return found
         if not (free := kind.free_axes(lengths)) or self._function.has_traced(specs, form):
             return None
         labels = list(dict.fromkeys(kind.labels[at] for at in free))

@@ -1,94 +1,79 @@
 """Operators as the programs of loops, so that a kernel can be generated and a loop take them in."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import special
+from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from opswitch.dispatch.operator import Operator
 from opswitch.operators.activation import activation, fixed_slope, leaky_relu
 from opswitch.operators.checks import DType
 from opswitch.operators.loop import Loop, Reduce
+from opswitch.operators.nonlinearities import NONLINEARITIES
 from opswitch.operators.normalization import layer_norm
 from opswitch.operators.softmax import log_softmax, softmax
 from opswitch.runtime.errors import Unsupported
 from opswitch.storage import Shape, Spec
-
-_SUM, _LARGEST = Reduce(np.add), Reduce(np.maximum)
+from opswitch.storage.lengths import is_free
 
 
 class Formula(NamedTuple):
-    """The program takes the operator's inputs, and then the numbers."""
+    """The program takes the inputs, and then the numbers: arrays without axes, or free lengths."""
 
     program: Loop
-    numbers: Sequence[Any] = ()
+    numbers: Sequence[Any]
 
 
-class _Value:
-    """Records the calls on it. Any other operand is a number."""
+class Symbol(NDArrayOperatorsMixin):
+    """Stands for an array of floats, and records the element-wise functions of it."""
 
-    def __init__(self, function: Any = None, *operands: Any) -> None:
-        self.function, self.operands = function, operands
+    def __init__(self, dtype: DType, function: Any = None, operands: Sequence[Any] = ()) -> None:
+        self.dtype, self.function, self.operands = dtype, function, operands
 
-    def __array_ufunc__(self, ufunc: np.ufunc, _: str, *operands: Any) -> "_Value":
-        return _Value(ufunc, *operands)
+    def call(self, function: Any, *others: Any) -> "Symbol":
+        return Symbol(self.dtype, function, (self, *others))
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **_: Any) -> "Symbol":
+        return Symbol(self.dtype, Reduce(ufunc) if method == "reduce" else ufunc, operands)
+
+    def __array_function__(self, function: Any, _: Any, operands: Any, __: Any) -> "Symbol":
+        return Symbol(self.dtype, function, operands)
 
 
 def formula(
     body: Callable[..., Any], count: int, dtype: DType, axes: Shape = (), keepdims: bool = True
 ) -> Formula:
-    """`body` takes `count` inputs, and combines them with ufuncs and `call`, all in `dtype`."""
-    inputs = [_Value() for _ in range(count)]
-    numbers: list[Any] = []
-    steps: dict[_Value, list[Any]] = {}
+    """`body` takes `count` symbols, and gives one or a tuple. `ufunc.reduce` is along `axes`."""
+    inputs, numbers = [Symbol(dtype) for _ in range(count)], []
+    steps: dict[int, tuple[Symbol, list[Symbol]]] = {}
 
-    def visit(value: Any) -> Any:
-        if type(value) is not _Value:
-            numbers.append(value)
-            inputs.append(value := _Value())
-        elif value.function and value not in steps:
-            steps[value] = [*map(visit, value.operands)]
+    def visit(value: Any) -> Symbol:
+        if type(value) is not Symbol:
+            with np.errstate(over="ignore"):
+                numbers.append(value if is_free(value) else np.array(value, dtype))
+            inputs.append(Symbol(dtype))
+            return inputs[-1]
+        if value.function and id(value) not in steps:
+            steps[id(value)] = value, [*map(visit, value.operands)]
         return value
 
-    result = visit(body(*inputs))
-    at = {value: number for number, value in enumerate((*inputs, *steps))}
-    instructions = [(x.function, [at[each] for each in steps[x]], dtype) for x in steps]
-    program = Loop(len(inputs), instructions, [at[result]], axes=axes, keepdims=keepdims)
-    return Formula(program, numbers)
+    results = body(*inputs)
+    results = [*map(visit, results if type(results) is tuple else [results])]
+    at = {key: number for number, key in enumerate((*map(id, inputs), *steps))}
+    instructions = [
+        (
+            each.function,
+            [at[id(x)] for x in operands],
+            bool if each.function in _COMPARISONS else dtype,
+        )
+        for each, operands in steps.values()
+    ]
+    outputs = [at[id(each)] for each in results]
+    return Formula(Loop(len(inputs), instructions, outputs, axes=axes, keepdims=keepdims), numbers)
 
 
-call: Callable[..., Any] = _Value
-
-
-def _leaky(x: Any, slope: Any, *_: Any) -> Any:
-    return call(np.where, np.greater(x, 0), x, np.multiply(x, slope))
-
-
-def _elu(x: Any, slope: float, *_: Any) -> Any:
-    return call(np.where, np.greater(x, 0), x, np.multiply(np.expm1(np.minimum(x, 0)), slope))
-
-
-#: Each takes the argument, and then the slope or the two ends of the range.
-ACTIVATIONS: dict[str | None, Callable[..., Any]] = {
-    None: lambda x, *_: x,
-    "relu": lambda x, *_: np.maximum(x, 0),
-    "clip": partial(call, np.clip),
-    "sigmoid": lambda x, *_: special.expit(x),
-    "tanh": lambda x, *_: np.tanh(x),
-    "softrelu": lambda x, *_: np.logaddexp(x, 0),
-    "elu": _elu,
-    # The floor turns -inf * 0 into the limit, 0.
-    "gelu": lambda x, *_: np.multiply(np.maximum(x, -1e30), special.ndtr(x)),
-    **dict.fromkeys(("leaky", "prelu", "rrelu"), _leaky),
-}
-
-
-def activation_of(kind: str | None) -> Callable[..., Any]:
-    if kind not in ACTIVATIONS:
-        raise Unsupported(f"has no {kind}")
-    return ACTIVATIONS[kind]
+_COMPARISONS = np.greater, np.greater_equal, np.less, np.less_equal
 
 
 def _activation(
@@ -97,15 +82,15 @@ def _activation(
     if gamma is not None:
         raise Unsupported("takes no slopes")
     slope = fixed_slope(act_type, **slopes) if slopes else 0
-    return formula(lambda x: activation_of(act_type)(x, slope), 1, data.dtype)
+    return formula(lambda x: NONLINEARITIES[act_type].function(x, slope), 1, data.dtype)
 
 
 def _softmax(finish: Callable[..., Any]) -> Callable[..., Formula]:
     def make(data: Spec, *, axis: int, temperature: float | None) -> Formula:
         def body(x: Any) -> Any:
-            shifted = np.subtract(x, call(_LARGEST, x))
-            shifted = shifted if temperature is None else np.divide(shifted, temperature)
-            return finish(shifted, powers := np.exp(shifted), call(_SUM, powers))
+            shifted = x - np.maximum.reduce(x)
+            shifted = shifted if temperature is None else shifted / temperature
+            return finish(shifted, powers := np.exp(shifted), np.add.reduce(powers))
 
         return formula(body, 1, data.dtype, (axis % data.ndim,))
 
@@ -117,10 +102,9 @@ def _layer_norm(data: Spec, *_: Spec, axis: int, eps: float) -> Formula:
         raise Unsupported("takes the last axis")
 
     def body(x: Any, gamma: Any, beta: Any) -> Any:
-        centred = np.subtract(x, np.divide(call(_SUM, x), data.shape[-1]))
-        variance = np.divide(call(_SUM, np.square(centred)), data.shape[-1])
-        scale = np.reciprocal(np.sqrt(np.add(variance, eps)))
-        return np.add(np.multiply(np.multiply(centred, scale), gamma), beta)
+        centred = x - np.add.reduce(x).call(np.divide, data.shape[-1])
+        variance = np.add.reduce(np.square(centred)).call(np.divide, data.shape[-1])
+        return centred * np.reciprocal(np.sqrt(variance + eps)) * gamma + beta
 
     return formula(body, 3, data.dtype, (data.ndim - 1,))
 
@@ -129,7 +113,7 @@ def _layer_norm(data: Spec, *_: Spec, axis: int, eps: float) -> Formula:
 FORMULAS: dict[Operator[..., Any], Callable[..., Formula]] = {
     activation: _activation,
     leaky_relu: _activation,
-    softmax: _softmax(lambda shifted, powers, total: np.divide(powers, total)),
-    log_softmax: _softmax(lambda shifted, powers, total: np.subtract(shifted, np.log(total))),
+    softmax: _softmax(lambda shifted, powers, total: powers / total),
+    log_softmax: _softmax(lambda shifted, powers, total: shifted - np.log(total)),
     layer_norm: _layer_norm,
 }

@@ -1,7 +1,7 @@
 """A recurrent layer, with the inputs and the order of gates that ONNX gives it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from opswitch.registry.samples import Sample
 from opswitch.runtime.errors import InvalidOption, InvalidType
 from opswitch.storage import Spec, Tensor
 
-Cell = Literal["LSTM", "GRU", "RNN"]
+Kind = Literal["LSTM", "GRU", "RNN"]
 Direction = Literal["forward", "reverse", "bidirectional"]
 FunctionName = Literal[
     "Relu", "Tanh", "Sigmoid", "Affine", "LeakyRelu", "ThresholdedRelu", "ScaledTanh",
@@ -20,6 +20,7 @@ FunctionName = Literal[
 ]  # fmt: skip
 # A function with its alpha and beta.
 Activation = tuple[FunctionName, float, float]
+Tensors = Sequence[Tensor]
 
 GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
 USUAL_FUNCTIONS = {
@@ -70,7 +71,7 @@ def _recurrent(
     memory: Tensor | None = None,
     peepholes: Tensor | None = None,
     *,
-    cell: Cell,
+    cell: Kind,
     direction: Direction = "forward",
     activations: Sequence[Activation] = (),
     clip: checks.NotNegative | None = None,
@@ -82,74 +83,90 @@ def _recurrent(
     It returns every hidden state (steps, directions, batch, units), the last one and, for an LSTM,
     the last memory. Past a sequence's length the first is zero, and the others stay as they are.
     """
-    steps, batch, _ = data.shape
-    units, dtype, usual = recurrence.shape[2], data.dtype, USUAL_FUNCTIONS[cell]
-    named = activations or [(name, 0.0, 0.0) for name in usual] * len(weight)
+    (steps, batch, _), dtype = data.shape, data.dtype
     data, weight, recurrence = map(checks.widened, (data, weight, recurrence))
-    width, zeros = GATES[cell] * units, np.zeros_like(data, shape=(batch, units))
-    sequences, finals = [], []
-    for side in range(len(weight)):
-        functions = [_function(*each) for each in named[side * len(usual) :][: len(usual)]]
-        inputs = data @ weight[side].T
-        step = _Step(
-            recurrence[side].T,
-            np.zeros(width, data.dtype) if bias is None else bias[side, width:],
-            None if peepholes is None else np.split(peepholes[side], 3),
-            functions,
-            clip,
-        )
-        inputs = inputs if bias is None else inputs + bias[side, :width]
+    (sides, width, units), gates = recurrence.shape, GATES[cell]
+    zeros, sequences, finals = np.zeros_like(data, shape=(batch, units)), [], []
+    cells = cells_of(sides, cell, activations, clip, linear_before_reset, input_forget)
+    for side, own in enumerate(cells):
+        biases = np.zeros(2 * width, data.dtype) if bias is None else bias[side]
+        inputs, matrix = data @ weight[side].T + biases[:width], recurrence[side].T
+        peeps = [] if peepholes is None else np.split(peepholes[side], 3)
         given = (hidden, memory)[: 1 + (cell == "LSTM")]
-        state = [zeros if each is None else checks.widened(each[side]) for each in given]
+        state: Tensors = [zeros if each is None else checks.widened(each[side]) for each in given]
         outputs = [zeros] * steps
         for at in range(steps)[:: -1 if side or direction == "reverse" else 1]:
-            new = getattr(step, cell.lower())(inputs[at], *state, linear_before_reset, input_forget)
-            outputs[at] = new[0]
-            if lengths is not None:
-                is_live = lengths[:, None] > at
-                outputs[at] = np.where(is_live, new[0], 0)
-                new = [np.where(is_live, *pair) for pair in zip(new, state, strict=True)]
-            state = new
+            x = np.split(inputs[at], gates, 1)
+            recalled = np.split(state[0] @ matrix + biases[width:], gates, 1)
+            if own.resets_first:
+                reset = own.reset(x[1], recalled[1], state[0])
+                recalled[2] = reset @ matrix[:, 2 * units :] + biases[width + 2 * units :]
+            is_live = None if lengths is None else lengths[:, None] > at
+            outputs[at], state = own.step(x, recalled, state, peeps, is_live)
         sequences.append(np.stack(outputs) if steps else zeros[None][:0])
         finals.append(state)
     results = np.stack(sequences, 1), *(np.stack(each) for each in zip(*finals, strict=True))
     return tuple(each.astype(dtype, copy=False) for each in results)
 
 
-class _Step:
-    """One direction of a layer. Each method takes the weighted input and a state to the next."""
+class Cell(NamedTuple):
+    """The element-wise part of one direction of a layer.
 
-    def __init__(
-        self, weight: Tensor, bias: Tensor, peepholes: Any, functions: Any, clip: float | None
-    ) -> None:
-        self._weight, self._bias, self._peepholes = weight, bias, peepholes
-        self._functions, self._clip = functions, clip
+    resets_first: it is a GRU whose last gate recalls `reset` in the place of the state.
+    """
+
+    kind: str
+    functions: Sequence[Callable[[Tensor], Tensor]]
+    clip: float | None
+    resets_first: bool
+    is_coupled: bool
+
+    def reset(self, x: Tensor, recalled: Tensor, hidden: Tensor) -> Tensor:
+        return self._gate(0, x + recalled) * hidden
+
+    def step(
+        self, x: Tensors, recalled: Tensors, state: Tensors, peepholes: Tensors, is_live: Tensor
+    ) -> tuple[Tensor, Tensors]:
+        """The output and the next state, from each gate's weighted input and weighted state."""
+        sums = [*map(np.add, x, recalled)]
+        if self.kind == "LSTM":
+            new = self._lstm(sums, state[1], peepholes)
+        elif self.kind == "GRU":
+            news = sums[2] if self.resets_first else x[2] + self.reset(x[1], *recalled[1:])
+            update = self._gate(0, sums[0])
+            new = [(1 - update) * self._gate(1, news) + update * state[0]]
+        else:
+            new = [self._gate(0, sums[0])]
+        if is_live is None:
+            return new[0], new
+        kept = [np.where(is_live, *pair) for pair in zip(new, state, strict=True)]
+        return np.where(is_live, new[0], 0), kept
 
     def _gate(self, number: int, x: Tensor) -> Tensor:
-        return self._functions[number](x if self._clip is None else x.clip(-self._clip, self._clip))
+        return self.functions[number](x if self.clip is None else np.clip(x, -self.clip, self.clip))
 
-    def rnn(self, x: Tensor, hidden: Tensor, *_: bool) -> list[Tensor]:
-        return [self._gate(0, x + hidden @ self._weight + self._bias)]
-
-    def gru(self, x: Tensor, hidden: Tensor, linear_before_reset: bool, _: bool) -> list[Tensor]:
-        cut, weight, bias = 2 * hidden.shape[1], self._weight, self._bias
-        gates = self._gate(0, x[:, :cut] + hidden @ weight[:, :cut] + bias[:cut])
-        update, reset = np.split(gates, 2, 1)
-        if linear_before_reset:
-            recalled = reset * (hidden @ weight[:, cut:] + bias[cut:])
-        else:
-            recalled = (reset * hidden) @ weight[:, cut:] + bias[cut:]
-        return [(1 - update) * self._gate(1, x[:, cut:] + recalled) + update * hidden]
-
-    def lstm(self, x: Tensor, hidden: Tensor, memory: Tensor, _: bool, coupled: bool) -> Any:
-        write, read, keep, news = np.split(x + hidden @ self._weight + self._bias, 4, 1)
-        if peeps := self._peepholes:
+    def _lstm(self, sums: Tensors, memory: Tensor, peeps: Tensors) -> Tensors:
+        write, read, keep, news = sums
+        if peeps:
             write, keep = write + peeps[0] * memory, keep + peeps[2] * memory
         write = self._gate(0, write)
-        memory = (1 - write if coupled else self._gate(0, keep)) * memory
+        memory = (1 - write if self.is_coupled else self._gate(0, keep)) * memory
         memory = memory + write * self._gate(1, news)
         read = self._gate(0, read + peeps[1] * memory if peeps else read)
-        return [read * self._functions[2](memory), memory]
+        return [read * self.functions[2](memory), memory]
+
+
+def cells_of(
+    sides: int, cell: str, activations: Sequence[Activation], clip: float | None,
+    linear_before_reset: bool, input_forget: bool,
+) -> list[Cell]:  # fmt: skip
+    usual = [(name, 0.0, 0.0) for name in USUAL_FUNCTIONS[cell]]
+    functions = [_function(*each) for each in activations or usual * sides]
+    resets_first = cell == "GRU" and not linear_before_reset
+    return [
+        Cell(cell, functions[side * len(usual) :], clip, resets_first, input_forget)
+        for side in range(sides)
+    ]
 
 
 recurrent = _recurrent

@@ -17,13 +17,13 @@ _STATUS = operator.itemgetter(1)
 
 
 class NativeCall(NamedTuple):
-    """`make(scratch)` gives a function and its arguments, or raises `Unsupported`.
+    """`make(scratch)` gives calls, each a function and its arguments, or raises `Unsupported`.
 
     They hold while `threads()` and the working memory stay the same. `fail` raises the error for
     a status other than 0.
     """
 
-    make: Callable[[Bytes], tuple[Any, ...]]
+    make: Callable[[Bytes], list[tuple[Any, ...]]]
     threads: Callable[[], int]
     fail: Callable[[int], None]
     scratch_bytes: int = 0
@@ -38,6 +38,7 @@ class NativeCalls:
     def __init__(self, calls: Sequence[NativeCall]) -> None:
         self.calls = calls
         self._made: list[tuple[Any, ...]] = []
+        self._owners: list[NativeCall] = []
         self._counts: list[int] | None = None
         self._scratch: Callable[[], Bytes | None] = lambda: None
 
@@ -51,9 +52,10 @@ class NativeCalls:
         counts, scratch = [*map(operator.call, counters)], scratchpad.array(size)
         if counts != self._counts or (size and scratch is not self._scratch()):
             self._counts = None
-            self._made = [each.make(scratch) for each in self.calls]
+            made = [(each, call) for each in self.calls for call in each.make(scratch)]
+            self._owners, self._made = [each for each, _ in made], [call for _, call in made]
             self._counts, self._scratch = counts, weakref.ref(scratch)
         with locks.native():
             failed = next(filter(_STATUS, enumerate(starmap(operator.call, self._made))), None)
         if failed:
-            self.calls[failed[0]].fail(failed[1])
+            self._owners[failed[0]].fail(failed[1])

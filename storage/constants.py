@@ -53,9 +53,20 @@ def array_of(handle: Any) -> Any:
 def dense_constant(array: Array) -> Array:
     if is_constant(array):
         return array
-    require_memory(Spec(array.shape, array.dtype))
     order = layout.nearest_order(array.shape, array.strides, array.itemsize)
+    if _cannot_change(array) and array.flags.aligned and array.transpose(order).flags.c_contiguous:
+        return np.asarray(ConstantStore(array))
+    require_memory(Spec(array.shape, array.dtype))
     return np.asarray(ConstantStore(layout.copy_in_order(array, order)))
+
+
+def _cannot_change(array: Array) -> bool:
+    """Whether it is all of a constant or of some bytes, as a transposed or a parsed weight is."""
+    whole: Any = array.base
+    if type(getattr(whole, "base", None)) is bytes:
+        whole = whole.base
+    is_frozen = type(whole) is bytes or is_constant(whole)
+    return is_frozen and not array.flags.writeable and array.nbytes == memoryview(whole).nbytes
 
 
 def is_constant(array: object) -> bool:

@@ -10,6 +10,7 @@ from opswitch.formats.onnx.declared import declared
 from opswitch.formats.onnx.interpreter import Interpreter
 from opswitch.formats.onnx.parser import Parser, refuse_unknown
 from opswitch.formats.onnx.stages import Stages
+from opswitch.formats.onnx.switches import Switches
 from opswitch.formats.onnx.tensors import Stored
 from opswitch.formats.onnx.values import Blocked
 from opswitch.graph.compiled import Unfinished
@@ -47,6 +48,8 @@ class Model:
         for name in self.input_names:
             with citing(f"input {name!r:.200}"):
                 str(self.inputs[name][0])
+        taken = [self.inputs[name] for name in self.input_names]
+        self._switches = Switches(self.body, taken, interpreter)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Model, self._recipe
@@ -70,15 +73,20 @@ class Model:
             problem = problem or f"did not get {', '.join(map(repr, missing))}"
             raise InvalidType(f"the model takes the inputs {listed}, and {problem}")
         arrays = {name: self.inputs[name][0].argument(value) for name, value in given.items()}
-        return tuple(arrays.pop(name, None) for name in names), arrays
+        inputs = tuple([arrays.pop(name, None) for name in names])
+        return (inputs if arrays else inputs + self._switches.setting(inputs)), arrays
 
     def __call__(self, /, *inputs: Any, **replacements: Any) -> Any:
-        values, lengths = {}, dict[Any, int]()
+        values, lengths, conditions = {}, dict[Any, int](), {}
+        if len(inputs) > len(self.input_names):
+            inputs, conditions = inputs[:-1], self._switches.conditions(inputs[-1])
         for name, value in (*zip(self.input_names, inputs, strict=True), *replacements.items()):
             found, number = self.inputs[name]
             values[number] = found.checked(value)
             lengths.update(zip(found.shape or (), getattr(value, "shape", ()), strict=False))
-        result = self._stages.traced(self.body, frozenset(range(len(self.body.steps))), values)
+        steps = enumerate(self.body.steps)
+        pending = frozenset(at for at, step in steps if conditions.keys().isdisjoint(step.outputs))
+        result = self._stages.traced(self.body, pending, values | conditions)
         if type(result) is not Unfinished:
             return _packed(_in_own_memory(result))
         lengths.pop("", None)

@@ -15,7 +15,7 @@ from opswitch.storage.spec import has_layout, zeros_like_spec
 
 _MOST_SEARCHED = 512
 # Copying the most takes about as long as a step that is not bound.
-_LEAST_STAGED_BYTES, _MOST_STAGED_BYTES = 1 << 12, 1 << 20
+_LEAST_STAGED_BYTES, _MOST_STAGED_BYTES = 1 << 14, 1 << 20
 
 
 @attrs.define(eq=False)
@@ -125,14 +125,18 @@ def _in_lines(spec: Spec) -> int:
 def _staged(schedule: Schedule, owners: Mapping[Slot, Slot]) -> set[Slot]:
     """The inputs and outputs that are copied through the arena, so that their steps can be bound.
 
-    Those are the ones that are small beside the weights of a network, and that no others share.
+    Those are the ones that are no larger than the weights of a network, and that no others share.
     """
     graph, specs = schedule.graph, schedule.specs
-    most = min(sum(slot.spec.nbytes for slot in graph.constants) // 4, _MOST_STAGED_BYTES)
-    if most < _LEAST_STAGED_BYTES or any(node.has_effects for node in graph.nodes):
+    most = min(sum(slot.spec.nbytes for slot in graph.constants), _MOST_STAGED_BYTES)
+    nodes = [step.node for step in schedule.steps if step.bindable]
+    # A lone loop would spend longer on the copies than on its own work.
+    is_network = most >= _LEAST_STAGED_BYTES and not all(
+        x.is_generated for x in schedule.steps if x.bindable
+    )
+    if not is_network or any(node.has_effects for node in graph.nodes):
         return set()
     results = Counter(owners.get(slot, slot) for slot in graph.outputs)
-    nodes = [step.node for step in schedule.steps if step.bindable]
     read = {owners.get(slot, slot) for node in nodes for slot in node.reads()}
     found = [slot for slot in graph.inputs.values() if slot in read and slot not in results]
     found += [slot for node in nodes for slot in node.outputs if results[slot] == 1]

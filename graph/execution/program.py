@@ -40,9 +40,14 @@ Visitor = Callable[[int, list[Tensor], Mapping[str, Any]], None]
 
 
 class Program:
-    """One graph for one signature and one set of settings. Threads each run it in a `_Frame`."""
+    """One graph for one signature and one set of settings. Threads each run it in a `_Frame`.
 
-    def __init__(self, schedule: Schedule, arenas: Arenas | None = None) -> None:
+    If it `lends_constants`, an output may be a view of one.
+    """
+
+    def __init__(
+        self, schedule: Schedule, arenas: Arenas | None = None, lends_constants: bool = False
+    ) -> None:
         self.schedule, self._arenas = schedule, arenas or Arenas()
         self.memory = plan_memory(schedule)
         self.scans = plan_scans(schedule)
@@ -50,7 +55,7 @@ class Program:
         self.wanted = {*graph.outputs, *graph.readers()}
         written, owners = graph.written(), schedule.owners
         self._written_inputs = [at for at, slot in graph.inputs.items() if slot in written]
-        kept = {*graph.constants, *self.memory.blocks}
+        kept = {*(() if lends_constants else graph.constants), *self.memory.blocks}
         self._copied = [at for at, x in enumerate(graph.outputs) if owners.get(x, x) in kept]
 
     @lazy
@@ -153,7 +158,7 @@ class _Frame:
                 )
             self.fixed.update(zip(node.outputs, views, strict=True))
             return _NOTHING_TO_DO
-        if not program.wanted.issuperset(node.outputs):
+        if prepared.skips_null and not program.wanted.issuperset(node.outputs):
             return None
         out = step.plan.package([self.planned[slot] for slot in node.outputs])
         arrays = *(self.fixed[slot] for slot in node.inputs), out

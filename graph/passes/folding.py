@@ -50,7 +50,7 @@ class Folder:
 
 def _evaluated(graph: Graph) -> list[Tensor]:
     with config(fallback="ignore"), hooks.unwatched(), np.errstate(all="ignore"):
-        return Program(schedule(graph, ())).run((), ())
+        return Program(schedule(graph, ()), lends_constants=True).run((), ())
 
 
 def _recipes(graph: Graph) -> dict[Slot, bytes]:

@@ -13,8 +13,7 @@ from opswitch.kernels.mkl.functions import VML
 from opswitch.kernels.mkl.library import mkl
 from opswitch.kernels.mkl.vector_math import loses
 from opswitch.operators import binary, reductions, scalar, unary
-from opswitch.operators.formulas import FORMULAS, Formula, call, formula
-from opswitch.operators.loop import Reduce
+from opswitch.operators.formulas import FORMULAS, Formula, Symbol, formula
 from opswitch.operators.loop_functions import EXACT, TRANSCENDENTAL
 from opswitch.operators.pooling import is_global, pooling, pooling_window
 from opswitch.registry import backends, table
@@ -33,7 +32,7 @@ _UNARY: dict[str, Callable[[Any], Any]] = {
     "relu": lambda x: np.maximum(x, 0),
     "rsqrt": lambda x: np.reciprocal(np.sqrt(x)),
     # As SciPy computes it, which gives 0 where the exact result is subnormal.
-    "sigmoid": lambda x: np.reciprocal(np.add(np.exp(np.negative(x)), 1)),
+    "sigmoid": lambda x: np.reciprocal(np.exp(-x) + 1),
 }
 
 
@@ -64,9 +63,7 @@ def _small_or_better_on_mkl(name: str, data: Spec) -> str | None:
 def _attach(op: Any, make: Callable[..., Formula], **options: Any) -> None:
     def kernel(*specs: Any, **attrs: Any) -> Prepared:
         program, numbers = make(*specs, **attrs)
-        with np.errstate(over="ignore"):
-            constants = [np.array(number, specs[0].dtype) for number in numbers]
-        return prepare(program, [*filter(None, specs)], constants)
+        return prepare(program, [*filter(None, specs)], numbers)
 
     llvm_kernel(op, name=f"llvm_{op.name}", unless=_not_float, **options)(kernel)
 
@@ -79,8 +76,8 @@ def _reduction(ufunc: np.ufunc, averages: bool, data: Spec, **attrs: Any) -> For
     axes = reductions.reduced_axes(data.ndim, attrs["axis"], attrs["exclude"])
 
     def body(x: Any) -> Any:
-        total = call(Reduce(ufunc), x)
-        return np.divide(total, reductions.reduced_count(data.shape, axes)) if averages else total
+        total = ufunc.reduce(x)
+        return total / reductions.reduced_count(data.shape, axes) if averages else total
 
     return formula(body, 1, data.dtype, axes, attrs["keepdims"])
 
@@ -90,14 +87,14 @@ def _pooling(data: Spec, *, pool_type: str, **attrs: Any) -> Formula:
         raise Unsupported("takes the average of a whole image")
     # The shares are summed, as the sum of the values themselves could overflow.
     share, axes = 1 / math.prod(data.shape[2:]), tuple(range(2, data.ndim))
-    return formula(lambda x: call(Reduce(np.add), np.multiply(x, share)), 1, data.dtype, axes)
+    return formula(lambda x: np.add.reduce(x * share), 1, data.dtype, axes)
 
 
 def _arithmetic(op: Definition, /, *specs: Spec, **attrs: Any) -> Formula:
     def body(*inputs: Any) -> Any:
         assert op.elementwise is not None
         function, operands = op.elementwise(*inputs, **attrs)
-        return call(function, *operands)
+        return Symbol(specs[0].dtype, function, operands)
 
     return formula(body, len(specs), specs[0].dtype)
 

@@ -11,11 +11,11 @@ import numpy as np
 
 from opswitch.dispatch.operator import definition_of
 from opswitch.kernels.llvm.kernel import llvm_kernel, of_launches, why_not
-from opswitch.kernels.llvm.steps import Job, launch_of
+from opswitch.kernels.llvm.steps import filling
 from opswitch.operators.concat import concat, concat_shape
-from opswitch.operators.formulas import call, formula
+from opswitch.operators.formulas import formula
 from opswitch.operators.interpolation import resize, sampled_axes
-from opswitch.operators.loop import Extent, Loop, extent_of, gather
+from opswitch.operators.loop import Loop, gather
 from opswitch.operators.reshaping import flatten, reshape
 from opswitch.operators.slicing import pad
 from opswitch.registry.records import Prepared
@@ -40,10 +40,8 @@ def _filling(specs: Sequence[Spec], parts: Sequence[Views], program: Loop = _COP
         *inputs, target = own = [*map(spec_of, views(stand_ins))]
         if reason := why_not(*inputs, program=program) if target.size else None:
             raise Unsupported(reason)
-        extent = Extent(target.shape, target.shape, extent_of(program, inputs).spans)
-        sources, sinks = {at: at for at in range(len(inputs))}, [(program.outputs[0], len(inputs))]
         if target.size:
-            launches.append((launch_of(Job(program, extent, own, sources, sinks)), views))
+            launches.append((filling(program, own), views))
     if not launches:
         raise Unsupported("there is nothing to compute")
     return of_launches(specs, launches)
@@ -135,7 +133,7 @@ def _resize(data: Spec, *, sizes: Shape, extrapolation_value: float, **attrs: An
     def sampled(table: Any, given: list[Any], indices: tuple[Any, ...] = ()) -> Any:
         """The last axis is summed last, as in the body."""
         if len(indices) == len(axes):
-            return call(gather, table, *indices)
+            return table.call(gather, *indices)
         own, count = given[-1 - len(indices)], len(axes[-1 - len(indices)].taps)
         terms = [sampled(table, given, (index, *indices)) for index in own[:count]]
         return reduce(np.add, map(np.multiply, terms, own[count:])) if own[count:] else terms[0]

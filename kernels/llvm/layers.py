@@ -20,11 +20,12 @@ from opswitch.operators.convolution import (
     deconvolution_window,
 )
 from opswitch.operators.dot import dot
-from opswitch.operators.formulas import Formula, activation_of, formula
+from opswitch.operators.formulas import Formula, formula
 from opswitch.operators.fully_connected import fully_connected, split_features
 from opswitch.operators.fused import fused_convolution, fused_fully_connected
 from opswitch.operators.loop import Loop
 from opswitch.operators.loop_layers import Layer, layer_loop
+from opswitch.operators.nonlinearities import NONLINEARITIES
 from opswitch.registry.records import Prepared
 from opswitch.runtime.errors import Unsupported
 from opswitch.storage import Array, Order, Shape, Spec
@@ -167,11 +168,13 @@ def _joined(sums: int, act: str | None, ends: tuple[Any, ...], tail: Loop, _: ob
     """Without the `ends` of its range, the activation takes an input of slopes."""
 
     def body(*inputs: Any) -> Any:
-        return activation_of(act)(reduce(np.add, inputs[: 1 + sums]), *ends or inputs[-1:])
+        total, slope = reduce(np.add, inputs[: 1 + sums]), (ends or inputs[-1:])[0]
+        if act == "clip":
+            return np.clip(total, *ends)
+        return NONLINEARITIES[act].function(total, slope) if act else total
 
     program, numbers = formula(body, 1 + sums + (not ends), _SINGLE)
-    with np.errstate(over="ignore"):
-        return Formula(program.then(tail), [np.array(each, _SINGLE) for each in numbers])
+    return Formula(program.then(tail), numbers)
 
 
 @lru_cache(maxsize=32)

@@ -22,6 +22,7 @@ from opswitch.runtime.locks import lazy
 from opswitch.runtime.native import NativeCall
 from opswitch.runtime.pool import recycled_bytes
 from opswitch.storage import Array, Spec, layout
+from opswitch.storage.layout import address_of
 from opswitch.storage.spec import spec_in_order
 
 Step = Callable[[Sequence[Array]], None]
@@ -63,6 +64,12 @@ class Job(NamedTuple):
         return {n: each.ufunc for n, each in functions.items() if isinstance(each, Reduce)}
 
 
+class Steps(NamedTuple):
+    """An array with a part for each step along its first axis."""
+
+    array: Array
+
+
 class Launch:
     """One kernel, compiled on its first call. It takes a list's arrays at `positions`, or all."""
 
@@ -91,14 +98,28 @@ class Launch:
             self._fail(arrays, status)
 
     def bound(self, arrays: Sequence[Array]) -> NativeCall:
-        return NativeCall(partial(self._made, arrays), self._threads, partial(self._fail, arrays))
+        return NativeCall(
+            lambda _: [self._call(arrays)], self._threads, partial(self._fail, arrays)
+        )
 
-    def _made(self, arrays: Sequence[Array], _: object) -> tuple[Any, ...]:
+    def stepping(self, arrays: Sequence[Any], count: int) -> tuple[list[Any], Array]:
+        """The native calls for `count` steps, and a table that must outlive them.
+
+        A kernel reads nothing of an array but the address in it, so a cell stands for each.
+        """
+        used = [x.array if type(x) is Steps else x[None] for x in self._used(arrays)]
+        moves = [x.strides[0] * (len(x) > 1) for x in used]
+        cells = np.array([*map(address_of, used)]) + np.outer(np.arange(count), moves)
+        objects = address_of(cells) - object.__basicsize__ + 8 * np.arange(cells.size)
+        (function, table, _), threads = self._code, self._threads()
+        return [(function, table, x.tobytes(), threads) for x in objects.reshape(count, -1)], cells
+
+    def _call(self, arrays: Sequence[Array]) -> tuple[Any, ...]:
         return *self._code[:2], self._pack(*map(id, self._used(arrays))), self._threads()
 
     def _fail(self, arrays: Sequence[Array], status: int) -> None:
         if status == Failure.NO_MEMORY:
-            raise LimitError("there is no memory left for a kernel to work in")
+            out_of_memory()
         if status == Failure.NOT_FINITE:
             finite(np.array(np.nan))
         # NumPy's error names the index.
@@ -108,6 +129,10 @@ class Launch:
         with suppress(KeyError, ValueError):
             interpret(program, (), known, lookups)
         raise IndexError("an index is out of bounds for its axis")
+
+
+def out_of_memory(*_: int) -> None:
+    raise LimitError("there is no memory left for a kernel to work in")
 
 
 def _one() -> int:
@@ -121,6 +146,14 @@ def launch_of(job: Job, parts: Sequence[int] = ()) -> Launch:
     sinks = [(value, job.specs[at]) for value, at in job.sinks]
     nest = arrange(job.program, job.extent, sources, sinks, parts)
     return Launch(nest, [*read.values(), *(at for _, at in job.sinks)])
+
+
+def filling(program: Loop, specs: Sequence[Spec]) -> Launch:
+    """For an element-wise program's inputs, and then outputs to which those broadcast."""
+    count, shape = program.inputs, specs[-1].shape
+    extent = Extent(shape, shape, (False,) * (count + len(program.instructions)))
+    sinks = [(value, at) for at, value in enumerate(program.outputs, count)]
+    return launch_of(Job(program, extent, specs, {at: at for at in range(count)}, sinks))
 
 
 class InParts:

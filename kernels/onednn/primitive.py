@@ -165,13 +165,13 @@ class Primitive:
     def bound(self, arrays: Sequence[Array]) -> NativeCall:
         frames: list[Frame] = []
 
-        def make(scratch: Bytes) -> tuple[Any, ...]:
+        def make(scratch: Bytes) -> list[tuple[Any, ...]]:
             if onednn().threads() != self.threads:
                 raise Unsupported("a primitive is right only at the thread count it was made for")
             frames[:] = frames or [Frame(self._handle, self._layouts)]
             self._point(frames[0], arrays)
             frames[0].use_scratchpad(ffi.from_buffer(scratch))
-            return self._lib.dnnl_primitive_execute, *frames[0].arguments
+            return [(self._lib.dnnl_primitive_execute, *frames[0].arguments)]
 
         return NativeCall(make, onednn().threads, _check_execution, self.scratch_bytes)
 

@@ -43,6 +43,9 @@ def save(model: Any, path: FilePath, examples: tuple[Any, ...], named: dict[str,
     if loaded and not (examples or named):
         examples = loaded.examples()
     given, form = function.parameters.flatten(examples, named)
+    if loaded and isinstance(form, int):
+        # The file must keep the branches that the examples' flags do not choose.
+        given = given[: (form := len(loaded.input_names))]
     leaves = [*map(_described, given)]
     try:
         make = partial(_written, function, pipeline, form)

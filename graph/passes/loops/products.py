@@ -12,6 +12,7 @@ from opswitch.graph.passes.loops.grouping import helper
 from opswitch.operators.dot import batch_dot, dot
 from opswitch.operators.loop import Loop, loop
 from opswitch.operators.loop_layers import LAYERS, Layer, attention, carried_values, layer_loop
+from opswitch.operators.recurrent import recurrent
 from opswitch.operators.slicing import transpose
 from opswitch.storage import DENSE, Spec
 
@@ -25,12 +26,12 @@ def is_plain(node: Node) -> bool:
 
 def has_weights(graph: Graph, node: Node) -> bool:
     """Whether it is a layer whose weights can be packed once."""
-    return node.op.operator in LAYERS and node.inputs[1] in graph.constants
+    return node.op.operator in (*LAYERS, recurrent) and node.inputs[1] in graph.constants
 
 
 def is_layer(graph: Graph, node: Node) -> bool:
     """Whether it is one that can be generated."""
-    return has_weights(graph, node) and is_plain(node)
+    return node.op.operator in LAYERS and has_weights(graph, node) and is_plain(node)
 
 
 def with_products(graph: Graph, takes_layers: bool) -> Graph:
