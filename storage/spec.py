@@ -216,8 +216,8 @@ def guessed(find: Callable[[Fix], Sequence[Spec]], inputs: Sequence[Spec]) -> tu
     fixed = {length for spec in inputs for length in spec.shape if type(length) is int}
 
     def free(length: int) -> Any:
-        factors = [value for value in known if length and not length % value]
-        if length not in known and (length in fixed or not factors):
+        factors = [value for value in known if length * value and not length % value]
+        if not factors or (length not in known and length in fixed):
             return length
         return length // max(factors) * known[max(factors)]  # type: ignore[operator]
 

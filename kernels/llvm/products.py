@@ -37,7 +37,7 @@ _DEPTHWISE_ROWS = {2: 4, 1: 8}
 _NARROW_COST = 1.2
 # This much of a panel stays in the first level of the cache, and a block's sums in the second.
 _DEPTH_PER_CHUNK, _MOST_COLUMNS = 384, 192
-_ITEMS_PER_THREAD = 4
+_ITEMS_PER_THREAD = 8
 # In cycles. The team is still spinning after the layer before.
 THREADED_FROM = 12_000
 _CYCLES_PER_WEIGHT = 0.15

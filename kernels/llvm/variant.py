@@ -12,7 +12,7 @@ LONGEST_SAVED_ROW = 4096
 # The threads share a flag for each.
 MOST_TASKS = 256
 # A layer's table holds the address of each row of a block, for this many taps at a time.
-MOST_ROWS, MOST_TAPS = 144, 32
+MOST_ROWS, MOST_TAPS = 96, 32
 TABLE_PITCH = MOST_ROWS + 8
 
 

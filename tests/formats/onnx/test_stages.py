@@ -142,3 +142,25 @@ def test_it_can_be_pickled_and_called_from_threads():
     with ThreadPoolExecutor(4) as pool:
         for result, each in zip(pool.map(copy, inputs), inputs, strict=True):
             assert_close(result, branched(each))
+
+
+RATES = """g (float[n] x, int64 rate) => (float[n] y) {
+    is_high = Equal(rate, high)
+    y = If (is_high) <
+        then_branch = a () => (float[n] up) { up = Exp(x) },
+        else_branch = b () => (float[n] down) { down = Neg(x) }
+    >
+}"""
+
+
+def test_a_branch_that_a_flag_chooses_is_planned_whole_and_saved_with_the_other(tmp_path):
+    model, x = loaded(RATES, high=np.int64(16000)), np.float32([1, 2])
+    plans = [model.plan(x, rate) for rate in (16000, 8000)]
+    assert [(plan.steps[0].ops, plan.rest) for plan in plans] == [
+        (("exp",), None),
+        (("negative",), None),
+    ]
+    osw.save_onnx(model, tmp_path / "rates.onnx", x, np.array(16000))
+    for each in (model, osw.load_onnx(tmp_path / "rates.onnx")):
+        np.testing.assert_allclose(each(x, 16000), np.exp(x))
+        np.testing.assert_array_equal([each(x, rate) for rate in (8000, 1)], [-x, -x])

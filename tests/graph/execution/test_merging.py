@@ -31,14 +31,14 @@ def expected(fn, x=X):
         return fn(x)
 
 
-def python_calls(fast):
-    fast(X)
+def python_calls(fast, x=X):
+    fast(x)
     events, before = [], sys.getprofile()
     # A collection would run finalizers and Hypothesis's callback, which are Python calls too.
     gc.disable()
     sys.setprofile(lambda frame, event, _: events.append(event))
     try:
-        fast(X)
+        fast(x)
     finally:
         sys.setprofile(before)
         gc.enable()

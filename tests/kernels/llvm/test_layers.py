@@ -1,0 +1,132 @@
+"""Generated products: layers, attention and recurrent layers, in the tiles of every CPU."""
+
+import attrs
+import numpy as np
+import pytest
+from threadpoolctl import threadpool_limits
+
+import opswitch as osw
+from opswitch.dispatch import cache
+from opswitch.kernels.llvm import products
+from opswitch.operators.formulas import formula
+from opswitch.storage.layout import channels_last, copy_in_order
+from tests.support import assert_close, normal, reference, run_on
+
+SINGLE = np.dtype("f4")
+
+
+@pytest.fixture(params=[16, 32, 64], ids=lambda size: f"{size}-byte registers")
+def any_cpu(request, monkeypatch):
+    """LLVM splits vectors that are wider than this CPU's, so the other tiles run here too."""
+    pretended = attrs.evolve(products.llvm(), register_bytes=request.param)
+    monkeypatch.setattr(products, "llvm", lambda: pretended)
+    cache.clear()
+    yield
+    cache.clear()
+
+
+def check(op, *inputs, **attributes):
+    precise = [x if x is None or x.dtype.kind != "f" else x.astype("f8") for x in inputs]
+    results, expected = (
+        run_on("llvm", op, *inputs, **attributes),
+        reference(op, *precise, **attributes),
+    )
+    for pair in (
+        zip(results, expected, strict=True) if type(results) is tuple else [(results, expected)]
+    ):
+        assert_close(*pair, 3e-6)
+
+
+@pytest.mark.parametrize("rows", [1, 5, 97, 200])
+def test_a_dense_layer_is_right_at_the_edges_of_its_blocks(any_cpu, rows):
+    for features, hidden in ((1, 1), (385, 24), (33, 65), (800, 200)):
+        check("FullyConnected", normal(rows, features), normal(hidden, features), normal(hidden))
+
+
+@pytest.mark.parametrize(
+    ("image", "filters", "attributes"),
+    [
+        ((2, 3, 23, 19), (16, 3, 7, 7), {"stride": 2, "pad": 3}),
+        ((1, 400, 5, 4), (20, 400, 3, 3), {"pad": 1}),
+        ((2, 37, 9, 12), (37, 1, 5, 5), {"pad": 2, "num_group": 37}),
+        ((1, 210, 4, 30), (210, 1, 3, 3), {"pad": 1, "stride": (2, 1), "num_group": 210}),
+        ((2, 12, 40), (18, 4, 5), {"dilate": 3, "pad": 20, "num_group": 3}),
+    ],
+)
+def test_a_convolution_takes_either_layout(any_cpu, image, filters, attributes):
+    x = normal(*image)
+    for data in (x, copy_in_order(x, channels_last(x.ndim))):
+        check("Convolution", data, normal(*filters), normal(filters[0]), **attributes)
+
+
+@pytest.mark.parametrize(
+    ("image", "filters", "attributes"),
+    [
+        ((2, 6, 5, 4), (6, 10, 2, 2), {"stride": 2}),
+        ((1, 8, 11), (8, 3, 16), {"stride": 8, "pad": 4, "num_group": 2}),
+        ((1, 4, 3, 5), (4, 5, 3, 4), {"stride": (2, 3), "pad": 1, "adj": (1, 2)}),
+    ],
+)
+def test_a_deconvolution_is_a_convolution_for_each_phase(any_cpu, image, filters, attributes):
+    check("Deconvolution", normal(*image), normal(*filters), **attributes)
+
+
+def softmax_with(mask_count):
+    def body(scores, *masks):
+        x = sum(masks, scores)
+        powers = np.exp(x - np.maximum.reduce(x))
+        return powers / np.add.reduce(powers)
+
+    return formula(body, 1 + mask_count, SINGLE, axes=(3,)).program
+
+
+@pytest.mark.parametrize(("queries", "keys", "depth"), [(1, 300, 64), (37, 5, 7), (130, 131, 32)])
+def test_attention_takes_heads_as_strides_and_masks_of_any_shape(any_cpu, queries, keys, depth):
+    q = normal(2, queries, 3, depth).transpose(0, 2, 1, 3) / np.float32(depth**0.5)
+    k, v = (normal(2, keys, 3, depth, seed=seed).transpose(0, 2, 1, 3) for seed in (0, 1))
+    masks = normal(2, 1, 1, keys), normal(queries, keys)
+    result = run_on("llvm", "_attention", q, k.mT, v, *masks, program=softmax_with(2))
+    assert_close(result, osw.ops.softmax(q.astype("f8") @ k.mT + sum(masks)) @ v, 3e-6)
+
+
+@pytest.mark.parametrize("cell", ["LSTM", "GRU", "RNN"])
+def test_a_recurrent_layer_takes_all_its_inputs(any_cpu, cell):
+    rows, is_lstm = {"LSTM": 4, "GRU": 3, "RNN": 1}[cell] * 19, cell == "LSTM"
+    layer = normal(2, rows, 7) / 3, normal(2, rows, 19) / 4, normal(2, 2 * rows)
+    others = [normal(2, 3, 19, seed=1), normal(2, 57)] if is_lstm else []
+    inputs = normal(6, 3, 7), *layer, np.array([6, 0, 2]), normal(2, 3, 19), *others
+    check("_recurrent", *inputs, cell=cell, direction="bidirectional")
+
+
+def test_a_row_has_the_same_bits_in_any_batch_and_on_any_number_of_threads():
+    x, w = normal(300, 500), osw.constant(normal(100, 500))
+    whole = run_on("llvm", "FullyConnected", x, w)
+    np.testing.assert_array_equal(run_on("llvm", "FullyConnected", x[7:8], w), whole[7:8])
+    for count in (1, 3):
+        with threadpool_limits(count, "openmp"):
+            np.testing.assert_array_equal(run_on("llvm", "FullyConnected", x, w), whole)
+
+
+def test_all_lengths_share_the_packed_weights_and_the_code():
+    w = osw.constant(normal(48, 20))
+    with osw.config(prefer="llvm"):
+        listings = {osw.resolve("FullyConnected", normal(n, 20), w).code for n in range(2, 30)}
+        for rows in range(1, 30):
+            osw.ops.fully_connected(normal(rows, 20), w)
+    assert len(listings) == len(w.base.forms) == 1
+
+
+def test_infinite_weights_meet_no_padding():
+    x, w = np.ones((1, 2, 3, 3), "f4"), np.ones((2, 2, 3, 3), "f4")
+    w[0, 0, 0, 0] = np.inf
+    with osw.config(prefer="llvm"):
+        np.testing.assert_array_equal(
+            osw.ops.convolution(x, w, pad=1), reference("Convolution", x, w, pad=1)
+        )
+
+
+def test_a_layer_is_generated_only_where_it_is_preferred():
+    with osw.config(onednn=False):
+        decision = osw.resolve("FullyConnected", normal(512, 512), osw.constant(normal(512, 512)))
+    assert decision.backend == "numpy"
+    assert "compiled network" in decision.rejected["llvm_fully_connected"]
