@@ -20,6 +20,7 @@ from opswitch.runtime.cpu import cpu_name
 MARKER = "<!-- Everything below is written by `make bench ARGS=--publish`. -->"
 TITLES = {
     "networks": "Networks in float32",
+    "onnx_models": "ONNX models",
     "mobileface": "MXNet checkpoints",
     "int8": "int8",
     "training": "Training",

@@ -13,9 +13,12 @@ from opswitch.operators.fully_connected import fully_connected
 from opswitch.operators.fused import fold_batch_norm, fused_convolution, fused_fully_connected
 from opswitch.operators.reshaping import reshape
 from opswitch.operators.scalar import clip, maximum_scalar, minimum_scalar
+from opswitch.operators.slicing import pad
 from opswitch.operators.unary import relu, sigmoid, tanh
+from opswitch.operators.windows import per_axis
 from opswitch.registry.records import BUILT_IN_PRIORITY
 from opswitch.storage import DENSE, Device, Tensor
+from opswitch.storage.lengths import lengths_in
 from opswitch.storage.magnitude import is_moderate
 
 # A larger factor could overflow in the weights what the unfused BatchNorm holds.
@@ -183,6 +186,33 @@ def fuse_fully_connected(
         flatten=layer.attrs["flatten"],
         **_activation_attributes(act),
     )
+
+
+def _no_plain_margins(padding: Match) -> str | None:
+    widths = padding.attrs["pad_width"]
+    is_zeros = padding.attrs["mode"] == "constant" and padding.attrs["constant_value"] == 0
+    is_even = widths[::2] == widths[1::2] and not any(widths[:4]) and not lengths_in(widths)
+    return _not_plain_floats(padding) if is_zeros and is_even else "a convolution pads otherwise"
+
+
+def _reads_no_zeros(conv: Match) -> str | None:
+    """Its own padding is skipped, where zeros would turn an infinite weight into NaN."""
+    is_finite = (
+        not conv.position and conv.constants[1] is not None and is_moderate(conv.constants[1])
+    )
+    return None if is_finite else "the weights may be infinite"
+
+
+# TensorFlow's models, and their ports, pad in a step of their own.
+@fusion(
+    Link(pad, unless=_no_plain_margins),
+    Link(convolution, unless=_reads_no_zeros),
+    priority=BUILT_IN_PRIORITY + 1,
+)
+def fuse_padding(padding: Match, conv: Match) -> Tensor:
+    more = padding.attrs["pad_width"][4::2]
+    margins = [*map(sum, zip(more, per_axis("pad", conv.attrs["pad"], len(more), 0), strict=True))]
+    return convolution(padding.inputs[0], *conv.inputs[1:], **{**conv.attrs, "pad": margins})
 
 
 def _not_a_range(ceiling: Match) -> str | None:

@@ -1,7 +1,7 @@
 """ResNet-50 in int8: how often it names float32's label, and how fast it is."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -10,11 +10,13 @@ import torch
 from onnxruntime import quantization
 
 import opswitch as osw
-from benchmarks import engines, photographs
+from benchmarks import engines, exports, photographs
 from benchmarks.models import TorchResNet50
 from benchmarks.timing import Figure, Result, against_fastest, interleave, require_agreement
 from examples.resnet import ResNet50, download
 from opswitch.operators.int8 import largest_weight
+
+Classifier = Callable[[np.ndarray], np.ndarray]
 
 # Of the largest logit. Two int8 models round differently, and each is further from float32.
 _TOLERANCE = 0.2
@@ -28,11 +30,11 @@ class _Batches(quantization.CalibrationDataReader):
         return next(({"images": batch} for batch in self._rest), None)
 
 
-def _onnx_runtime_int8(module: torch.nn.Module, batches: Sequence[np.ndarray]) -> engines.Engine:
+def _onnx_runtime_int8(module: torch.nn.Module, batches: Sequence[np.ndarray]) -> Classifier:
     """Unsigned activations and signed weights, as operators: its fastest format on x86."""
     with tempfile.TemporaryDirectory() as folder:
         model, small = Path(folder, "float32.onnx"), Path(folder, "int8.onnx")
-        engines.export(module, batches[0], model)
+        exports.export(module, {"images": batches[0]}, model)
         quantization.quant_pre_process(model, model, skip_symbolic_shape=True)
         quantization.quantize_static(
             model,
@@ -44,10 +46,10 @@ def _onnx_runtime_int8(module: torch.nn.Module, batches: Sequence[np.ndarray]) -
             # Its own advice for a CPU whose 16-bit sums would saturate.
             reduce_range=largest_weight() < 127,
         )
-        return engines.onnx_runtime(small)
+        return engines.on_images(engines.onnx_runtime(small))
 
 
-def _logits(model: engines.Engine, crops: Sequence[np.ndarray]) -> np.ndarray:
+def _logits(model: Classifier, crops: Sequence[np.ndarray]) -> np.ndarray:
     return np.concatenate([model(crop) for crop in crops])
 
 

@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 import opswitch as osw
-from benchmarks import engines, models
+from benchmarks import engines, exports, models
 from benchmarks.timing import (
     Figure,
     Result,
@@ -62,11 +62,14 @@ def _compiled(
 ) -> Iterator[Result | Figure]:
     """`goals` are for the compiled network as it is, and tuned."""
     with tempfile.TemporaryDirectory() as folder:
-        path = engines.export(module, images, Path(folder, "network.onnx"))
+        path = exports.export(module, {"images": images}, Path(folder, "network.onnx"))
         loaders = {
             "compiled": partial(osw.compile, network),
             "tuned": partial(osw.compile, network, tune=True),
-            **{name: partial(load, path) for name, load in engines.ENGINES.items()},
+            **{
+                name: lambda load=load: engines.on_images(load(path))
+                for name, load in engines.ENGINES.items()
+            },
         }
         loaded = {name: _first_call(load, images) for name, load in loaders.items()}
     works = {name: partial(ready, images) for name, (ready, _) in loaded.items()}

@@ -52,7 +52,11 @@ def fuse_loops(graph: Graph, also_alone: bool = False, is_tuned: bool = False) -
         return graph
     spliced = _with_bodies_spliced(graph, effort)
     grouper = Grouper(spliced, _is_fusable, effort)
-    if effort.is_network and not (flags.prefer or in_a_family()) and _is_all_native(grouper.parts):
+    if (
+        effort.is_network
+        and not (flags.prefer or in_a_family())
+        and _is_all_native(grouper.parts, backend)
+    ):
         return graph
     readers, outputs = (
         Counter(x for node in _nodes(grouper.parts) for x in node.reads()),
@@ -102,10 +106,14 @@ def _is_generated(graph: Graph, node: Node) -> bool:
     return node.op.built_in and len(node.op.kernels) > 1 and _is_fusable(node)
 
 
-def _is_all_native(parts: Sequence[Node | Group]) -> bool:
+def _is_all_native(parts: Sequence[Node | Group], backend: str) -> bool:
     """On one fixed shape oneDNN runs a plain convolutional network as fast, with no compiling."""
-    has_loops = any(isinstance(part, Group) and len(part.nodes) > 1 for part in parts)
-    return not has_loops and any(x.op.operator in CONVOLUTIONS for x in _nodes(parts))
+    ops = {node.op for node in _nodes(parts) if not node.op.returns_view}
+    return (
+        not any(isinstance(part, Group) and len(part.nodes) > 1 for part in parts)
+        and any(op.operator in CONVOLUTIONS for op in ops)
+        and all({x.backend for x in op.kernels if x.prepared} != {backend} for op in ops)
+    )
 
 
 def _preferring(backend: str, node: Node) -> Node:

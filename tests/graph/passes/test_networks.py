@@ -172,3 +172,23 @@ def test_nan_in_a_generated_quantization_sends_the_call_to_float32():
     quantized, x = osw.quantize(layers, map(outlying, range(2))), outlying(5)
     x[0, 3, 4] = np.nan
     assert_close(quantized(x), layers(x))
+
+
+@pytest.mark.parametrize(
+    ("widths", "value", "weight", "steps"),
+    [
+        ((1, 1, 2, 2), 0, 1, 1),
+        ((0, 1, 0, 1), 0, 1, 2),
+        ((1, 1, 1, 1), 3, 1, 2),
+        ((1, 1, 1, 1), 0, np.inf, 2),
+    ],
+)
+def test_even_margins_of_zeros_become_the_convolutions_own(widths, value, weight, steps):
+    w = normal(4, 3, 3, 3)
+    w[0, 0, 0, 0] = weight
+
+    def padded(x):
+        x = ops.pad(x, mode="constant", pad_width=(0, 0, 0, 0, *widths), constant_value=value)
+        return ops.convolution(x, w, pad=(1, 0))
+
+    assert len(kernels(padded, normal(1, 3, 6, 6))) == steps
