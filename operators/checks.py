@@ -130,3 +130,9 @@ def with_axis(shape: Shape, at: int, *lengths: int) -> Shape:
 
 def listed(given: int | Sequence[int]) -> Sequence[int]:
     return (given,) if isinstance(given, int) else given
+
+
+def not_float32(*specs: Spec | None, **_: Any) -> str | None:
+    """The objection of a kernel that takes nothing else."""
+    other = next((spec.dtype for spec in specs if spec and spec.dtype != np.float32), None)
+    return None if other is None else f"takes float32, not {other}"

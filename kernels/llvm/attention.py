@@ -4,12 +4,13 @@ import math
 
 import numpy as np
 
-from opswitch.kernels.llvm.kernel import llvm_kernel, of_launches, why_not
-from opswitch.kernels.llvm.layers import not_float32
+from opswitch.kernels.llvm.kernel import why_not
 from opswitch.kernels.llvm.nest import Nest, argument_table, loop_strides, row_of
 from opswitch.kernels.llvm.products import THREADED_FROM, accesses, usual_tile
+from opswitch.kernels.llvm.registration import llvm_kernel, of_launches
 from opswitch.kernels.llvm.steps import Launch
 from opswitch.kernels.llvm.variant import MOST_TASKS, AttentionFields, Variant
+from opswitch.operators.checks import not_float32
 from opswitch.operators.loop import Loop
 from opswitch.operators.loop_layers import attention, carried_values
 from opswitch.registry.records import Prepared

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from opswitch.dispatch.settings import current_flags
-from opswitch.kernels.llvm.kernel import llvm_kernel, prepare
+from opswitch.kernels.llvm.kernel import prepare
+from opswitch.kernels.llvm.registration import llvm_kernel
 from opswitch.kernels.mkl.functions import VML
 from opswitch.kernels.mkl.library import mkl
 from opswitch.kernels.mkl.vector_math import loses

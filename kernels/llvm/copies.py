@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from opswitch.dispatch.operator import definition_of
-from opswitch.kernels.llvm.kernel import llvm_kernel, of_launches, why_not
+from opswitch.kernels.llvm.kernel import why_not
+from opswitch.kernels.llvm.registration import llvm_kernel, of_launches
 from opswitch.kernels.llvm.steps import filling
 from opswitch.operators.concat import concat, concat_shape
 from opswitch.operators.formulas import formula

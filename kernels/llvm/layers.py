@@ -10,9 +10,11 @@ import numpy as np
 
 from opswitch.dispatch.keys import value_key
 from opswitch.dispatch.operator import Operator, definition_of
-from opswitch.kernels.llvm.kernel import llvm_kernel, of_launches, why_not
+from opswitch.kernels.llvm.kernel import why_not
 from opswitch.kernels.llvm.products import Product, arrange_layer, packed
+from opswitch.kernels.llvm.registration import llvm_kernel, of_launches
 from opswitch.kernels.llvm.steps import Launch
+from opswitch.operators.checks import not_float32
 from opswitch.operators.convolution import (
     convolution,
     convolution_window,
@@ -250,11 +252,6 @@ def prepare(*specs: Any, layer: Layer, program: Loop) -> Prepared:
         # It multiplies the padding's zeros by the weights, and 0 * inf is NaN.
         needs_moderate=(1,) if is_padded else (),
     )
-
-
-def not_float32(*specs: Spec | None, **_: Any) -> str | None:
-    other = next((spec.dtype for spec in specs if spec and spec.dtype != _SINGLE), None)
-    return None if other is None else f"takes float32, not {other}"
 
 
 def _not_generated(*specs: Spec | None, layer: Layer, **_: Any) -> str | None:

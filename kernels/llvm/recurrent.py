@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from opswitch.kernels.llvm.kernel import llvm_kernel
-from opswitch.kernels.llvm.layers import not_float32
 from opswitch.kernels.llvm.library import llvm
 from opswitch.kernels.llvm.products import Product, arrange_layer, packed
+from opswitch.kernels.llvm.registration import llvm_kernel
 from opswitch.kernels.llvm.steps import Launch, Steps, filling, out_of_memory
+from opswitch.operators.checks import not_float32
 from opswitch.operators.formulas import Formula, formula
 from opswitch.operators.recurrent import GATES, Cell, cells_of, recurrent
 from opswitch.registry.records import Prepared

@@ -8,7 +8,8 @@ import attrs
 from opswitch.dispatch.operator import definition_of
 from opswitch.dispatch.settings import current_flags
 from opswitch.kernels.llvm.kernel import prepare
-from opswitch.kernels.onednn.kernel import adapted, not_float32
+from opswitch.kernels.onednn.kernel import adapted
+from opswitch.operators.checks import not_float32
 from opswitch.operators.loop import Loop
 from opswitch.operators.loop_layers import Layer, layer_loop
 from opswitch.registry import backends

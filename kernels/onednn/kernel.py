@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any
 
 import attrs
-import numpy as np
 
 from opswitch.dispatch.operator import Operator
 from opswitch.kernels.onednn.library import onednn
 from opswitch.kernels.onednn.operands import Operand
 from opswitch.kernels.onednn.primitive import Descriptor, Primitive
+from opswitch.operators.checks import not_float32
 from opswitch.registry.records import BUILT_IN_PRIORITY, Objection, Prepared
 from opswitch.runtime.errors import Unsupported
 from opswitch.runtime.native import NativeCalls
@@ -40,11 +40,6 @@ def require_short_sums(rows: int, length: int, columns: int) -> None:
     """oneDNN multiplies two matrices in blocks, but may add up a vector's products one by one."""
     if 1 in (rows, columns) and length > _LONGEST_VECTOR:
         raise Unsupported(f"its product with a vector drifts past {_LONGEST_VECTOR} elements")
-
-
-def not_float32(*specs: Spec | None, **_: Any) -> str | None:
-    other = next((spec.dtype for spec in specs if spec and spec.dtype != np.float32), None)
-    return None if other is None else f"takes float32, not {other}"
 
 
 def smaller_than(count: int) -> Objection:

@@ -15,7 +15,7 @@ from opswitch.storage.lengths import example, is_free
 WORTH_CALLING = 1 << 12
 _SMALLEST_GROUP = 256
 # Layers with this many weights, or this many multiplications, make a graph a network.
-_MANY_WEIGHTS, _MANY_PRODUCTS = 1 << 17, 1 << 23
+_MANY_WEIGHTS, _MANY_PRODUCTS = 1 << 16, 1 << 22
 
 
 class Effort(NamedTuple):
@@ -28,6 +28,10 @@ class Effort(NamedTuple):
     least_size: int
     is_network: bool
     may_grow: bool
+
+    @property
+    def takes_all(self) -> bool:
+        return self.least_size == 1
 
     def size(self, shape: Shape) -> int:
         size = math.prod(shape)

@@ -1,7 +1,7 @@
 """The pass: each group that repays compiling becomes one call of `_loop`."""
 
 from collections import Counter
-from collections.abc import Sequence
+from itertools import dropwhile
 from typing import Any, NamedTuple
 
 import attrs
@@ -12,18 +12,19 @@ from opswitch.dispatch.operator import Operator, definition_of
 from opswitch.dispatch.settings import Flags, current_flags
 from opswitch.graph.ir import Graph, Node, Slot
 from opswitch.graph.passes.loops.effort import WORTH_CALLING, Effort, effort_for
-from opswitch.graph.passes.loops.grouping import Group, Grouper, helper
-from opswitch.graph.passes.loops.products import has_weights, is_layer, with_products
+from opswitch.graph.passes.loops.grouping import Group, Grouper, helper, is_fusable, nodes_of
+from opswitch.graph.passes.loops.networks import needs_no_compiling, with_preferences
+from opswitch.graph.passes.loops.products import has_weights, with_products
 from opswitch.graph.passes.loops.recurrences import roll_recurrences
 from opswitch.graph.passes.loops.terms import Term, Terms, program_of
 from opswitch.operators.int8 import int8_quantize
 from opswitch.operators.loop import WORTH_COMPILING, Loop, loop
-from opswitch.operators.loop_layers import CONVOLUTIONS, LAYERS
+from opswitch.operators.loop_layers import attention
 from opswitch.operators.primitives.elementwise import numpy_number
 from opswitch.operators.primitives.indexing import numpy_broadcast, numpy_reshape
 from opswitch.registry import backends
-from opswitch.storage import DENSE, Array, Device, Spec
-from opswitch.storage.lengths import in_a_family, is_free
+from opswitch.storage import Array, Spec
+from opswitch.storage.lengths import is_free
 
 # In elements times instructions. A small loop repays compiling if its repeats come to this much.
 _WORTH_REPEATING = 1 << 19
@@ -51,85 +52,41 @@ def fuse_loops(graph: Graph, also_alone: bool = False, is_tuned: bool = False) -
     ):
         return graph
     spliced = _with_bodies_spliced(graph, effort)
-    grouper = Grouper(spliced, _is_fusable, effort)
-    if (
-        effort.is_network
-        and not (flags.prefer or in_a_family())
-        and _is_all_native(grouper.parts, backend)
-    ):
+    grouper = Grouper(spliced, effort)
+    if effort.is_network and needs_no_compiling(grouper.parts, backend):
         return graph
-    readers, outputs = (
-        Counter(x for node in _nodes(grouper.parts) for x in node.reads()),
-        set(graph.outputs),
-    )
-    drafts = {
-        part: _draft(part, grouper.terms, readers, outputs)
-        for part in grouper.parts
-        if isinstance(part, Group)
-    }
+    fused, alone = _with_loops(spliced, grouper, effort, backend)
+    joined = with_products(fused, effort.is_network).nodes
+    kept = joined if also_alone or flags.prefer else (alone.get(node, node) for node in joined)
+    nodes = list(dict.fromkeys(kept))
+    if not (effort.is_network or any(node.op.operator in (loop, attention) for node in nodes)):
+        return graph
+    fused = roll_recurrences(attrs.evolve(fused, nodes=tuple(nodes))).pruned()
+    return with_preferences(fused, backend) if effort.is_network else fused
+
+
+def _with_loops(
+    graph: Graph, grouper: Grouper, effort: Effort, backend: str
+) -> tuple[Graph, dict[Node, Node]]:
+    """The graph, and for each loop that stands for one released operator alone, that one's call."""
+    readers = Counter(slot for node in nodes_of(grouper.parts) for slot in node.reads())
+    groups, outputs = [x for x in grouper.parts if isinstance(x, Group)], set(graph.outputs)
+    drafts = {group: _draft(group, grouper.terms, readers, outputs) for group in groups}
     repeats = Counter(draft.program for draft in drafts.values())
-    nodes, constants = list[Node](), dict[int, tuple[Slot, Array]]()
-    # These are loops only in case that a product takes them in.
-    alone: dict[Node, Node] = {}
+    nodes, constants, alone = list[Node](), dict[int, tuple[Slot, Array]](), dict[Node, Node]()
     for part in grouper.parts:
         if isinstance(part, Node):
             nodes.append(part)
-            continue
-        op = part.nodes[0].op
-        is_released = not (op.primitive or op.operator is int8_quantize)
-        is_alone = len(part.nodes) == 1 and is_released and not also_alone
-        repays = _repays(part, effort.size(part.shape), drafts[part].program, repeats)
-        if not (repays or effort.is_network or flags.prefer):
+        elif effort.takes_all or _repays(part, effort, drafts[part].program, repeats):
+            nodes += (made := _as_loop(part, drafts[part], constants, backend))
+            first, *others = part.nodes
+            if not (others or first.op.primitive or first.op.operator is int8_quantize):
+                # The views before the loop are dropped if nothing reads them.
+                alone |= dict.fromkeys(dropwhile(lambda x: x.op.operator is not loop, made), first)
+        else:
             nodes += part.nodes
-            continue
-        nodes += (made := _as_loop(part, drafts[part], constants, backend))
-        if is_alone and not flags.prefer:
-            if len(made) == 1:
-                alone[made[0]] = part.nodes[0]
-            else:
-                nodes[len(nodes) - len(made) :] = part.nodes
-    arrays = {**spliced.constants, **dict(constants.values())}
-    fused = attrs.evolve(graph, nodes=tuple(nodes), constants=arrays)
-    nodes = [alone.get(node, node) for node in with_products(fused, effort.is_network).nodes]
-    if effort.is_network:
-        nodes = [
-            _preferring(backend, node) if _is_generated(fused, node) else node for node in nodes
-        ]
-    elif not any("program" in node.attrs and node.op.built_in for node in nodes):
-        return graph
-    return roll_recurrences(attrs.evolve(fused, nodes=tuple(nodes))).pruned()
-
-
-def _is_generated(graph: Graph, node: Node) -> bool:
-    if node.op.operator in LAYERS:
-        return is_layer(graph, node)
-    return node.op.built_in and len(node.op.kernels) > 1 and _is_fusable(node)
-
-
-def _is_all_native(parts: Sequence[Node | Group], backend: str) -> bool:
-    """On one fixed shape oneDNN runs a plain convolutional network as fast, with no compiling."""
-    ops = {node.op for node in _nodes(parts) if not node.op.returns_view}
-    return (
-        not any(isinstance(part, Group) and len(part.nodes) > 1 for part in parts)
-        and any(op.operator in CONVOLUTIONS for op in ops)
-        and all({x.backend for x in op.kernels if x.prepared} != {backend} for op in ops)
-    )
-
-
-def _preferring(backend: str, node: Node) -> Node:
-    return attrs.evolve(node, settings={"prefer": Setting(backend, "a compiled network")})
-
-
-def _nodes(parts: Sequence[Node | Group]) -> list[Node]:
-    return [node for part in parts for node in (part.nodes if isinstance(part, Group) else [part])]
-
-
-def _is_fusable(node: Node) -> bool:
-    specs = [slot.spec for slot in (*node.reads(), *node.outputs)]
-    is_plain = all(x.stype is DENSE and x.device is Device.CPU and x.size for x in specs)
-    # A generated kernel raises no floating-point error.
-    may_raise = {"raise", "call"} & set((node.errstate or {}).values())
-    return is_plain and node.op.pure and not (node.settings or may_raise or node.op.has_own_kernel)
+    arrays = {**graph.constants, **dict(constants.values())}
+    return attrs.evolve(graph, nodes=tuple(nodes), constants=arrays), alone
 
 
 def _with_bodies_spliced(graph: Graph, effort: Effort) -> Graph:
@@ -140,7 +97,7 @@ def _with_bodies_spliced(graph: Graph, effort: Effort) -> Graph:
         slots_used = *node.reads(), *node.outputs
         is_large = any(effort.size(slot.spec.shape) >= effort.least_size for slot in slots_used)
         is_call = not (op.built_in or node.has_effects or node.takes_arguments)
-        if not (op.expansion and is_call and is_large and _is_fusable(node)):
+        if not (op.expansion and is_call and is_large and is_fusable(node)):
             nodes.append(node)
             continue
         body = op.expansion(
@@ -179,8 +136,8 @@ def _draft(group: Group, terms: Terms, readers: Counter[Slot], outputs: set[Slot
     return _Draft(*program_of(values, writes, group.axes or (), keepdims=True), results)
 
 
-def _repays(group: Group, size: int, program: Loop, repeats: Counter[Loop]) -> bool:
-    work = size * max(len(program.instructions), 1)
+def _repays(group: Group, effort: Effort, program: Loop, repeats: Counter[Loop]) -> bool:
+    work = effort.size(group.shape) * max(len(program.instructions), 1)
     if len(group.nodes) == 1 and len(program.instructions) < 2:
         return work >= _WORTH_THREADS
     is_repeated = work >= WORTH_CALLING and work * repeats[program] >= _WORTH_REPEATING

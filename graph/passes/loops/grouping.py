@@ -4,7 +4,7 @@ A node joins the open groups that make its inputs. A group stays open, and so ru
 node that cannot join needs one of its results, or changes what it reads.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import attrs
@@ -32,7 +32,7 @@ from opswitch.operators.primitives.joining import numpy_concatenate
 from opswitch.operators.reduction_gradients import backward_sum
 from opswitch.operators.reductions import reduced_count, reduced_shape
 from opswitch.runtime.errors import Unsupported
-from opswitch.storage import Shape, Spec
+from opswitch.storage import DENSE, Device, Shape, Spec
 from opswitch.storage.spec import broadcast_shapes
 
 # Compile time grows with a loop's length. An unrolled Python loop is cut into equal pieces.
@@ -65,7 +65,7 @@ class Group:
 class Grouper:
     """`parts` are the graph's nodes and closed groups, in an order in which they can run."""
 
-    def __init__(self, graph: Graph, is_fusable: Callable[[Node], bool], effort: Effort) -> None:
+    def __init__(self, graph: Graph, effort: Effort) -> None:
         self.parts: list[Node | Group] = []
         self.terms = Terms()
         self._graph, self._effort = graph, effort
@@ -356,6 +356,18 @@ class Grouper:
             key = *[WHOLE] * axis, (start, start := start + part.spec.shape[axis], None)
             writes.append(helper(node, numpy_write, [result, part], None, key=key, function=None))
         self._write(writes)
+
+
+def nodes_of(parts: Sequence[Node | Group]) -> list[Node]:
+    return [node for part in parts for node in (part.nodes if isinstance(part, Group) else [part])]
+
+
+def is_fusable(node: Node) -> bool:
+    specs = [slot.spec for slot in (*node.reads(), *node.outputs)]
+    is_plain = all(x.stype is DENSE and x.device is Device.CPU and x.size for x in specs)
+    # A generated kernel raises no floating-point error.
+    may_raise = {"raise", "call"} & set((node.errstate or {}).values())
+    return is_plain and node.op.pure and not (node.settings or may_raise or node.op.has_own_kernel)
 
 
 def helper(
