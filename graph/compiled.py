@@ -152,10 +152,10 @@ def pipeline_of(model: Compiled) -> Pipeline:
 def compile(fn: Callable[..., Any], *, tune: Tune = False) -> Compiled:
     """Run `fn`, a function of NumPy and operator calls, as a graph with its layers fused.
 
-    It is traced once per input signature. Arrays that it closes over are copied once, so pass
-    arrays that change as arguments.
+    Calls whose arrays differ only in some lengths share a trace. Arrays that it closes over are
+    copied once, so pass arrays that change as arguments.
 
-    With `tune=True`, the first call of each signature times every step's candidates and keeps the
+    With `tune=True`, the first call at each size times every step's candidates and keeps the
     fastest that is accurate. With a path, the choices are also read from that file and saved there.
     """
     return Compiled(fn, tune)

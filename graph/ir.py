@@ -24,7 +24,7 @@ _NEW_RESULT = ((None, "write"),)
 class Slot:
     """One array of a graph. An input has a `name`: its path among the function's arguments.
 
-    Nothing else in a graph holds a length. The spec has no strides: those follow from the kernels.
+    The spec has no strides: those follow from the kernels.
     """
 
     spec: Spec
