@@ -26,7 +26,7 @@ from opswitch.operators.formulas import Formula, formula
 from opswitch.operators.fully_connected import fully_connected, split_features
 from opswitch.operators.fused import fused_convolution, fused_fully_connected
 from opswitch.operators.loop import Loop
-from opswitch.operators.loop_layers import Layer, layer_loop
+from opswitch.operators.loop_layers import CONVOLUTIONS, Layer, layer_loop
 from opswitch.operators.nonlinearities import NONLINEARITIES
 from opswitch.registry.records import Prepared
 from opswitch.runtime.errors import Unsupported
@@ -37,6 +37,7 @@ from opswitch.storage.spec import spec_in_order
 
 _SINGLE = np.dtype(np.float32)
 _MOST_PARTS = 64
+_MOST_TERMS = 1 << 19
 _MOST_ZEROS = 1 << 28
 
 
@@ -211,6 +212,8 @@ def prepare(*specs: Any, layer: Layer, program: Loop) -> Prepared:
     shape = rule(*specs[: layer.inputs], **layer.attrs).shape
     if not (math.prod(shape) and data.size):
         raise Unsupported("an array is empty")
+    if weight.size > _MOST_TERMS * shape[1 if layer.op in CONVOLUTIONS else -1]:
+        raise Unsupported(f"its sums drift past {_MOST_TERMS} terms")
     parts = [*_PARTS[layer.op](data, weight, shape, **layer.attrs)]
     axis, ndim = parts[0].product.axis, len(shape)
     epilogue, operands = _epilogue(layer, specs, axis, ndim, program)
