@@ -29,6 +29,7 @@ from benchmarks.timing import (
     seconds_each,
 )
 from examples import embeddings, resnet
+from opswitch.kernels.llvm.codegen import jit
 
 PIPER = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 PEER = "ONNX Runtime"
@@ -67,9 +68,10 @@ def _fixed(title: str, path: Path, feed: Feed, goal: float) -> Result:
 def _changing(
     title: str, path: Path, work: Callable[[Engine], object], goals: tuple[float | None, float]
 ) -> Iterator[Result]:
-    """Each first pass is that of a model that was just loaded, in a process that has compiled."""
+    """Each first pass is that of a model that was just loaded, and has every kernel to compile."""
     first: dict[str, list[float]] = {"opswitch": [], PEER: []}
     for _ in range(3):
+        jit.compiled.cache_clear()
         engines = _engine(osw.load_onnx(path)), onnx_runtime(path)
         for times, engine in zip(first.values(), engines, strict=True):
             times.append(seconds_each(partial(work, engine), 1))
