@@ -68,7 +68,9 @@ def annotate(last: NodeProto, call: Node, attrs: Mapping[str, Any], names: Any) 
     with suppress(TypeError):
         note = {"op": call.op.name, "inputs": names[0], "outputs": names[1]}
         note |= {"attrs": {name: _encoded(value) for name, value in attrs.items()}}
-        note |= {"name": call.name, "members": call.members, "note": call.note}
+        # How a plan shows a primitive depends on the lengths.
+        members = () if call.op.primitive else call.members
+        note |= {"name": call.name, "members": members, "note": call.note}
         note |= {} if call.op.built_in else {"body": call.op.derived and _body_digest(call.op)}
         last.metadata_props.add(key=_CALL, value=json.dumps(note, separators=(",", ":")))
 
@@ -91,11 +93,11 @@ def steps_in(node: NodeProto, find: Callable[[str], int | None]) -> Iterator[Ste
             return
         inputs, outputs = ([*map(find, note[side])] for side in ("inputs", "outputs"))
         labels = {"name": str(note["name"]), "members": tuple(map(str, note["members"]))}
-        labels |= {"note": str(note["note"])} if note["note"] else {}
+        labels |= {"note": str(note["note"] or "")}
     except (KeyError, TypeError, ValueError, AttributeError, RecursionError, OpswitchError):
         return
     rule, reads = custom.calling(op.name, False, not is_users), [x for x in inputs if x is not None]
-    yield Step(op.name, rule, attrs, inputs, outputs, reads, labels)
+    yield Step(op.name, rule, attrs, inputs, outputs, reads, {k: x for k, x in labels.items() if x})
 
 
 def _functions() -> dict[str, Any]:

@@ -76,10 +76,9 @@ class Observer:
             self.observed[name] = self.observed[name].merged(new) if name in self.observed else new
 
     def _schedule(self, traced: Graph, leaves: Sequence[Any]) -> Schedule:
-        traced = respell(traced)
         self.weights |= {id(handle): handle for handle in weights_of(traced)}
         self._names.update(value_names(traced, list(self.weights.values())))
-        graph = self._fold(traced)
+        graph = self._fold(respell(traced))
         self.node_names.update(node.name for node in graph.nodes)
         return schedule(_with_statistics(graph), leaves)
 

@@ -14,7 +14,6 @@ from opswitch.graph.passes.int8.naming import Calibration, by_slot, value_names
 from opswitch.graph.passes.int8.planning import Int8Plan, named_inputs, products
 from opswitch.graph.passes.int8.scales import Scale
 from opswitch.graph.passes.pipeline import Pipeline, applied
-from opswitch.graph.passes.spelling import respell
 from opswitch.graph.programs import Programs
 from opswitch.graph.tracing.function import TracedFunction
 from opswitch.storage import Array, Tensor
@@ -73,7 +72,6 @@ class _Trial:
         self.costs: Counter[str] = Counter()
 
     def _schedule(self, traced: Graph, leaves: Sequence[Any]) -> Schedule:
-        traced = respell(traced)
         graph = applied(self._pipeline.in_float32(for_int8=True), traced)
         names = value_names(traced, self._calibration.weights)
         plan = Int8Plan(graph, by_slot(self._calibration.observed, names, graph), {}, set())

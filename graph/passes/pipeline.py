@@ -9,7 +9,7 @@ from opswitch.graph.passes.fusion import fuse
 from opswitch.graph.passes.int8.lowering import to_int8
 from opswitch.graph.passes.int8.naming import Calibration
 from opswitch.graph.passes.loops.fusion import fuse_loops
-from opswitch.graph.passes.spelling import respell
+from opswitch.graph.passes.spelling import as_written, respell
 from opswitch.graph.tracing.function import in_float32
 
 Pass = Callable[[Graph], Graph]
@@ -22,10 +22,9 @@ class Pipeline:
         self.calibration, self.fold = calibration, Folder()
 
     def in_float32(self, for_int8: bool) -> list[Pass]:
-        return [self.fold, partial(fuse, quantized=for_int8), self.fold]
+        return [respell, self.fold, partial(fuse, quantized=for_int8), self.fold]
 
     def __call__(self, traced: Graph) -> Graph:
-        traced = respell(traced)
         if self.calibration is None or in_float32.get():
             return applied(self.in_float32(for_int8=False), traced)
         lower = partial(to_int8, traced=traced, calibration=self.calibration)
@@ -33,7 +32,7 @@ class Pipeline:
 
     def for_saving(self, traced: Graph) -> Graph:
         """A float32 graph stays unfused, so that it keeps its gradients when it is loaded."""
-        return self(traced) if self.calibration else self.fold(respell(traced))
+        return as_written(self(traced) if self.calibration else self.fold(respell(traced)), traced)
 
     def for_running(self, traced: Graph, is_tuned: bool = False) -> Graph:
         """Loops have no gradient, so they come last and only in a graph that is to be run."""

@@ -20,6 +20,18 @@ def respell(graph: Graph) -> Graph:
     return attrs.evolve(graph, nodes=tuple(map(_respelt, graph.nodes)))
 
 
+def as_written(graph: Graph, traced: Graph) -> Graph:
+    """With the primitives of `traced` back, since a spelling may hold at only some lengths."""
+    calls = {node.outputs: node for node in without_needless_writes(traced).nodes}
+
+    def restored(node: Node) -> Node:
+        own = calls.get(node.outputs, node)
+        is_same_call = (node.op, node.inputs) == (_respelt(own).op, own.inputs)
+        return attrs.evolve(node, op=own.op, attrs=own.attrs) if is_same_call else node
+
+    return attrs.evolve(graph, nodes=tuple(map(restored, graph.nodes)))
+
+
 def _respelt(node: Node) -> Node:
     if not node.op.primitive or node.has_effects:
         return node

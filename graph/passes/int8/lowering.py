@@ -17,6 +17,7 @@ from opswitch.graph.passes.int8.planning import (
 )
 from opswitch.graph.passes.int8.scales import Scale, spread
 from opswitch.graph.passes.int8.weights import Limit, Rounded, rounded
+from opswitch.graph.passes.spelling import without_needless_writes
 from opswitch.graph.tracing.tracer import GraphValue, Tracer, labelled
 from opswitch.operators.int8 import (
     LARGEST_WEIGHT,
@@ -33,7 +34,7 @@ def to_int8(graph: Graph, traced: Graph, calibration: Calibration) -> Graph:
     names = value_names(traced, calibration.weights)
     observed = by_slot(calibration.observed, names, graph)
     fragile = by_slot(calibration.fragile, names, graph)
-    excluded = _steps_named(calibration.excluded, traced, graph)
+    excluded = _steps_named(calibration.excluded, without_needless_writes(traced), graph)
     return _Lowering(Int8Plan(graph, observed, fragile, excluded)).run()
 
 

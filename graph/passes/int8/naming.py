@@ -12,6 +12,7 @@ import attrs
 
 from opswitch.graph.ir import Graph, Slot
 from opswitch.graph.passes.int8.scales import Observed
+from opswitch.graph.passes.spelling import without_needless_writes
 from opswitch.storage.constants import handle_of
 
 T = TypeVar("T")
@@ -41,22 +42,31 @@ def weights_of(graph: Graph) -> list[Any]:
 def value_names(graph: Graph, weights: Sequence[Any]) -> dict[Slot, str]:
     """For each value of a traced graph, a digest of the operators that lead to it.
 
-    The trail starts afresh at each layer, from its weights and the arguments that reach it.
+    The trail starts afresh at each layer, from its weights and the arguments that reach it. It
+    leaves out what a trace does at only some lengths: how a primitive is spelt, and the views on
+    the way, since a reshape or a broadcast that changes nothing is not recorded.
     """
+    graph = without_needless_writes(graph)
     numbers = {id(handle): number for number, handle in enumerate(weights)}
     names = {slot: f"argument {slot.name}" for slot in graph.inputs.values()}
     reaching = {slot: frozenset([name]) for slot, name in names.items()}
     names |= {s: f"weight {numbers.get(id(handle_of(x)))}" for s, x in graph.constants.items()}
+    viewed: dict[Slot, Slot] = {}
     repeats: Counter[str] = Counter()
     for node in graph.nodes:
-        sources = node.reads()
+        sources, kind = node.reads(), [node.op.name]
         arguments = frozenset[str]().union(*(reaching.get(slot, ()) for slot in sources))
-        if node.op.int8_layer and sources[1] not in reaching:
+        if node.op.primitive and node.op.returns_view:
+            viewed |= dict.fromkeys(node.outputs, viewed.get(sources[0], sources[0]))
+            kind, trail = [], [names[sources[0]]]
+        elif node.op.int8_layer and sources[1] not in reaching:
             trail = [names[sources[1]], *sorted(arguments)]
         else:
             # Constants that meet an argument, such as a mask, may be made anew for each shape.
-            trail = [names[slot] for slot in sources if slot in reaching or not arguments]
-        call = repr((node.op.name, trail))
+            trail = [names[viewed.get(s, s)] for s in sources if s in reaching or not arguments]
+        if node.op.primitive and (function := node.attrs.get("function")):
+            kind.append(function.__name__)
+        call = repr((kind, trail))
         repeats[call] += 1
         for position, slot in enumerate(node.outputs):
             text = f"{call} {repeats[call]} {position}"
