@@ -6,6 +6,7 @@ import pytest
 import opswitch as osw
 from opswitch import Spec, ops
 from tests.formats.onnx.models import loaded, steps_of
+from tests.graph.calibration.test_quantize import assert_near, operators_of
 from tests.support import normal
 
 WEIGHT, PLACES = normal(16, 16), normal(1, 200, 16)
@@ -25,11 +26,7 @@ def with_places(x):
 
 
 def is_int8(model, *inputs):
-    return "_int8_FullyConnected" in [step.decision.op for step in model.plan(*inputs).steps]
-
-
-def assert_near(result, expected):
-    assert np.linalg.norm(result - expected) < 0.03 * np.linalg.norm(expected)
+    return "_int8_FullyConnected" in operators_of(model, *inputs)
 
 
 @pytest.mark.parametrize(("calibrated", "called"), [(1, 4), (4, 1)])
@@ -37,7 +34,7 @@ def test_a_sum_that_broadcasts_at_some_batch_sizes_leaves_its_layer_in_int8(cali
     x = normal(4, 200, 16)
     model = osw.quantize(with_places, [x[:calibrated]])
     assert is_int8(model, x[:called])
-    assert_near(model(x[:called]), with_places(x[:called]))
+    assert_near(model(x[:called]), with_places(x[:called]), 0.03)
 
 
 def test_views_that_only_some_traces_have_leave_a_layer_in_int8():
@@ -47,7 +44,7 @@ def test_views_that_only_some_traces_have_leave_a_layer_in_int8():
     for batch, length in ((4, 200), (1, 1), (1, 7), (3, 9), (2, 2)):
         inputs = x[:batch, :length], mask[:batch, :length]
         assert is_int8(model, *inputs)
-        assert_near(model(*inputs), full(*inputs))
+        assert_near(model(*inputs), full(*inputs), 0.03)
 
 
 def test_a_layer_whose_input_is_another_function_at_this_shape_stays_float32():
