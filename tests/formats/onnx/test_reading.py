@@ -9,6 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 import opswitch as osw
 from opswitch import Spec, Tensor, ops
 from tests.formats.onnx.models import loaded, parsed, steps_of
+from tests.graph.calibration.test_quantize import operators_of
 from tests.support import assert_close, normal, run_python
 
 CLASSIFIER = """
@@ -66,7 +67,7 @@ def test_a_model_can_be_differentiated_quantized_tuned_and_pickled():
     gradients = [osw.value_and_grad(lambda x, f=f: f(x).sum())(x)[1] for f in (model, classified)]
     assert_close(*gradients)
     small = osw.quantize(model, [x])
-    assert "_int8_Convolution" in [step.decision.op for step in small.plan(x).steps]
+    assert "_int8_Convolution" in operators_of(small, x)
     assert_close(small(x), model(x), 0.05)
     assert_close(osw.load_onnx(parsed(CLASSIFIER, **WEIGHTS), tune=True)(x), model(x))
     for original in (model, small):

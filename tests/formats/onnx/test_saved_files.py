@@ -12,6 +12,7 @@ import opswitch as osw
 from opswitch import ops
 from opswitch.formats.onnx import tensors
 from tests.formats.onnx.test_saving import W, register_swish, saved, with_free_batch
+from tests.graph.calibration.test_quantize import operators_of
 from tests.support import assert_close, normal
 
 VERSION_1 = Path(__file__).with_name("version_1.onnx")
@@ -93,7 +94,7 @@ def model_of_version_1():
 
 def test_a_file_of_version_1_opens_with_its_int8_steps_and_without_its_operator():
     model, x = osw.load_onnx(VERSION_1), normal(3, 2, 5, 5)
-    assert [step.decision.op for step in model.plan(x).steps].count("_int8_Convolution") == 1
+    assert operators_of(model, x).count("_int8_Convolution") == 1
     assert_close(model(x), model_of_version_1()(x), 0.03)
 
 

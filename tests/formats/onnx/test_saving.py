@@ -9,6 +9,7 @@ from tests.differential.calls import OPERATORS
 from tests.formats.onnx.models import as_tuple, loaded, on_onnx_runtime, steps_of
 from tests.formats.onnx.test_reading import CLASSIFIER, WEIGHTS
 from tests.formats.onnx.test_stages import branch, branched
+from tests.graph.calibration.test_quantize import operators_of
 from tests.graph.tracing import programs
 from tests.support import assert_close, normal
 
@@ -81,7 +82,7 @@ def test_int8_is_written_as_quantize_and_dequantize_nodes_with_8_bit_weights(pat
     graph = onnx.load(path).graph
     assert {"QuantizeLinear", "DequantizeLinear"} <= {node.op_type for node in graph.node}
     assert {x.data_type for x in graph.initializer if len(x.dims) > 1} == {onnx.TensorProto.INT8}
-    assert "_int8_Convolution" in [step.decision.op for step in again.plan(x).steps]
+    assert "_int8_Convolution" in operators_of(again, x)
 
 
 NO_STANDARD_FORM = {
