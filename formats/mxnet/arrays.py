@@ -25,13 +25,13 @@ def as_dtype(array: Tensor, dtype: checks.DType | str | None) -> Tensor:
     return array if dtype is None else with_dtype(array, np.dtype(_STORED_AS.get(dtype, dtype)))
 
 
-def _with_an_axis(array: Tensor) -> Tensor:
+def with_an_axis(array: Tensor) -> Tensor:
     """MXNet has no 0-d arrays, and gives shape (1,) in their place."""
     return array if array.ndim else reshaping.reshape(array, shape=1)
 
 
 def squeeze(data: Tensor, *, axis: Axes = None) -> Tensor:
-    return _with_an_axis(reshaping.squeeze(data, axis=axis))
+    return with_an_axis(reshaping.squeeze(data, axis=axis))
 
 
 def identity(data: Tensor) -> Tensor:
@@ -95,7 +95,7 @@ def reduce(
 ) -> Tensor:
     """No axes mean all axes, with or without `exclude`, and the dtype never changes."""
     result = op(data, axis=axis or None, keepdims=keepdims, exclude=exclude)
-    return _with_an_axis(as_dtype(result, data.dtype))
+    return with_an_axis(as_dtype(result, data.dtype))
 
 
 def norm(
@@ -107,9 +107,9 @@ def norm(
     out_dtype: DTypeName | None = None,
 ) -> Tensor:
     result = reductions.norm(data, ord=ord, axis=axis or None, keepdims=keepdims)
-    return _with_an_axis(as_dtype(result, out_dtype))
+    return with_an_axis(as_dtype(result, out_dtype))
 
 
 def argmax(data: Tensor, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
     result = reductions.argmax(data, axis=axis, keepdims=keepdims)
-    return _with_an_axis(as_dtype(result, data.dtype))
+    return with_an_axis(as_dtype(result, data.dtype))

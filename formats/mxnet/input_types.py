@@ -23,7 +23,10 @@ _NEED_FLOATS = frozenset(
 # For operators that read an input as indices or for its shape: the input whose dtype they give.
 _TYPED_BY = {"Embedding": 1, "take": 0, "Crop": 0}
 _TYPED_BY |= dict.fromkeys(("broadcast_like", "reshape_like", "slice_like"), 0)
-_INDICES_AT = {"Embedding": 0, "take": 1}
+_TYPED_BY |= dict.fromkeys(("batch_take", "gather_nd", "pick"), 0) | {"where": 1}
+_INDICES_AT = {"Embedding": 0, "take": 1, "batch_take": 1, "gather_nd": 1, "one_hot": 0, "pick": 1}
+# Their attribute `dtype` sets the result's.
+_RETYPE = frozenset({"Cast", "amp_multicast", "argsort", "one_hot"})
 
 
 def _origin(source: Source) -> Hashable:
@@ -33,8 +36,8 @@ def _origin(source: Source) -> Hashable:
 
 def _typed_by(step: Step) -> Sequence[Source]:
     if step.op in _TYPED_BY:
-        return [step.inputs[_TYPED_BY[step.op]]]
-    return () if step.op in ("Cast", "amp_multicast") else step.inputs
+        return step.inputs[_TYPED_BY[step.op] :][:1]
+    return () if step.op in _RETYPE else step.inputs
 
 
 def _gives_floats(step: Step) -> bool:
@@ -67,7 +70,12 @@ def input_types(
     floats = {name: array.dtype for name, array in parameters.items() if array.dtype.kind == "f"}
     usual = min(floats.values(), key=lambda dtype: dtype.itemsize, default=None)
     forcing = {*floats, *(at for at, step in enumerate(steps.steps) if _gives_floats(step))}
-    indices = {_origin(s.inputs[_INDICES_AT[s.op]]) for s in steps.steps if s.op in _INDICES_AT}
+    indices = {
+        _origin(source)
+        for step in steps.steps
+        for at, source in enumerate(step.inputs)
+        if at == _INDICES_AT.get(step.op)
+    }
     found = {}
     for group in _groups(steps.steps, inputs):
         names = tuple(name for name in inputs if name in group)

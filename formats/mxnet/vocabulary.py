@@ -1,6 +1,10 @@
 """What each operator name in a symbol file means.
 
 A name that is not here is that of a registered operator, whose attributes are MXNet's already.
+
+Each module in `_FAMILIES` has three tables by operator name. `TRANSLATIONS` gives a function whose
+signature has MXNet's inputs, attributes and defaults. `SPELLINGS` gives other names, separated by
+spaces. `OUTPUT_COUNTS` gives the number of outputs from the attributes, where it may exceed 1.
 """
 
 from collections.abc import Callable
@@ -8,13 +12,16 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from opswitch.dispatch.operator import definition_of
-from opswitch.formats.mxnet import arrays, integers, layers
+from opswitch.formats.mxnet import arrays, detection, elementwise, integers, layers, selection
 from opswitch.formats.mxnet.attributes import parse_attributes
 from opswitch.formats.mxnet.symbol import Node
 from opswitch.operators import reductions, softmax
 from opswitch.registry import table
 from opswitch.registry.records import Definition, Function
 from opswitch.registry.schema import Schema
+from opswitch.runtime.errors import UnknownOperator
+
+_FAMILIES = (detection, elementwise, selection)
 
 # Other spellings, by the name under which the table below or the registry knows them.
 _SPELLINGS = {
@@ -94,6 +101,15 @@ _TRANSLATIONS: dict[str, Function] = {
     "squeeze": arrays.squeeze,
 }
 
+_OUTPUT_COUNTS = {name: count for x in _FAMILIES for name, count in x.OUTPUT_COUNTS.items()}
+_NEWER = {name: run for family in _FAMILIES for name, run in family.TRANSLATIONS.items()}
+_NEWER_NAMES = {name: name for name in _NEWER} | {
+    other: name
+    for family in _FAMILIES
+    for name, others in family.SPELLINGS.items()
+    for other in others.split()
+}
+
 _schema_of: Callable[[Function], Schema] = cache(Schema)
 
 
@@ -107,12 +123,22 @@ class Translation(NamedTuple):
 
 
 def known_names() -> set[str]:
-    return {*_USUAL_NAME, *_TRANSLATIONS, *table.names()}
+    return {*_USUAL_NAME, *_TRANSLATIONS, *_NEWER_NAMES, *table.names()}
+
+
+def _is_users(name: str) -> bool:
+    """The first release lacked the families, so users may have registered those operators."""
+    try:
+        return not table.find(name).built_in
+    except UnknownOperator:
+        return False
 
 
 def for_inference(node: Node) -> Node:
     """The node under its operator's usual name, and without what only training reads."""
     op = _USUAL_NAME.get(node.op, node.op)
+    if op in _NEWER_NAMES and not _is_users(op):
+        op = _NEWER_NAMES[op]
     if op not in _LOSS_HEADS:
         return node._replace(op=op)
     read = _schema_of(_LOSS_HEADS[op]).attributes
@@ -130,9 +156,12 @@ def translation_of(node: Node) -> Translation:
     run = _TRANSLATIONS.get(node.op)
     if node.op in integers.ARITHMETIC and not _operator(node.op).built_in:
         run = None
+    if node.op in _NEWER and not _is_users(node.op):
+        run = _NEWER[node.op]
     if run:
         attrs = parse_attributes(_schema_of(run), node.attrs)
         count = 3 if attrs.get("output_mean_var") else attrs.get("num_outputs", 1)
+        count = _OUTPUT_COUNTS[node.op](attrs) if node.op in _OUTPUT_COUNTS else count
         return Translation(run, _schema_of(run), attrs, count)
     op = _operator(node.op)
     attrs = parse_attributes(op.schema, node.attrs)

@@ -15,6 +15,12 @@ WHOLE = "int32 7 -3 5"
 SMALL = (1, 2, 3, 4)
 VARIANCE, POSITIVE = [0.5, 1.5, 2.0], [[0.5, 1.5, 2.0], [3.0, 0.25, 1.0]]
 STATISTICS = C, C, C, VARIANCE
+TIES = [[1, 0, -2, 1], [0.5, 3, 3, 0], [2, 2, 2, 2]]
+OTHERS = [[1, 0, 3, 0], [0.5, -2, 4, 1], [0, 2, -3, 1.5]]
+BINARY = (
+    *("equal", "not_equal", "greater", "greater_equal", "lesser", "lesser_equal"),
+    *("logical_and", "logical_or", "logical_xor", "mod", "hypot"),
+)
 RESIZE, ADAPTIVE = "_contrib_BilinearResize2D", "_contrib_AdaptiveAvgPooling2D"
 
 # The operator, its attributes as they stand in a file, and its inputs.
@@ -140,6 +146,40 @@ CASES = [
     *((name, "", WHOLE, "int32 2 2 3") for name in ("_Div", "broadcast_div", "_Power", "_Mul")),
     *((name, "", "int64 7 3 5") for name in ("sqrt", "log", "negative", "mean", "argmax")),
     ("clip", "a_min=-1.5 a_max=5.5", WHOLE),
+    *((f"broadcast_{name}", "", TIES, [[1], [0], [-1.5]]) for name in BINARY),
+    *((f"_{name}", "", "int32 1 0 -7 4 0", "int32 1 2 3 0 0") for name in BINARY),
+    *((f"_{name.title()}", "", TIES, OTHERS) for name in BINARY),
+    *((f"_{name}_scalar", "scalar=0.1", [0.1, 0, -0.25, 3.03]) for name in (*BINARY, "rmod")),
+    *((f"_{name.title().replace('_', '')}Scalar", "scalar=0", TIES) for name in BINARY),
+    ("_RModScalar", "scalar=-5", TIES),
+    *((f"_{name}_scalar", f"scalar=5.5 {is_int}", WHOLE)
+      for name in ("equal", "greater_equal", "lesser", "mod")
+      for is_int in ("", "is_int=True", "is_int=False")),
+    ("_greater_scalar", "scalar=1", "float64 0.5 1.5"),
+    ("logical_not", "", TIES),
+    ("logical_not", "", "int32 0 3"),
+    ("where", "", TIES, ROWS, ROWS),
+    ("where", "", "int32 0 -2", (2, 2, 2), (2, 2, 2)),
+    *(("smooth_l1", scalar, TIES) for scalar in ("", "scalar=0.7", "scalar=3")),
+    *(("topk", f"k=2 ret_typ={kind} {more}", TIES)
+      for kind in ("value", "indices", "mask", "both")
+      for more in ("", "axis=0 is_ascend=1 dtype=int32", "axis=None")),
+    *(("topk", text, (2, 3, 2)) for text in ("", "k=0 axis=1", "k=-1 axis=-3 ret_typ=both")),
+    ("topk", "k=3 ret_typ=both", (2, 50)),
+    ("topk", "k=2 ret_typ=both", WHOLE),
+    *((name, text, TIES) for name in ("sort", "argsort")
+      for text in ("", "axis=0 is_ascend=False", "axis=None")),
+    ("argsort", "dtype=int32", WHOLE),
+    *(("argmin", text, TIES) for text in ("", "axis=1", "axis=-2 keepdims=1", "keepdims=1")),
+    *(("pick", text, ROWS, [1.7, -2, 9]) for text in ("", "axis=1 mode=wrap", "keepdims=True")),
+    ("pick", "axis=0 keepdims=True", ROWS, [[0, 2, 1, 1]]),
+    ("pick", "axis=1", (2, 3, 2), [[0, 2], [1, 1]]),
+    ("choose_element_0index", "", ROWS, [0, 3, 1]),
+    ("batch_take", "", ROWS, "int32 1 -1 9"),
+    ("gather_nd", "", (2, 3, 2), [[1, 0, -1], [2, 0.5, -3]]),
+    ("gather_nd", "", ROWS, [[[2, 0], [1, 1]]]),
+    ("one_hot", "depth=3", [[0, 2.5], [-1, 3]]),
+    ("one_hot", "depth=8 on_value=2.5 off_value=-1 dtype=int32", WHOLE),
 ]  # fmt: skip
 
 
