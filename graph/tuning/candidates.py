@@ -20,6 +20,8 @@ DEFAULT = "default"
 # How far a candidate may be from the dispatcher's own choice, in units in the last place of the
 # largest value. Two orders of summation differ by a few; bfloat16 would be off by thousands.
 _MAX_ULPS = 32
+# Stored files may name oneDNN's Winograd convolutions. These generated ones are as accurate.
+_SUCCESSORS = {"winograd": "winograd_2x2", "winograd_2d": "winograd_4x4"}
 
 
 def signature(plan: Plan) -> str:
@@ -40,6 +42,14 @@ def candidates(plan: Plan) -> dict[str, Callable[[], Plan]]:
         if kernel is not plan.kernel and (other := _with_kernel(plan, kernel)):
             found |= {kernel.name: partial(_same, other), **_offered(other)}
     return found
+
+
+def named(plan: Plan, name: str) -> Plan | None:
+    """The candidate of this name, or the one that has taken its place."""
+    offered = candidates(plan)
+    if name not in offered and (successor := _SUCCESSORS.get(name.partition(": ")[2])):
+        name = next((each for each in offered if each.endswith(f": {successor}")), name)
+    return made(offered.get(name))
 
 
 def _same(plan: Plan) -> Plan:

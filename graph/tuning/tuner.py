@@ -11,7 +11,7 @@ from opswitch.dispatch.plan import Plan
 from opswitch.graph.execution.schedule import Schedule, schedule
 from opswitch.graph.ir import Graph, Node
 from opswitch.graph.tuning import store
-from opswitch.graph.tuning.candidates import DEFAULT, candidates, made, signature
+from opswitch.graph.tuning.candidates import DEFAULT, named, signature
 from opswitch.graph.tuning.timing import fastest
 from opswitch.runtime.errors import InvalidOption
 from opswitch.storage import DENSE, Device, Spec
@@ -51,7 +51,7 @@ class Tuner:
 
     def _chosen(self, node: Node, plan: Plan) -> Plan:
         choice = self._choice(node, plan) or DEFAULT
-        return (choice != DEFAULT and made(candidates(plan).get(choice))) or plan
+        return (choice != DEFAULT and named(plan, choice)) or plan
 
     def _choice(self, node: Node, plan: Plan) -> str | None:
         """A step that was timed at about these lengths is not timed again."""

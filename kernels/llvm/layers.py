@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial, reduce
 from typing import Any, NamedTuple
 
+import attrs
 import numpy as np
 
 from opswitch.dispatch.keys import value_key
 from opswitch.dispatch.operator import Operator, definition_of
+from opswitch.kernels.llvm import winograd
 from opswitch.kernels.llvm.kernel import why_not
 from opswitch.kernels.llvm.products import Product, arrange_layer, packed
 from opswitch.kernels.llvm.registration import llvm_kernel, of_launches
@@ -94,6 +96,20 @@ def _convolution(data: Spec, weight: Spec, result: Shape, **given: Any) -> Itera
     offsets = [range(-pad, kernel * gap - pad, gap) for _, _, kernel, _, gap, pad in window.axes()]
     product = _windowed(data, result, given["num_group"], window.stride, offsets)
     yield Part(product, lambda weight: weight.reshape(*product.blocks, product.depth, -1).mT)
+
+
+def _winograd(side: int, data: Spec, weight: Spec, result: Shape, **given: Any) -> Iterator[Part]:
+    window = convolution_window(data.shape, weight.shape, **given)
+    product = _windowed(data, result, 1, (1, 1), [range(-n, side + 2 - n) for n in window.pad])
+    yield Part(product._replace(side=side), partial(winograd.at_points, side))
+
+
+def _takes_winograd(data: Spec, weight: Spec, layer: Layer) -> bool:
+    if _PARTS[layer.op] is not _convolution or not weight.constant:
+        return False
+    window = convolution_window(data.shape, weight.shape, **layer.attrs)
+    geometry = window.kernel, window.stride, window.dilate, layer.attrs["num_group"]
+    return geometry == ((3, 3), (1, 1), (1, 1), 1)
 
 
 def _deconvolution(data: Spec, weight: Spec, result: Shape, **given: Any) -> Iterator[Part]:
@@ -206,7 +222,8 @@ def _in_region(spec: Spec, region: Sequence[slice]) -> tuple[Spec, tuple[Any, ..
     return (spec, ()) if is_whole else (Spec(shape, spec.dtype, strides=strides), (..., *index))
 
 
-def prepare(*specs: Any, layer: Layer, program: Loop) -> Prepared:
+def prepare(*specs: Any, layer: Layer, program: Loop, side: int | None = None) -> Prepared:
+    """With the `side` of a patch, a convolution is Winograd's."""
     data, weight = specs[:2]
     rule: Any = definition_of(layer.op).shape_rule
     shape = rule(*specs[: layer.inputs], **layer.attrs).shape
@@ -214,7 +231,8 @@ def prepare(*specs: Any, layer: Layer, program: Loop) -> Prepared:
         raise Unsupported("an array is empty")
     if weight.size > _MOST_TERMS * shape[1 if layer.op in CONVOLUTIONS else -1]:
         raise Unsupported(f"its sums drift past {_MOST_TERMS} terms")
-    parts = [*_PARTS[layer.op](data, weight, shape, **layer.attrs)]
+    split = partial(_winograd, side) if side else _PARTS[layer.op]
+    parts = [*split(data, weight, shape, **layer.attrs)]
     axis, ndim = parts[0].product.axis, len(shape)
     epilogue, operands = _epilogue(layer, specs, axis, ndim, program)
     loop_specs = [Spec(shape, _SINGLE), *(each.spec for each in operands)]
@@ -234,7 +252,8 @@ def prepare(*specs: Any, layer: Layer, program: Loop) -> Prepared:
         tile = part.product.tile
         geometry = [layer.attrs.get(name) for name in ("stride", "dilate", "pad", "target_shape")]
         phase = repr((part.region, geometry)) if part.region else None
-        key = _PARTS[layer.op], layer.attrs.get("transpose_b"), tile, part.product.blocks, phase
+        kind = _PARTS[layer.op], layer.attrs.get("transpose_b"), side
+        key = *kind, tile, part.product.blocks, phase
 
         def arrays(given: Sequence[Array]) -> list[Array]:
             others: list[Any] = [
@@ -247,7 +266,7 @@ def prepare(*specs: Any, layer: Layer, program: Loop) -> Prepared:
         return Launch(arrange_layer(part.product, epilogue, own)), arrays
 
     same = [at for at in range(2, len(specs)) if specs[at] == result]
-    return of_launches(
+    prepared = of_launches(
         [*specs, result],
         [*map(launch, parts)],
         lasting=weight.constant,
@@ -255,6 +274,21 @@ def prepare(*specs: Any, layer: Layer, program: Loop) -> Prepared:
         # It multiplies the padding's zeros by the weights, and 0 * inf is NaN.
         needs_moderate=(1,) if is_padded else (),
     )
+    if side:
+        # A NaN would spread over its whole patch.
+        guards = {"needs_moderate": (0, 1), "tolerates": winograd.stays_finite}
+        return attrs.evolve(prepared, implementation=_winograd_name(side), **guards)
+
+    def candidates() -> dict[str, Callable[[], Prepared]]:
+        again = partial(prepare, *specs, layer=layer, program=program)
+        sides = winograd.POINTS if _takes_winograd(data, weight, layer) else ()
+        return {_winograd_name(each): partial(again, side=each) for each in sides}
+
+    return attrs.evolve(prepared, candidates=candidates)
+
+
+def _winograd_name(side: int) -> str:
+    return f"winograd_{side}x{side}"
 
 
 def _not_generated(*specs: Spec | None, layer: Layer, **_: Any) -> str | None:

@@ -7,6 +7,7 @@ all batch sizes, lengths and images share both, and give each element the same s
 import math
 from collections.abc import Sequence
 from functools import lru_cache
+from operator import mul
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from opswitch.kernels.llvm.variant import (
     MOST_TASKS,
     Access,
     LayerFields,
+    Patch,
     Tile,
     Variant,
 )
@@ -41,6 +43,8 @@ _ITEMS_PER_THREAD = 8
 # In cycles. The team is still spinning after the layer before.
 THREADED_FROM = 12_000
 _CYCLES_PER_WEIGHT = 0.15
+# Winograd magnifies the error of a sum, which shorter chunks keep down.
+_PATCH_DEPTH, _PATCH_COLUMNS, _COLUMNS_PER_PATCH = 128, 64, 8
 
 
 class Product(NamedTuple):
@@ -51,6 +55,7 @@ class Product(NamedTuple):
         columns of the `image`.
     taps: where each lies from the window's corner, in the same terms.
     step: the bytes between the floats.
+    side: if it is not 1, the rows are Winograd's patches along the last two axes.
     """
 
     shape: Shape
@@ -61,6 +66,19 @@ class Product(NamedTuple):
     groups: int = 1
     taps: Sequence[Shape] = ((0, 0, 0),)
     image: Shape = (1, 1)
+    side: int = 1
+
+    @property
+    def sides(self) -> Shape:
+        """How many results along each axis make one row."""
+        sides = [*[1] * len(self.shape), self.side, self.side][2:]
+        sides[self.axis] = self.shape[self.axis]
+        return tuple(sides)
+
+    @property
+    def rows(self) -> Shape:
+        """How many lie along each axis."""
+        return tuple(-(-n // side) for n, side in zip(self.shape, self.sides, strict=True))
 
     @property
     def is_depthwise(self) -> bool:
@@ -137,12 +155,14 @@ def arrange_layer(product: Product, program: Loop, specs: Sequence[Spec]) -> Nes
     """For the data, then the arrays with the `specs`, and then the packed weights and zeros."""
     shape, axis, tile, taps = product.shape, product.axis, product.tile, len(product.taps)
     strides = [loop_strides(spec, shape) for spec in specs]
-    (groups, columns), rows = product.blocks, math.prod(shape) // shape[axis]
+    (groups, columns), rows = product.blocks, math.prod(product.rows)
     is_costly = any(each.function in TRANSCENDENTAL for each in program.instructions)
     vectors = 4 if is_costly and not columns % (4 * tile.lanes) else 2 - tile.vectors % 2
+    patch = Patch(product.side, 1 if product.step == 4 else None) if product.side > 1 else None
     variant = Variant(
-        program, *accesses(program, specs, strides, axis), vectors * tile.lanes, tile=tile
-    )
+        program, *accesses(program, specs, strides, axis), vectors * tile.lanes,
+        tile=tile, patch=patch,
+    )  # fmt: skip
 
     panel_bytes = 4 * tile.columns * taps * product.depth
     panels = -(-columns // tile.columns)
@@ -154,13 +174,11 @@ def arrange_layer(product: Product, program: Loop, specs: Sequence[Spec]) -> Nes
     wanted = -(
         -min(llvm().threads() * _ITEMS_PER_THREAD, int(2 * cycles / THREADED_FROM)) // groups
     )
-    height, width = _block(
-        rows,
-        columns,
-        tile,
-        math.lcm(tile.columns, variant.lanes),
-        wanted if is_threaded else 1,
-        shares_rows,
+    unit = math.lcm(tile.columns, variant.lanes)
+    height, width = (
+        _block_of_patches(rows, columns, tile, unit)
+        if patch
+        else _block(rows, columns, tile, unit, wanted if is_threaded else 1, shares_rows)
     )
 
     def along_columns(count: int, data: int, packed: int) -> list[int]:
@@ -170,7 +188,7 @@ def arrange_layer(product: Product, program: Loop, specs: Sequence[Spec]) -> Nes
     blocks = [
         row_of(variant, -(-rows // height), [], term=height),
         row_of(variant, -(-columns // width), across, position=width),
-    ][:: -1 if shares_rows else 1]
+    ][:: -1 if shares_rows or patch else 1]
     by_group = along_columns(columns, product.depth * product.step, panels * panel_bytes)
     outer = [*blocks, row_of(variant, groups, by_group)]
     items = math.prod(each[0] for each in outer)
@@ -179,7 +197,7 @@ def arrange_layer(product: Product, program: Loop, specs: Sequence[Spec]) -> Nes
         taps=taps,
         taps_per_chunk=_evenly(taps, min(max(_DEPTH_PER_CHUNK // product.depth, 1), MOST_TAPS)),
         depth=product.depth,
-        depth_per_chunk=_evenly(product.depth, _DEPTH_PER_CHUNK),
+        depth_per_chunk=_evenly(product.depth, _PATCH_DEPTH if patch else _DEPTH_PER_CHUNK),
         step=product.step,
         height=product.image[0],
         width=product.image[1],
@@ -189,6 +207,8 @@ def arrange_layer(product: Product, program: Loop, specs: Sequence[Spec]) -> Nes
     )
     head = [items, -(-items // MOST_TASKS), columns, width, rows, height]
     body = [4, *(own[axis] for own in strides), *fields, *(n for tap in product.taps for n in tap)]
+    for at in (-2, -1) if patch else ():
+        body += row_of(variant, shape[at], [0, *(own[at] for own in strides)])
     walk = _row_axes(product, variant, strides)
     return Nest(variant, argument_table(head, body, [outer, walk]), is_threaded and items > 1)
 
@@ -208,9 +228,16 @@ def _block(rows: int, columns: int, tile: Tile, unit: int, wanted: int, shares_r
     return tuple(-(-n // count) * each for n, count, each in zip(most, counts, units, strict=True))
 
 
+def _block_of_patches(rows: int, columns: int, tile: Tile, unit: int) -> Shape:
+    """The points of a few patches stay in the cache. Many weights are better read for more."""
+    most = max(min(columns // _COLUMNS_PER_PATCH, MOST_ROWS) // tile.rows, 2)
+    width = _evenly(-(-columns // unit), max(_PATCH_COLUMNS // unit, 1)) * unit
+    return _evenly(-(-rows // tile.rows), most) * tile.rows, width
+
+
 def _row_axes(product: Product, variant: Variant, strides: Sequence[Shape]) -> list[list[int]]:
     data, down, across = zip(*product.moves, strict=True)
     unused = [(0,) * len(data)] * (variant.cursors - len(strides) - 5)
-    lengths = tuple(1 if at == product.axis else n for at, n in enumerate(product.shape))
-    axes = merged_axes(lengths, (), [data, *strides, *unused, down, across]) or [Axis(1, ())]
+    moves = [[*map(mul, each, product.sides)] for each in (data, *strides, *unused, down, across)]
+    axes = merged_axes(product.rows, (), moves) or [Axis(1, ())]
     return [row_of(variant, axis.length, axis.strides) for axis in axes]

@@ -12,7 +12,7 @@ LONGEST_SAVED_ROW = 4096
 # The threads share a flag for each.
 MOST_TASKS = 256
 # A layer's table holds the address of each row of a block, for this many taps at a time.
-MOST_ROWS, MOST_TAPS = 96, 32
+MOST_ROWS, MOST_TAPS = 96, 36
 TABLE_PITCH = MOST_ROWS + 8
 
 
@@ -27,6 +27,13 @@ class Tile(NamedTuple):
     @property
     def columns(self) -> int:
         return self.vectors * self.lanes
+
+
+class Patch(NamedTuple):
+    """The square of results that Winograd makes at once. `step` is the data's, as in `Access`."""
+
+    side: int
+    step: int | None
 
 
 class Access(NamedTuple):
@@ -54,6 +61,7 @@ class Variant(NamedTuple):
     saves_rows: a row fits in a buffer, so that costly values need not be computed in each pass.
     tile: the first source is a product that the kernel makes in such tiles, from two more arrays.
         The kernel is a layer or, if it `walks`, attention.
+    patch: the layer is a Winograd convolution.
     """
 
     program: Loop
@@ -65,6 +73,7 @@ class Variant(NamedTuple):
     long_sums: bool = False
     saves_rows: bool = False
     tile: Tile | None = None
+    patch: Patch | None = None
 
     @property
     def arrays(self) -> int:
@@ -116,6 +125,8 @@ class Field(IntEnum):
 
 class LayerFields(NamedTuple):
     """What follows a layer's strides. Then come each tap's offset in bytes, rows and columns.
+
+    After those, a Winograd layer has the result's two spatial axes.
 
     multiply: the address of the compiled `Tile`.
     depth: how many floats of the data each tap multiplies. They lie `step` bytes apart.

@@ -1,6 +1,6 @@
 """Convolution and Deconvolution. Images are channels-last, so a result feeds the next as it is."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,7 +18,6 @@ from opswitch.kernels.onednn.memory import MemoryDesc, any_layout, strided
 from opswitch.kernels.onednn.operands import Operand, packed, read, written
 from opswitch.kernels.onednn.padding import ExplicitPadding, has_wide_padding
 from opswitch.kernels.onednn.primitive import Descriptor, PostOp
-from opswitch.kernels.onednn.winograd.candidates import winograd_candidates
 from opswitch.operators.convolution import (
     convolution,
     convolution_window,
@@ -35,7 +34,7 @@ from opswitch.storage.layout import channels_last
 
 # Larger steps overflow the 32-bit offsets of oneDNN's generated code.
 _MAX_STEP = 1 << 12
-# Short of float32's largest by more than Winograd's transforms can magnify a sum.
+# Well short of float32's largest.
 _SAFE_SUM = 1e34
 
 
@@ -121,13 +120,8 @@ def prepare_convolution(
         # Some implementations multiply the padding's zeros by the weights, and 0 * inf is NaN.
         return launch(descriptor, operands, order, (1,) if any(window.pad) or transposed else ())
 
-    def candidates() -> dict[str, Callable[[], Prepared]]:
-        # gemm loses, and lets threads fall asleep, which the next step would pay for.
-        found = other_implementations(describe, prepare, hopeless=["gemm"])
-        if not transposed and groups == 1:
-            found |= winograd_candidates(data, weight, bias, window, post_ops)
-        return found
-
+    # gemm loses, and lets threads fall asleep, which the next step would pay for.
+    candidates = partial(other_implementations, describe, prepare, hopeless=["gemm"])
     return evolve(prepare(describe()), candidates=candidates)
 
 

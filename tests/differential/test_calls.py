@@ -184,20 +184,20 @@ def excused(call, label, found, wanted):
         allowed = allowed | (np.abs(wanted) < np.finfo(np.float32).smallest_normal) & (
             error < 1e-40
         )
-    if label == "winograd_2d" and call.attrs.get("act") in ("tanh", "sigmoid", "clip"):
+    if label == "winograd_4x4" and call.attrs.get("act") in ("tanh", "sigmoid", "clip"):
         # A bounded activation hides the size of the sums, which sets the size of their error.
         (sums,) = attrs.evolve(call, attrs={**call.attrs, "act": None}).expected()
         allowed = allowed | (error < 4e-6 * np.abs(sums[np.isfinite(sums)]).max(initial=0))
     return allowed
 
 
-def tuning_candidates(seed):
+def tuning_candidates(backend, seed):
     name = Dice(seed).pick("Convolution", "_fused_Convolution", "Deconvolution")
     dice, compared = Dice(name, seed), None
     call = random_call(dice, name, ["float32"])
     call = attrs.evolve(call, forms=["plain", "constant", *["plain"] * len(call.forms[2:])])
     note(str(call))
-    with osw.config(prefer="onednn"):
+    with osw.config(prefer=backend):
         plan, inputs = planned_call(call.op, call.inputs(), call.attrs)
         expected = call.expected()
         for label, make in plan.prepared.candidates().items() if plan.prepared else ():
@@ -211,9 +211,9 @@ def tuning_candidates(seed):
     return compared
 
 
-@pytest.mark.onednn
-def test_every_candidate_for_tuning_gives_what_the_reference_body_gives():
-    assert any(run_cases(tuning_candidates, 1))
+@pytest.mark.parametrize("backend", [pytest.param("onednn", marks=pytest.mark.onednn), "llvm"])
+def test_every_candidate_for_tuning_gives_what_the_reference_body_gives(backend):
+    assert any(run_cases(tuning_candidates, 1, backend))
 
 
 def pulled_back(call, inputs):

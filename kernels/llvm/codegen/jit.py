@@ -12,6 +12,7 @@ from opswitch.kernels.llvm.codegen.attention import Attention
 from opswitch.kernels.llvm.codegen.passes import Passes
 from opswitch.kernels.llvm.codegen.products import Layer
 from opswitch.kernels.llvm.codegen.tasks import ENTRY, Worker, define_entry
+from opswitch.kernels.llvm.codegen.winograd import Winograd
 from opswitch.kernels.llvm.library import compiling, llvm
 from opswitch.kernels.llvm.variant import Tile, Variant
 
@@ -56,7 +57,7 @@ def generate(variant: Variant | Tile) -> Any:
         return tiles.generate(variant)
     worker = Worker(module := ir.Module("kernel"), variant)
     kind = Passes if variant.tile is None else Attention if variant.walks else Layer
-    kind(worker, variant).emit()
+    (Winograd if variant.patch else kind)(worker, variant).emit()
     worker.b.ret_void()
     define_entry(worker.b.function)
     return module

@@ -59,11 +59,12 @@ class Window:
     """The `lanes` elements from `index` on. The last window of a tile may be only partly filled.
 
     Loads and stores branch on that, so that the arithmetic between them is compiled only once.
+    Without a `count` of elements, it is full.
     """
 
-    def __init__(self, builder: Builder, lanes: int, index: Value, count: Value) -> None:
+    def __init__(self, builder: Builder, lanes: int, index: Value, count: Value | None) -> None:
         self.b, self.lanes, self.index = builder, lanes, index
-        self._left = builder.sub(count, index)
+        self._left = builder.sub(count, index) if count else INT64(lanes)
         self._is_full = builder.icmp_signed(">=", self._left, INT64(lanes))
 
     def load(self, streams: Sequence[Stream]) -> list[Value]:

@@ -1,5 +1,8 @@
 """The code of one work item of a layer: a block of sums, and then the loop that takes them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from llvmlite import ir
 
 from opswitch.kernels.llvm.codegen.builder import INT32, INT64, Value
@@ -39,58 +42,80 @@ class Layer:
         self.places = [self.b.slot(INT64, TABLE_PITCH) for _ in range(3)]
 
     def emit(self) -> None:
-        b, fields, pitch = self.b, self.worker.fields, self.given.pitch
-        axes = fields[Field.REDUCED_AT], fields[Field.REDUCED_RANK]
-        room = b.mul(pitch, b.add(fields[Field.TERMS_PER_ITEM], INT64(self.tile.rows)))
-        with self.worker.scratch(room) as sums, self.worker.items() as cursors:
-            start = b.lane(cursors, TERM)
-            stop = b.smaller(b.add(start, fields[Field.TERMS_PER_ITEM]), fields[Field.TERMS])
-            count = b.variable(INT64(0))
-            with self.worker.walk(*axes, cursors, start, stop) as here:
-                for places, lane in zip(self.places, (0, ROW, COLUMN), strict=True):
-                    b.store(b.lane(here, lane), b.offset(places, count.get(), INT64))
-                count.add(INT64(1))
-            self._sum(cursors, count.get(), sums)
-            row = b.variable(sums)
-            with self.worker.walk(*axes, cursors, start, stop) as here:
-                here = b.insert_element(here, row.get(), INT32(0))
-                with self.sweeps.sweep(here, [], [self.own - 1]):
-                    pass
-                row.add(pitch)
+        b, given = self.b, self.given
+        room = b.mul(given.pitch, self.with_spare_rows(self.worker.fields[Field.TERMS_PER_ITEM]))
+        with self.worker.scratch(room) as sums, self.worker.items() as item:
+            rows = self.row_count(item)
+            self.find_places(item)
+            with b.chunks(given.taps, given.taps_per_chunk) as (tap, taps):
+                self.fill_table(tap, taps, rows)
+                self.multiply(item, rows, tap, taps, sums, given.pitch)
+            with self.each_row(item, sums, given.pitch) as (here, row):
+                self.finish(here, row)
 
-    def _sum(self, cursors: Value, rows: Value, sums: Value) -> None:
-        """Each panel is used for all rows while it is in the first level of the cache."""
+    def with_spare_rows(self, rows: Value) -> Value:
+        """The last tile may reach past the rows."""
+        return self.b.add(rows, INT64(self.tile.rows))
+
+    def row_count(self, item: Value) -> Value:
+        b, fields = self.b, self.worker.fields
+        left = b.sub(fields[Field.TERMS], b.lane(item, TERM))
+        return b.smaller(left, fields[Field.TERMS_PER_ITEM])
+
+    @contextmanager
+    def each_row(self, item: Value, first: Value, step: Value) -> Iterator[tuple[Value, Value]]:
+        """Around code that gets a row's cursors, and a number that grows by `step` with each."""
+        b, fields, start = self.b, self.worker.fields, self.b.lane(item, TERM)
+        axes, number = (fields[Field.REDUCED_AT], fields[Field.REDUCED_RANK]), b.variable(first)
+        with self.worker.walk(*axes, item, start, b.add(start, self.row_count(item))) as here:
+            yield here, number.get()
+            number.add(step)
+
+    def find_places(self, item: Value) -> None:
+        with self.each_row(item, INT64(0), INT64(1)) as (here, row):
+            for places, lane in zip(self.places, (0, ROW, COLUMN), strict=True):
+                self.b.store(self.b.lane(here, lane), self.b.offset(places, row, INT64))
+
+    def finish(self, here: Value, sums: Value) -> None:
+        """Run the loop on one row of sums."""
+        with self.sweeps.sweep(self.b.insert_element(here, sums, INT32(0)), [], [self.own - 1]):
+            pass
+
+    def multiply(
+        self, item: Value, rows: Value, tap: Value, taps: Value, sums: Value, pitch: Value,
+        point: Value | None = None,
+    ) -> None:  # fmt: skip
+        """Each panel is used for all rows while it is in the first level of the cache.
+
+        With a `point`, the floats lie side by side that far into each row, and start new sums.
+        """
         b, given, width = self.b, self.given, self.tile.columns
-        columns = self.worker.tile_length(cursors)
-        table, weights = b.ptrtoint(self.table, INT64), b.lane(cursors, self.own)
-        with b.chunks(given.taps, given.taps_per_chunk) as (tap, taps):
-            self._fill_table(tap, taps, rows)
-            with b.chunks(given.depth, given.depth_per_chunk) as (done, depth):
-                before = b.mul(b.add(b.mul(tap, given.depth), done), INT64(4 * width))
-                after = b.add(before, b.mul(b.mul(taps, depth), INT64(4 * width)))
-                # After the last panel comes the next chunk of the first, or else the next item.
-                end = b.mul(
-                    b.udiv(b.add(columns, INT64(width - 1)), INT64(width)), given.panel_bytes
+        columns, step = self.worker.tile_length(item), INT64(4) if point else given.step
+        table, weights = b.ptrtoint(self.table, INT64), b.lane(item, self.own)
+        with b.chunks(given.depth, given.depth_per_chunk) as (done, depth):
+            before = b.mul(b.add(b.mul(tap, given.depth), done), INT64(4 * width))
+            after = b.add(before, b.mul(b.mul(taps, depth), INT64(4 * width)))
+            # After the last panel comes the next chunk of the first, or else the next item.
+            end = b.mul(b.udiv(b.add(columns, INT64(width - 1)), INT64(width)), given.panel_bytes)
+            following = b.select(b.icmp_signed("<", after, given.panel_bytes), after, end)
+            panel = b.variable(b.add(weights, before))
+            with b.counting(INT64(0), columns, width) as column:
+                left = b.sub(columns, column)
+                ahead = b.select(
+                    b.icmp_signed(">", left, INT64(width)),
+                    b.add(panel.get(), given.panel_bytes),
+                    b.add(weights, following),
                 )
-                following = b.select(b.icmp_signed("<", after, given.panel_bytes), after, end)
-                panel = b.variable(b.add(weights, before))
-                with b.counting(INT64(0), columns, width) as column:
-                    left = b.sub(columns, column)
-                    ahead = b.select(
-                        b.icmp_signed(">", left, INT64(width)),
-                        b.add(panel.get(), given.panel_bytes),
-                        b.add(weights, following),
-                    )
-                    offset = b.mul(column if self.tile.depthwise else done, given.step)
-                    operands = Operands(
-                        table, rows, taps, left if self.tile.depthwise else depth, offset,
-                        given.step, panel.get(), b.add(sums, b.mul(column, INT64(4))), given.pitch,
-                        before, ahead,
-                    )  # fmt: skip
-                    multiply(b, given.multiply, operands)
-                    panel.add(given.panel_bytes)
+                offset = b.mul(column if self.tile.depthwise else done, step)
+                operands = Operands(
+                    table, rows, taps, left if self.tile.depthwise else depth,
+                    b.add(offset, point or INT64(0)), step, panel.get(),
+                    b.add(sums, b.mul(column, INT64(4))), pitch, done if point else before, ahead,
+                )  # fmt: skip
+                multiply(b, given.multiply, operands)
+                panel.add(given.panel_bytes)
 
-    def _fill_table(self, first: Value, taps: Value, rows: Value) -> None:
+    def fill_table(self, first: Value, taps: Value, rows: Value) -> None:
         """Where each row finds each of these taps. One that lies in the padding finds zeros."""
         b, given = self.b, self.given
 

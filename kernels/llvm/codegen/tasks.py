@@ -78,6 +78,11 @@ class Worker:
     def argument(self, at: Value | int) -> Value:
         return self.b.load(self.b.offset(self._arguments, at, INT64), typ=INT64)
 
+    def axis(self, at: Value) -> tuple[Value, Value]:
+        """The length of the axis at this place in the table, and what it adds to the cursors."""
+        moves = self.b.offset(self._arguments, self.b.add(at, INT64(1)), INT64)
+        return self.argument(at), self.b.load(moves, typ=self.origin.type, align=8)
+
     def fail(self, why: Failure) -> None:
         self.b.store(INT64(why), self.b.offset(self._shared, _FAILED, INT64))
 
@@ -144,23 +149,18 @@ class Worker:
         """
         b, kind = self.b, origin.type
         place, rest, cursors = b.slot(INT64), b.slot(INT64), b.slot(kind)
-
-        def axis(at: Value) -> tuple[Value, Value]:
-            moves = b.offset(self._arguments, b.add(at, INT64(1)), INT64)
-            return self.argument(at), b.load(moves, typ=kind, align=8)
-
         b.store(start, place)
         with b.repeating(lambda: b.icmp_signed("<", b.load(place, typ=INT64), stop)):
             first = b.load(place, typ=INT64)
             b.store(first, rest)
             b.store(origin, cursors)
             with b.counting(INT64(0), rank) as depth:
-                length, moves = axis(b.add(axes_at, b.mul(depth, INT64(1 + kind.count))))
+                length, moves = self.axis(b.add(axes_at, b.mul(depth, INT64(1 + kind.count))))
                 number = b.load(rest, typ=INT64)
                 moved = b.mul(moves, b.splat(b.urem(number, length), kind.count))
                 b.store(b.add(b.load(cursors, typ=kind), moved), cursors)
                 b.store(b.udiv(number, length), rest)
-            length, moves = axis(axes_at)
+            length, moves = self.axis(axes_at)
             last = b.intrinsic("smin", b.add(first, b.sub(length, b.urem(first, length))), stop)
             with b.counting(first, last):
                 here = b.load(cursors, typ=kind)

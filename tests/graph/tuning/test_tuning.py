@@ -10,12 +10,13 @@ from opswitch.cli import main
 from opswitch.dispatch.call import plan_for
 from opswitch.dispatch.operator import definition_of
 from opswitch.graph.tuning import timing
-from opswitch.graph.tuning.candidates import candidates
+from opswitch.graph.tuning.candidates import candidates, signature
 from opswitch.graph.tuning.store import machine
 from tests.conformance.rows import DATA
 from tests.support import assert_close, normal, reference
 
 X = normal(4, 4)
+WINOGRAD = ["winograd_2x2", "winograd_4x4"]
 
 
 @pytest.fixture
@@ -159,8 +160,7 @@ def test_every_candidate_of_a_convolution_agrees_with_the_reference(shape, fused
         inputs[2:] = normal(24), normal(shape[0], 24, *shape[2:]), None
     expected = reference(op, *(x if x is None else x.astype("f8") for x in inputs), **attributes)
     offered = candidates(plan_for(definition_of(op), inputs, attributes))
-    assert any(name.endswith("winograd") for name in offered)
-    assert any(name.endswith("winograd_2d") for name in offered) == (shape[2] >= 4)
+    assert set(WINOGRAD) < {name.partition(": ")[2] for name in offered}
     for name, make in offered.items():
         (result,), decision = make().execute(inputs)
         assert decision.backend == name.partition("_")[0]
@@ -169,14 +169,29 @@ def test_every_candidate_of_a_convolution_agrees_with_the_reference(shape, fused
 
 
 @pytest.mark.onednn
-@pytest.mark.parametrize("name", ["winograd", "winograd_2d"])
+@pytest.mark.parametrize(
+    ("old", "new"), [("winograd", "winograd_2x2"), ("winograd_2d", "winograd_4x4")]
+)
+def test_a_stored_winograd_of_onednn_runs_as_the_generated_one(tmp_path, old, new):
+    x, w, path = normal(1, 16, 8, 8), osw.constant(normal(16, 16, 3, 3)), tmp_path / "tuned.json"
+    step = signature(plan_for(definition_of("Convolution"), [x, w, None], {"pad": 1}))
+    entry = {"machine": machine(), "choices": {step: f"onednn_convolution: {old}"}}
+    path.write_text(json.dumps({"version": 1, "machines": [entry]}))
+    layer = osw.compile(lambda x: ops.convolution(x, w, pad=1), tune=path)
+    assert_close(layer(x), reference("Convolution", x, w, pad=1), 4e-6)
+    assert layer.plan(x).steps[0].decision.implementation == new
+    assert json.loads(path.read_text())["machines"] == [entry]
+
+
+@pytest.mark.onednn
+@pytest.mark.parametrize("name", WINOGRAD)
 @pytest.mark.parametrize("constant_bias", [False, True])
 def test_bound_winograd_follows_its_arrays_as_they_change(name, constant_bias):
     x, out = (normal(2, 10, 8, 16, seed=seed).transpose(0, 3, 1, 2) for seed in (0, 1))
     w, bias = osw.constant(normal(16, 16, 3, 3)), normal(16)
     inputs = [x, w, osw.constant(bias) if constant_bias else bias]
     plan = plan_for(definition_of("Convolution"), inputs, {"pad": 1})
-    bound = plan.prepared.candidates()[name]().bind(*inputs, out)
+    bound = candidates(plan)[f"llvm_convolution: {name}"]().prepared.bind(*inputs, out)
     for _ in range(2):
         bound()
         assert_close(out, reference("Convolution", *inputs, pad=1), 4e-6)
@@ -186,13 +201,13 @@ def test_bound_winograd_follows_its_arrays_as_they_change(name, constant_bias):
 
 
 @pytest.mark.onednn
-@pytest.mark.parametrize("name", ["winograd", "winograd_2d"])
+@pytest.mark.parametrize("name", WINOGRAD)
 def test_winograd_hands_on_a_nan_that_it_would_spread(name):
     x, w = normal(1, 16, 8, 8), osw.constant(normal(16, 16, 3, 3))
     x[0, 0, 0, 0] = np.nan
     offered = candidates(plan_for(definition_of("Convolution"), [x, w, None], {"pad": 1}))
-    (result,), decision = offered[f"onednn_convolution: {name}"]().execute([x, w, None])
-    assert (decision.backend, np.isnan(result).sum()) == ("numpy", 4 * 16)
+    (result,), decision = offered[f"llvm_convolution: {name}"]().execute([x, w, None])
+    assert (decision.backend, np.isnan(result).sum()) == ("onednn", 4 * 16)
 
 
 @pytest.mark.onednn

@@ -7,6 +7,9 @@ from threadpoolctl import threadpool_limits
 
 import opswitch as osw
 from opswitch.dispatch import cache
+from opswitch.dispatch.call import plan_for
+from opswitch.dispatch.operator import definition_of
+from opswitch.graph.tuning.candidates import candidates
 from opswitch.kernels.llvm import products
 from opswitch.operators.formulas import formula
 from opswitch.storage.layout import channels_last, copy_in_order
@@ -69,6 +72,27 @@ def test_a_convolution_takes_either_layout(any_cpu, image, filters, attributes):
 )
 def test_a_deconvolution_is_a_convolution_for_each_phase(any_cpu, image, filters, attributes):
     check("Deconvolution", normal(*image), normal(*filters), **attributes)
+
+
+@pytest.mark.parametrize("name", ["winograd_2x2", "winograd_4x4"])
+@pytest.mark.parametrize(
+    ("image", "filters", "pad"),
+    [((3, 19, 13, 22), 70, 1), ((1, 260, 3, 7), 24, (0, 1)), ((2, 1, 1, 2), 1, (1, 4))],
+)
+def test_winograd_is_right_at_the_edges_of_its_patches_and_blocks(
+    any_cpu, name, image, filters, pad
+):
+    x, weight = normal(*image), osw.constant(normal(filters, image[1], 3, 3))
+    addend, attributes = reference("Convolution", x, weight, pad=pad), {"pad": pad, "act": "relu"}
+    for data in (x, copy_in_order(x, channels_last(4))):
+        inputs = [data, weight, normal(filters), addend, None]
+        with osw.config(prefer="llvm"):
+            plan = plan_for(definition_of("_fused_Convolution"), inputs, attributes)
+        tuned = candidates(plan)[f"llvm_fused_convolution: {name}"]()
+        (result,), decision = tuned.execute(inputs)
+        assert decision.implementation == name
+        precise = [each.astype("f8") for each in inputs[:4]]
+        assert_close(result, reference("_fused_Convolution", *precise, **attributes), 3e-6)
 
 
 def softmax_with(mask_count):
