@@ -2,19 +2,16 @@
 
 import argparse
 import importlib
-import pkgutil
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
-from pathlib import Path
 
 from benchmarks import report
+from benchmarks.report import DOCS, ROOT, SUITES
 
-ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "build" / "bench"
-SUITES = [module.name for module in pkgutil.iter_modules([str(ROOT / "benchmarks" / "suites")])]
 
 
-def run_suite(name: str) -> str:
+def run_suite(name: str) -> report.Section:
     rows = []
     for row in importlib.import_module(f"benchmarks.suites.{name}").run():
         print(" | ".join(report.cells(row)), flush=True)
@@ -37,7 +34,7 @@ def main() -> None:
             section = pool.submit(worker, name).result()
         report.update(RESULTS, {name: section})
         if arguments.publish:
-            report.update(ROOT / "docs", {name: section})
+            report.update(DOCS, {name: section})
     print(f"The table and the chart are in {RESULTS}")
 
 

@@ -1,6 +1,12 @@
-"""The benchmark's rows as a Markdown table and as a chart."""
+"""The benchmark's rows as a Markdown page and a chart.
 
+The rows are kept in performance.json, so that a suite which has not run again keeps its own.
+After a change to `HEADLINES` or `TITLES`, `python -m benchmarks.report` rewrites the page in docs/.
+"""
+
+import json
 import os
+import pkgutil
 import platform
 import re
 import shutil
@@ -9,19 +15,51 @@ from collections.abc import Mapping, Sequence
 from importlib import import_module, metadata
 from importlib.util import find_spec
 from pathlib import Path
+from string import ascii_uppercase
+from typing import NamedTuple, TypedDict
 
-import matplotlib.figure
 import numpy as np
 
 from benchmarks.timing import Figure, Result, duration
 from opswitch.registry import backends
 from opswitch.runtime.cpu import cpu_name
 
-MARKER = "<!-- Everything below is written by `make bench ARGS=--publish`. -->"
+ROOT = Path(__file__).parents[1]
+DOCS = ROOT / "docs"
+SUITES = [module.name for module in pkgutil.iter_modules([str(ROOT / "benchmarks" / "suites")])]
+
+
+class Headline(NamedTuple):
+    """Moves a suite's rows to the top of the page.
+
+    `pattern` must match the start of a row's line, which reads "work | our time | peer ...".
+    `name` replaces the work's name, for one that is unclear away from its suite.
+    """
+
+    suite: str
+    pattern: str
+    name: str = ""
+
+
+HEADLINES = (
+    Headline("formulas", r"These (\d+) formulas", r"\1 formulas as operators, geometric mean"),
+    Headline("formulas", r"These (\d+) gradients", r"Their gradients, geometric mean"),
+    Headline(
+        "loops", r"These (\d+) programs", r"\1 NumPy programs beside JAX and Numba, geometric mean"
+    ),
+    Headline("onnx_models", r"MiniLM \(1, 128\), tuned", "MiniLM, 128 tokens, tuned"),
+    Headline("onnx_models", r"MiniLM, \d+ sentences"),
+    Headline("onnx_models", r"distilgpt2, .*, again"),
+    Headline("networks", r"ResNet-50, batch 1, compiled"),
+    Headline("int8", r"ResNet-50, int8, batch 1 .* \| ONNX Runtime"),
+    Headline("mobileface", r"MobileFace V3"),
+    Headline("training", r"ResNet-18"),
+    Headline("calls", r".*a user's operator", "A call of a user's operator on 16 floats"),
+)
 TITLES = {
     "networks": "Networks in float32",
     "onnx_models": "ONNX models",
-    "mobileface": "MXNet checkpoints",
+    "mobileface": "MobileFace, from MXNet checkpoints",
     "int8": "int8",
     "training": "Training",
     "formulas": "Users' formulas, on (1024, 1024) float32",
@@ -35,13 +73,16 @@ TITLES = {
     "neighbours": "Beside NumPy's BLAS",
 }
 _PACKAGES = ("numpy", "scipy", "torch", "onnxruntime", "openvino", "jax", "numba")
-_ROW_WITH_GOAL = re.compile(
-    r"^\| (?P<work>[^|]+) \|.* \| (?P<ratio>[\d.]+) \((?P<low>[\d.]+) to (?P<high>[\d.]+)\)"
-    r" \| (?P<goal>[\d.]+), (?P<verdict>\S+) \|$",
-    re.MULTILINE,
-)
-_NUMBERS = ("ratio", "low", "high", "goal")
-_HEADING = {"size": 8, "weight": "bold"}
+_RACE_COLUMNS = ["Work", "opswitch", "Peer", "Ratio", "Goal"]
+_BLANK_PAGE = "<!-- headlines -->\n<!-- end -->\n\n<!-- suites -->\n<!-- end -->\n"
+
+
+class Section(TypedDict):
+    """A suite's rows, each as its cells joined by " | ", and the run that gave them."""
+
+    run: str
+    races: list[str]
+    figures: list[str]
 
 
 def machine() -> str:
@@ -58,7 +99,7 @@ def machine() -> str:
 
 def _commit() -> str:
     def git(*arguments: str) -> str:
-        command = ["git", "-C", str(Path(__file__).parents[1]), *arguments]
+        command = ["git", "-C", str(ROOT), *arguments]
         return subprocess.run(command, capture_output=True, text=True).stdout.strip()
 
     if not shutil.which("git") or not (head := git("rev-parse", "--short", "HEAD")):
@@ -84,61 +125,106 @@ def cells(row: Result | Figure) -> list[str]:
     ]
 
 
-def _markdown(heading: Sequence[str], rows: Sequence[Result | Figure]) -> list[str]:
-    lines = [heading, ["---"] * len(heading), *map(cells, rows)] if rows else []
-    return [*(f"| {' | '.join(line)} |" for line in lines), *[""] * bool(rows)]
+def section(rows: Sequence[Result | Figure]) -> Section:
+    return {
+        "run": f"{machine()} As of commit {_commit()}.",
+        "races": [" | ".join(cells(row)) for row in rows if isinstance(row, Result)],
+        "figures": [" | ".join(cells(row)) for row in rows if isinstance(row, Figure)],
+    }
 
 
-def section(rows: Sequence[Result | Figure]) -> str:
-    """A suite's tables, under the machine and the commit that gave them."""
-    races = [row for row in rows if isinstance(row, Result)]
-    lines = [f"{machine()} As of commit {_commit()}.", ""]
-    lines += _markdown(("Work", "opswitch", "Peer", "Ratio", "Goal"), races)
-    lines += _markdown(("Measure", "Value"), [row for row in rows if isinstance(row, Figure)])
-    return "\n".join(lines)
+def split(sections: Mapping[str, Section]) -> tuple[list[tuple[str, str]], dict[str, Section]]:
+    """The headline rows, each with its run, and the sections without them."""
+    top, rest = [], {suite: each.copy() for suite, each in sections.items()}
+    for suite, pattern, name in (each for each in HEADLINES if each.suite in rest):
+        rows, rest[suite]["races"] = rest[suite]["races"], []
+        for row in rows:
+            if match := re.match(pattern, row):
+                work, others = row.split(" | ", 1)
+                top.append((f"{match.expand(name) or work} | {others}", rest[suite]["run"]))
+            else:
+                rest[suite]["races"].append(row)
+    return top, rest
 
 
-def _chart(sections: Mapping[str, str], path: Path) -> None:
-    """It is drawn from the text, so that suites which have not run again keep their rows."""
-    rows: list[str | re.Match[str]] = []
-    for title, text in sections.items():
-        if with_goals := list(_ROW_WITH_GOAL.finditer(text)):
-            rows += [f"{title}: {text.split('**')[1].rstrip('.')}", *with_goals]
-    figure = matplotlib.figure.Figure((10, 1.2 + 0.22 * len(rows)), layout="tight")
-    axes, labels = figure.subplots(), {}
+def _table(columns: Sequence[str], rows: Sequence[str]) -> str:
+    lines = [" | ".join(columns), " | ".join(["---"] * len(columns)), *rows] if rows else []
+    return "\n".join(f"| {line} |" for line in lines)
+
+
+def _filled(page: str, marker: str, blocks: Sequence[str]) -> str:
+    """The page with these blocks between a marker and its end."""
+    before, start, rest = page.partition(f"<!-- {marker} -->")
+    _, end, after = rest.partition("<!-- end -->")
+    if not end:
+        raise ValueError(f"the page lacks <!-- {marker} --> or the <!-- end --> after it")
+    return before + "\n\n".join(filter(None, [start, *blocks, end])) + after
+
+
+def rendered(page: str, sections: Mapping[str, Section]) -> str:
+    """Each run is described once. If there are several, the rows name theirs by a letter."""
+    top, rest = split(sections)
+    runs = dict.fromkeys([*(run for _, run in top), *(each["run"] for each in rest.values())])
+    letters = dict(zip(runs, ascii_uppercase, strict=False)) if len(runs) > 1 else {}
+    rows = [f"{row} | {letters[run]}" if letters else row for row, run in top]
+    opening = [
+        "![Our time over the peer's](performance.svg)" * bool(top),
+        _table(_RACE_COLUMNS + ["Run"] * bool(letters), rows),
+        "\n".join(f"- Run {letters[run]}: {run}" if letters else run for run in runs),
+    ]
+    below = []
+    for suite in dict.fromkeys([*TITLES, *rest]):
+        if (each := rest.get(suite)) and (each["races"] or each["figures"]):
+            below += [
+                f"### {TITLES.get(suite, suite)}",
+                f"From run {letters[each['run']]}." if letters else "",
+                _table(_RACE_COLUMNS, each["races"]),
+                _table(["Measure", "Value"], each["figures"]),
+            ]
+    return _filled(_filled(page, "headlines", opening), "suites", below)
+
+
+def _chart(rows: Sequence[str], path: Path) -> None:
+    # Imported here, since the tests run without matplotlib.
+    import matplotlib.figure
+
+    figure = matplotlib.figure.Figure((9, 1 + 0.42 * len(rows)), layout="constrained")
+    axes, labels = figure.subplots(), []
     for place, row in enumerate(rows):
-        if isinstance(row, str):
-            where = axes.get_yaxis_transform()
-            axes.text(1, place, f"{row} ", transform=where, ha="right", va="center", **_HEADING)
-            continue
-        labels[place] = row["work"].replace("`", "")
+        work, _, peer_and_time, spread, _ = row.replace("`", "").split(" | ")
+        peer = re.split(r" [\d.]+ [mµ]?s\b", peer_and_time)[0]
+        labels.append(f"{work}\nagainst {peer}")
         # A ratio that rounds to zero has no place on a logarithmic axis.
-        ratio, low, high, goal = (max(float(row[name]), 0.01) for name in _NUMBERS)
-        colour, marker = ("tab:blue", "o") if row["verdict"] == "met" else ("tab:red", "X")
-        axes.plot([low, high], [place] * 2, color=colour)
-        axes.plot(ratio, place, marker, color=colour, markersize=5)
-        axes.plot(goal, place, "|", color="black", markersize=9)
+        ratio, low, high = (max(float(each), 0.01) for each in re.findall(r"[\d.]+", spread))
+        colour = "tab:blue" if ratio <= 1 else "tab:orange"
+        axes.barh(place, ratio - 1, 0.55, left=1, color=colour)
+        axes.plot([low, high], [place] * 2, color="black", linewidth=1)
+        axes.text(1.02, place, spread.split()[0], transform=axes.get_yaxis_transform(), va="center")
     ticks = [0.03, 0.1, 0.25, 0.5, 1, 2, 4]
     axes.set_xscale("log", subs=[])
+    limits = axes.get_xlim()
     axes.set_xticks(ticks, map(str, ticks))
-    axes.set_yticks(list(labels), labels.values(), fontsize=8)
-    axes.set_ylim(len(rows), -1)
-    axes.set_xlabel("Our time over the peer's. Line: quartiles. Tick: goal. Cross: missed.", size=9)
-    axes.grid(alpha=0.25)
+    axes.set_xlim(limits[0] / 1.1, limits[1] * 1.1)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_yticks(range(len(rows)), labels, fontsize=8)
+    axes.set_ylim(len(rows) - 0.4, -0.6)
+    axes.set_xlabel("Our time over the peer's: left of 1 is faster. Lines span the quartiles.")
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "opswitch"}):
         figure.savefig(path, metadata={"Date": None})
 
 
-def update(folder: Path, suites: Mapping[str, str]) -> None:
-    """Put these suites' sections into a folder's page and chart, and keep the other sections."""
-    page = folder / "performance.md"
-    before, _, written = (page.read_text("utf-8") if page.exists() else "").partition(MARKER)
-    _, *parts = re.split(r"^### (.*)\n", written, flags=re.MULTILINE)
-    found = dict(zip(parts[::2], parts[1::2], strict=True))
-    found |= {TITLES.get(name, name): text for name, text in suites.items()}
-    order = dict.fromkeys([*TITLES.values(), *found])
-    sections = {title: found[title].strip() for title in order if title in found}
-    blocks = [MARKER, "![Our time over the peer's](performance.svg)"]
-    blocks += [f"### {title}\n\n{text}" for title, text in sections.items()]
-    page.write_text(before + "\n\n".join(blocks) + "\n", "utf-8")
-    _chart(sections, folder / "performance.svg")
+def update(folder: Path, new: Mapping[str, Section]) -> None:
+    """Put these suites' rows into a folder's page and chart, and keep those of the other suites."""
+    page, data = folder / "performance.md", folder / "performance.json"
+    stored = json.loads(data.read_text("utf-8")) if data.exists() else {}
+    sections = {suite: stored[suite] for suite in SUITES if suite in stored} | dict(new)
+    written = json.dumps(sections, ensure_ascii=False, indent=1, sort_keys=True)
+    data.write_text(f"{written}\n", "utf-8")
+    text = page.read_text("utf-8") if folder == DOCS else _BLANK_PAGE
+    page.write_text(rendered(text, sections), "utf-8")
+    if top := split(sections)[0]:
+        _chart([row for row, _ in top], folder / "performance.svg")
+
+
+if __name__ == "__main__":
+    update(DOCS, {})
