@@ -34,12 +34,14 @@ if TYPE_CHECKING:
     from opswitch.operators.convolution import *
     from opswitch.operators.dot import *
     from opswitch.operators.dropout import *
+    from opswitch.operators.embedding import *
     from opswitch.operators.fully_connected import *
     from opswitch.operators.indexing import *
     from opswitch.operators.interpolation import _resize as _resize
     from opswitch.operators.loop import _loop as _loop
     from opswitch.operators.loop_layers import _attention as _attention
     from opswitch.operators.loop_layers import _layer_loop as _layer_loop
+    from opswitch.operators.losses import *
     from opswitch.operators.normalization import *
     from opswitch.operators.optimizers import *
     from opswitch.operators.ordering import _top_positions as _top_positions

@@ -16,14 +16,23 @@ def _random(
     shape: Sequence[int],
     distribution: Literal["normal", "uniform"],
     source: np.random.RandomState | None = None,
+    dtype: Literal["float32", "float64"] = "float64",
 ) -> Tensor:
-    """Standard normal values, or uniform ones from 0 to 1, in float64. Each call draws anew."""
-    return np.asarray(getattr(source or np.random.default_rng(), distribution)(size=shape))
+    """Standard normal values, or uniform ones from 0 to 1. Each call draws anew.
+
+    Without a `source`, they follow from NumPy's global state, which `numpy.random.seed` sets.
+    """
+    if source is not None:
+        return np.asarray(getattr(source, distribution)(size=shape), dtype)
+    # The global generator is slow and has no float32, so it only seeds a faster one.
+    rng = np.random.Generator(np.random.SFC64(np.random.randint(1 << 63, dtype=np.int64)))
+    draw: Any = rng.random if distribution == "uniform" else rng.standard_normal
+    return np.asarray(draw(shape, dtype))
 
 
 random = _random
 
 
 @random.infer_shape
-def _random_shape(*, shape: Sequence[int], **_: Any) -> Spec:
-    return Spec(shape, np.float64)
+def _random_shape(*, shape: Sequence[int], dtype: str, **_: Any) -> Spec:
+    return Spec(shape, dtype)

@@ -7,12 +7,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from opswitch.runtime.errors import InvalidType, InvalidValue
+from opswitch.storage.csr import IN_A_ROW, trusted_csr
 from opswitch.storage.layout import Array, Shape
 from opswitch.storage.spec import checked_shape, numeric_dtype, plain_array
 
 # A table with an entry for every index beats sorting or searching, until it is this many times as
 # long as the list of indices to look up.
 TABLE_RATIO = 16
+# From this many values on, a sparse product sums repeated rows faster than `reduceat` does.
+_WORTH_A_PRODUCT = 1 << 13
 
 
 class RowSparse:
@@ -90,10 +93,34 @@ def canonical_row_sparse(array: RowSparse) -> RowSparse:
 
 
 def sum_repeated_rows(values: Array, indices: Array) -> tuple[Array, Array]:
-    by_row = np.argsort(indices, kind="stable")
-    indices = indices[by_row]
-    starts = np.flatnonzero(np.diff(indices, prepend=-1))
-    return np.add.reduceat(values[by_row], starts, dtype=values.dtype), indices[starts]
+    """The sum of the values for each distinct index, and those indices in order."""
+    by_row, count = _stable_order(indices), len(indices)
+    indices, is_start = indices[by_row], np.ones(count + 1, bool)
+    np.not_equal(indices[1:], indices[:-1], out=is_start[1:-1])
+    bounds = np.flatnonzero(is_start)
+    if len(bounds) > count:
+        return take_rows(values, by_row), indices
+    if values.dtype.char not in "fd" or values.ndim != 2 or values.size < _WORTH_A_PRODUCT:
+        sums = np.add.reduceat(values[by_row], bounds[:-1], dtype=values.dtype)
+        return sums, indices[bounds[:-1]]
+    # A product adds one row after another and would drift, so long runs are summed in pieces.
+    if is_long := np.diff(bounds).max() > IN_A_ROW:
+        is_start[::IN_A_ROW] = True
+        bounds = np.flatnonzero(is_start)
+    summing = trusted_csr(np.ones(count, values.dtype), by_row, bounds, (len(bounds) - 1, count))
+    pieces = summing @ values, indices[bounds[:-1]]
+    return sum_repeated_rows(*pieces) if is_long else pieces
+
+
+def _stable_order(indices: Array) -> Array:
+    """NumPy sorts numbers ten times as fast as it finds their order, so each carries its place."""
+    bits = len(indices).bit_length()
+    if int(indices.max(initial=0)).bit_length() + bits > 63:
+        return np.argsort(indices, kind="stable")
+    keys = indices.astype(np.int64) << bits | np.arange(len(indices))
+    keys.sort()
+    order: Array = keys & (1 << bits) - 1
+    return order
 
 
 def distinct_rows(rows: Array) -> Array:

@@ -119,9 +119,9 @@ class Tape(hooks.Trace):
         if op.operator is numpy_write_call:
             return self._write_as_one_step(*call.inputs, **attributes)
         is_update = bool(op.mutated_positions(attributes)) and op.gradient is None
-        if (call.expands and (op.gradient is None or "gradient" in op.derived_rules)) or (
-            is_update and op.derived and not op.built_in
-        ):
+        # A gradient that was written for a derived operator wins over its body's.
+        is_overridden = op.derived and op.gradient and "gradient" not in op.derived_rules
+        if (call.expands and not is_overridden) or (is_update and op.derived and not op.built_in):
             return call.expanded()
         if is_update:
             raise TracingError(

@@ -126,7 +126,7 @@ def arrange(
 
     tile, terms_per_item, outer = _work_items(variant, axes, vector, chain, terms, parts)
     items, cycles = math.prod(row[0] for row in outer), size * costs.per_element(*vector)
-    per_task = -(-items // min(max(int(cycles / _CYCLES_PER_TASK), _FEWEST_TASKS), MOST_TASKS))
+    per_task, is_threaded = tasks_for(items, cycles)
     # One thread takes a tile through all its steps, while it is in the cache.
     per_task += -per_task % chain.length if chain else 0
     head = [items, per_task, vector.length, tile, terms, terms_per_item]
@@ -138,7 +138,13 @@ def arrange(
     ]
     reduced = [row_of(variant, axis.length, axis.strides) for axis in inner]
     arguments = argument_table(head, [*vector.strides, *indexed], [outer, reduced])
-    return Nest(variant, arguments, cycles >= _THREADED_FROM and items > per_task)
+    return Nest(variant, arguments, is_threaded and items > per_task)
+
+
+def tasks_for(items: int, cycles: float) -> tuple[int, bool]:
+    """How many work items a thread takes at a time, and whether the work repays a team."""
+    tasks = min(max(int(cycles / _CYCLES_PER_TASK), _FEWEST_TASKS), MOST_TASKS)
+    return -(-items // tasks), cycles >= _THREADED_FROM
 
 
 def _passes(work: Sequence[Instruction]) -> int:

@@ -62,6 +62,8 @@ class Variant(NamedTuple):
     tile: the first source is a product that the kernel makes in such tiles, from two more arrays.
         The kernel is a layer or, if it `walks`, attention.
     patch: the layer is a Winograd convolution.
+    indexed: one more array holds a row's number for each work item. That is the item's place along
+        the first of the reduced axes, which are not walked.
     """
 
     program: Loop
@@ -74,10 +76,11 @@ class Variant(NamedTuple):
     saves_rows: bool = False
     tile: Tile | None = None
     patch: Patch | None = None
+    indexed: bool = False
 
     @property
     def arrays(self) -> int:
-        return len(self.sources) + len(self.sinks) + 2 * bool(self.tile)
+        return len(self.sources) + len(self.sinks) + 2 * bool(self.tile) + self.indexed
 
     @property
     def cursors(self) -> int:

@@ -7,6 +7,7 @@ import numpy as np
 
 import opswitch as osw
 from opswitch.dispatch.call import checked_inputs, plan_for
+from opswitch.operators.optimizers import RULES
 from opswitch.registry import table
 from opswitch.registry.records import Definition
 from tests.differential import recipes
@@ -98,10 +99,12 @@ class Call:
         dense = [None if each is None else each.copy() for each in values]
         with osw.config(**REFERENCE):
             results = [osw.to_dense(each) for each in self.run(dense)]
-        if self.checked_attrs.get("lazy_update") and "row_sparse" in self.forms[-1]:
+        is_lazy = self.op.operator in RULES and self.checked_attrs.get("lazy_update", True)
+        if is_lazy and "row_sparse" in self.forms[1]:
             # A lazy update leaves alone the rows that the gradient does not store.
-            skipped = ~values[-1].any(tuple(range(1, values[-1].ndim)))
-            results[0][skipped] = values[0][skipped]
+            skipped = ~values[1].any(tuple(range(1, values[1].ndim)))
+            for result, at in zip(results, self.mutated, strict=True):
+                result[skipped] = values[at][skipped]
         return results
 
     def excuse(self, found, wanted):
@@ -196,5 +199,9 @@ def call_for(dice, op, kernel):
         fits = value is not None and (value.ndim == 2 if kind == "csr" else value.ndim > 0)
         # A kernel of an operator that gives views is for the layouts that allow none.
         dense = dice.choice([*DENSE_FORMS]) if op.returns_view and value is not None else "plain"
-        forms.append(_sparse_form(dice, value, kind) if fits and kind != "default" else dense)
+        if not fits or kind == "default":
+            forms.append(dense)
+        else:
+            # A sparse array that is changed in place must be canonical, and store every row.
+            forms.append(kind if at in call.mutated else _sparse_form(dice, value, kind))
     return attrs.evolve(call, forms=forms)

@@ -12,6 +12,7 @@ from opswitch.operators import casting, reductions, reshaping, slicing
 from opswitch.operators.checks import with_axis
 from opswitch.operators.concat import concat
 from opswitch.operators.dropout import dropout
+from opswitch.operators.embedding import backward_embedding, checked_ids, embedding
 from opswitch.operators.indexing import backward_take, take
 from opswitch.operators.ordering import top_positions
 from opswitch.operators.primitives import elementwise, indexing
@@ -30,9 +31,8 @@ _REDUCTIONS: dict[Any, str] = {
 }
 
 
-@writes(
-    elementwise.numpy_astype, casting.cast, casting.backward_cast, casting.cast_storage, dropout
-)
+@writes(elementwise.numpy_astype, casting.cast, casting.backward_cast, casting.cast_storage)
+@writes(dropout, checked_ids)
 def _cast(w: Builder, result: Spec, data: Wire, **_: Any) -> Any:
     return w.cast(data, result.dtype)
 
@@ -56,7 +56,7 @@ def _full(w: Builder, result: Spec, like: Wire, value: Wire | None, **_: Any) ->
 
 @writes(random)
 def _random(w: Builder, result: Spec, *, distribution: str, **_: Any) -> str:
-    return w(f"Random{distribution.title()}Like", w.expand(np.float64(0), result.shape))
+    return w(f"Random{distribution.title()}Like", w.expand(result.dtype.type(0), result.shape))
 
 
 @writes(indexing.numpy_reshape, reshaping.reshape, reshaping.backward_reshape)
@@ -161,6 +161,16 @@ def _put_back(
     places = Wire(_take(w, dy.spec, every, indices, **attrs), Spec(dy.shape, np.int64))
     zeros = Wire(w.expand(w.cast(0, result.dtype), shape), result)
     return scattered(w, zeros, places, dy, np.add)
+
+
+@writes(embedding)
+def _embedding(w: Builder, result: Spec, data: Wire, weight: Wire, **_: Any) -> Any:
+    return _take(w, result, weight, data, axis=0, mode="raise")
+
+
+@writes(backward_embedding)
+def _table_gradient(w: Builder, result: Spec, dy: Wire, data: Wire, **_: Any) -> Any:
+    return _put_back(w, result, dy, data, shape=result.shape, axis=0, mode="raise")
 
 
 def reduced(

@@ -35,6 +35,8 @@ class Passes:
         ends = [before[n] for n in reductions] + [before[n] + 1 for n in sweeps.values_of(full)]
         count = max(ends, default=0)
         with self.worker.items() as cursors:
+            if self.variant.indexed:
+                cursors = self.worker.at_row(cursors, self.variant.arrays - 1)
             for done in range(1, count + 1):
                 now = [number for number in reductions if before[number] == done]
                 stored, pending = (full, reduced) if done == count else ([], full + reduced)

@@ -91,6 +91,13 @@ class Worker:
         left = self.b.sub(self.fields[Field.LENGTH], self.b.lane(cursors, POSITION))
         return self.b.smaller(left, self.fields[Field.TILE])
 
+    def at_row(self, cursors: Value, numbers: int) -> Value:
+        """The cursors, moved to the row that the array at position `numbers` names."""
+        b, kind = self.b, cursors.type
+        row = b.load(b.inttoptr(b.lane(cursors, numbers), POINTER), typ=INT64, align=1)
+        moves = b.offset(self._arguments, b.add(self.fields[Field.REDUCED_AT], INT64(1)), INT64)
+        return b.add(cursors, b.mul(b.load(moves, typ=kind, align=8), b.splat(row, kind.count)))
+
     @contextmanager
     def scratch(self, size: Value) -> Iterator[Value]:
         """Around code that gets the address of this many bytes, perhaps too many for a stack."""
