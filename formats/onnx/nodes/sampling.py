@@ -1,21 +1,19 @@
 """Nodes that sample images between their pixels, and those of object detectors."""
 
-import itertools
-import math
 from collections.abc import Sequence
-from functools import reduce
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from opswitch.formats.onnx.nodes.table import Int, Ints, Known, gathered, in_dtype, reads
+from opswitch.formats.onnx.nodes.table import Int, Ints, Known, in_dtype, reads
 from opswitch.formats.onnx.nodes.windows import window
 from opswitch.formats.onnx.values import known
-from opswitch.graph.tracing.lowering.subscripts import grid_of
+from opswitch.formats.sampling import deformable_convolution, sampled
 from opswitch.operators import checks
-from opswitch.operators.boxes import roi_align, suppress
-from opswitch.operators.interpolation import cubic, resize
+from opswitch.operators.boxes import roi_align, roi_pool, suppress
+from opswitch.operators.interpolation import resize
+from opswitch.operators.windows import Window
 from opswitch.storage import Tensor
 
 
@@ -61,33 +59,6 @@ def _upsample(x: Tensor, scales: Known, *, mode: str = "nearest") -> Tensor:
     return _resize(x, None, scales, mode=mode.removeprefix("bi"), **older)  # type: ignore[arg-type]
 
 
-def _sampled(images: Tensor, places: Sequence[Tensor], mode: str, inside: Any = None) -> Tensor:
-    """`images` (batch, channels, *spatial) at `places`, which give each axis as (batch, ...).
-
-    `inside` takes a position and the axis's length to one in the image. Without it, the image has
-    zeros around it. The result has the channels last.
-    """
-    offsets = {"nearest": [0], "linear": [0, 1], "cubic": [-1, 0, 1, 2]}[mode]
-    per_axis = []
-    for place, length in zip(places, images.shape[2:], strict=True):
-        first, found = np.rint(place) if mode == "nearest" else np.floor(place), []
-        for position in (first + offset for offset in offsets):
-            distance = np.abs(place - position) * (mode != "nearest")
-            weight = cubic(distance, -0.75) if mode == "cubic" else 1 - distance
-            if inside is None:
-                weight = np.where((position >= 0) & (position < length), weight, 0)
-            position = position if inside is None else inside(position, length)
-            found.append((np.clip(position.astype(np.int64), 0, length - 1), weight))
-        per_axis.append(found)
-    batch, pixels = grid_of(places[0].shape)[0], np.moveaxis(images, 1, -1)
-    corners = (zip(*each, strict=True) for each in itertools.product(*per_axis))
-    terms = [
-        gathered(pixels, batch, *positions) * reduce(np.multiply, weights)[..., None]
-        for positions, weights in corners
-    ]
-    return reduce(np.add, terms)
-
-
 @reads("GridSample")
 def _grid_sample(
     x: Tensor, grid: Tensor, *, mode: str = "linear", padding_mode: str = "zeros",
@@ -108,7 +79,7 @@ def _grid_sample(
     for axis, length in enumerate(x.shape[2:]):
         place = (grid[..., -1 - axis] + 1) / 2 * (length - 1 + 2 * margin) - margin
         places.append(place if inside is None or mode == "cubic" else inside(place, length))
-    return in_dtype(np.moveaxis(_sampled(x, places, mode, inside), -1, 1), x.dtype)
+    return in_dtype(np.moveaxis(sampled(x, places, mode, inside), -1, 1), x.dtype)
 
 
 @reads("DeformConv")
@@ -117,20 +88,11 @@ def _deformable_convolution(
     offset_group: int = 1, kernel_shape: Any = (), **given: Any,
 ) -> Tensor:  # fmt: skip
     checks.rank("X", x, 3, 5)
-    axes, (batch, channels) = window(x.shape[2:], w.shape[2:], **given), x.shape[:2]
-    counts, size = [axis.positions for axis in axes], math.prod(w.shape[2:])
-    shifts = offset.reshape(batch * offset_group, size, len(axes), math.prod(counts))
-    elements, positions = np.indices(w.shape[2:]), np.indices(counts)
-    places = []
-    for at, axis in enumerate(axes):
-        starts = positions[at].ravel() * axis.stride - axis.before
-        usual = elements[at].reshape(-1, 1) * axis.dilation + starts
-        places.append(shifts[:, :, at] + usual.astype(shifts.dtype))
-    samples = _sampled(x.reshape(batch * offset_group, -1, *x.shape[2:]), places, "linear")
-    samples = samples if mask is None else samples * mask.reshape(*places[0].shape, 1)
-    columns = np.moveaxis(samples, -1, 1).reshape(batch, group, channels // group * size, -1)
-    result = (w.reshape(group, w.shape[0] // group, -1) @ columns).reshape(batch, -1, *counts)
-    return result if b is None else result + b.reshape(-1, *[1] * len(axes))
+    image, kernel, stride, dilation, before, _, positions = zip(
+        *window(x.shape[2:], w.shape[2:], **given), strict=True
+    )
+    usual = Window(image, positions, kernel, stride, dilation, before)
+    return deformable_convolution(x, w, offset, b, mask, usual, group, offset_group)
 
 
 def _roi_align(since: int, default_mode: str) -> None:
@@ -149,6 +111,13 @@ def _roi_align(since: int, default_mode: str) -> None:
 
 _roi_align(10, "output_half_pixel")
 _roi_align(16, "half_pixel")
+
+
+@reads("MaxRoiPool")
+def _max_roi_pool(
+    x: Tensor, rois: Tensor, *, pooled_shape: Any, spatial_scale: float = 1.0
+) -> Tensor:
+    return roi_pool(x, rois[:, 1:], rois[:, 0], size=pooled_shape, scale=spatial_scale)
 
 
 @reads("NonMaxSuppression")

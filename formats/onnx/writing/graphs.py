@@ -12,7 +12,7 @@ import numpy as np
 from onnx import AttributeProto, FunctionProto, helper, numpy_helper
 
 from opswitch.formats.onnx import annotations, custom
-from opswitch.formats.onnx.writing import arrays, layers, numpy_steps  # noqa: F401 - fill the table
+from opswitch.formats.onnx.writing import arrays, boxes, layers, numpy_steps  # noqa: F401 - rules
 from opswitch.formats.onnx.writing.builder import OPSET, RULES, Builder, NoForm, Rewritten, Wire
 from opswitch.formats.onnx.writing.elementwise import applied
 from opswitch.graph.ir import Argument, Graph, Node, Slot, value_of

@@ -92,7 +92,7 @@ NO_STANDARD_FORM = {
         "_backward_Deconvolution",
         "_backward_Pooling",
     ),
-    *("_backward_reduce", "_int8_statistics", "_sparse_retain", "_suppress", "erfinv", "gamma"),
+    *("_backward_reduce", "_int8_statistics", "_sparse_retain", "erfinv", "gamma"),
     "gammaln",
 }
 
