@@ -1,4 +1,4 @@
-"""Every Python example in the manual runs, each page in an interpreter of its own."""
+"""The manual's examples run, each page in an interpreter of its own, and its links hold."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from docs import make_operators
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^ *```python\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def script_of(page):
@@ -55,6 +55,26 @@ def test_a_failing_test_in_a_later_block_fails_the_page_at_its_line(tmp_path):
     )
     done = run_examples(page, tmp_path)
     assert done.returncode == 1 and "page.py:7" in done.stdout
+
+
+def prose_of(page):
+    return re.sub(r"^ *```.*?^ *```$", "", page.read_text("utf-8"), flags=re.MULTILINE | re.DOTALL)
+
+
+def anchors_of(page):
+    """As GitHub derives them from the headings."""
+    headings = re.findall(r"^#+ (.*)$", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    broken = []
+    for page in [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "examples" / "plugin" / "README.md"]:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose_of(page)):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors_of(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert not broken
 
 
 @pytest.mark.onednn
