@@ -65,7 +65,7 @@ TITLES = {
     "formulas": "Users' formulas, on (1024, 1024) float32",
     "loops": "NumPy programs, compiled",
     "calls": "The cost of a call",
-    "compiling": "The time to compile",
+    "compiling": "The time to start and to compile",
     "unary": "Unary operators",
     "reductions": "Reductions",
     "sparse": "Sparse kernels",

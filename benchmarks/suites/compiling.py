@@ -1,17 +1,27 @@
-"""How the time to a compiled function's first result grows with the size of its graph."""
+"""The time to a first result: in a new process, and as a compiled function's graph grows."""
 
+import os
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 import opswitch as osw
-from benchmarks.timing import Figure, duration
+from benchmarks.timing import Figure, Result, duration, race
 from opswitch import ops
 
 WIDTH = 16
 Case = tuple[Callable[..., Any], tuple[Any, ...]]
+FIRST_CALLS = """
+import numpy as np
+from opswitch import ops
+x = np.ones(16, "float32")
+ops.log(ops.elemwise_add(x, x))
+"""
 
 
 def _weights(count: int) -> list[np.ndarray]:
@@ -48,7 +58,21 @@ def first_call(fn: Callable[..., Any], arguments: tuple[Any, ...]) -> float:
     return time.perf_counter() - start
 
 
-def run() -> Iterator[Figure]:
+def new_process() -> Result:
+    """Against the imports that we cannot do without. The goal is the first release's ratio."""
+
+    def python(code: str) -> None:
+        # With cached bytecode, as after an install.
+        environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}
+        subprocess.run([sys.executable, "-c", code], env=environment, check=True)
+
+    work = "A new process that imports `ops` and makes two small calls"
+    peers = {"importing SciPy": partial(python, "import scipy.sparse, scipy.special")}
+    return race(work, partial(python, FIRST_CALLS), peers, goal=1.9, tolerance=None, rounds=9)
+
+
+def run() -> Iterator[Result | Figure]:
+    yield new_process()
     for title, case in (("A training step", training_step), ("Fused layers", inference)):
         first_call(*case(10))
         for nodes, goal in ((1250, None), (5000, 2), (20_000, 10)):
