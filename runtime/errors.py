@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from difflib import get_close_matches
 
 
 class OpswitchError(Exception):
@@ -85,6 +84,9 @@ def citing(place: str) -> Iterator[None]:
 
 def nearest(word: object, known: Iterable[str]) -> str:
     """A sentence that suggests the closest of `known`, or nothing."""
+    # Imported here, because only a mistake needs it, and `import opswitch` runs this file.
+    from difflib import get_close_matches
+
     by_lowercase = {name.lower(): name for name in known}
     matches = get_close_matches(str(word).lower(), by_lowercase, n=1)
     return f" Did you mean {by_lowercase[matches[0]]!r}?" if matches else ""
