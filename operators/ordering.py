@@ -8,18 +8,42 @@ from opswitch.operators import checks
 from opswitch.operators.composite import newer
 from opswitch.registry.samples import Sample
 from opswitch.runtime.errors import InvalidOption
-from opswitch.storage import Spec, Tensor
+from opswitch.storage import Array, Spec, Tensor
+
+# With fewer elements, sorting them all takes less time than the extra calls.
+_WORTH_SELECTING = 1024
 
 
 @newer(Sample((3, 5), k=2), Sample((4, 3), k=4, axis=0, largest=False))
 def _top_positions(data: Tensor, *, k: int, axis: int = -1, largest: bool = True) -> Tensor:
     """The positions of the `k` largest or smallest values, in order. Of equals, the first wins."""
     rows = np.moveaxis(data, axis, -1)
-    if largest:
-        order = rows.shape[-1] - 1 - rows[..., ::-1].argsort(stable=True)[..., ::-1][..., :k]
+    is_few = k > 0 and rows.size >= _WORTH_SELECTING and rows.shape[-1] >= 4 * k
+    if is_few and not np.isnan(rows.max()):
+        chosen = _chosen(rows, k, largest)
+        order = np.take_along_axis(
+            chosen, _order(np.take_along_axis(rows, chosen, -1), largest), -1
+        )
     else:
-        order = rows.argsort(stable=True)[..., :k]
+        order = _order(rows, largest)[..., :k]
     return np.moveaxis(order, -1, axis).astype(np.int64)
+
+
+def _order(rows: Array, largest: bool) -> Array:
+    if largest:
+        return rows.shape[-1] - 1 - rows[..., ::-1].argsort(stable=True)[..., ::-1]
+    return rows.argsort(stable=True)
+
+
+def _chosen(rows: Array, k: int, largest: bool) -> Array:
+    """The same positions in rising order. `argpartition` would choose any of equal values."""
+    length = rows.shape[-1]
+    at = length - k if largest else k - 1
+    last = np.partition(rows, at)[..., at, None]
+    better, equal = rows > last if largest else rows < last, rows == last
+    if np.count_nonzero(better) + np.count_nonzero(equal) > k * last.size:
+        equal &= equal.cumsum(-1) <= k - better.sum(-1, keepdims=True)
+    return np.flatnonzero(better | equal).reshape(*rows.shape[:-1], k) % length
 
 
 top_positions = _top_positions

@@ -19,6 +19,8 @@ DTypeName = Literal[
 ]  # fmt: skip
 _STORED_AS: dict[Any, str] = {"bfloat16": "float32"}
 Axes = Sequence[int] | None
+# 0 and -1 leave a length open. See unsized.py.
+OpenLength = Annotated[int, Must("from -1 to 2**31 - 1", lambda n: -1 <= n < 2**31)]
 
 
 def as_dtype(array: Tensor, dtype: checks.DType | str | None) -> Tensor:
@@ -68,7 +70,8 @@ def reshape(
     return reshaping.reshape(data, shape=[0, *codes[1:]] if keep_highest else codes)
 
 
-def full(*, shape: Sequence[Positive], value: float, dtype: DTypeName = "float32") -> Tensor:
+def full(*, shape: Sequence[OpenLength], value: float, dtype: DTypeName = "float32") -> Tensor:
+    shape = [max(length, 1) for length in shape]
     require_memory(Spec(shape, np.float64))
     return as_dtype(np.full(shape or 1, value), dtype)
 
@@ -79,9 +82,11 @@ def arange(
     stop: Finite | None = None,
     step: Annotated[Finite, Must("not 0", bool)] = 1.0,
     repeat: Positive = 1,
-    infer_range: Literal[False] = False,
+    infer_range: bool = False,
     dtype: DTypeName = "float32",
 ) -> Tensor:
+    if infer_range and stop is None:
+        return as_dtype(np.array([start]), dtype)
     start, stop = (0.0, start) if stop is None else (start, stop)
     count = math.ceil(np.clip((stop - start) / step, 0, 2**62))
     require_memory(Spec((count, repeat), np.float64))

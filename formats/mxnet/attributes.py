@@ -17,7 +17,7 @@ _NUMPY_SCALAR = re.compile(r"np\.\w{1,10}\(([^()]{1,40})\)")
 # These tune speed, placement or training, and never change a result at inference.
 _HINTS = frozenset(
     {"workspace", "cudnn_tune", "cudnn_off", "cudnn_algo_verbose", "is_int", "sparse_grad", "ctx"}
-    | {"min_calib_range", "max_calib_range", "momentum", "ndev", "key"}
+    | {"min_calib_range", "max_calib_range", "momentum", "ndev", "key", "deterministic"}
 )
 _ANNOTATION = re.compile(
     r"__.*__|.*(ctx_group|lr_mult|wd_mult|force_mirroring|mirror_stage|profiler_scope)"

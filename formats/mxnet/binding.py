@@ -8,6 +8,7 @@ import numpy as np
 
 from opswitch.formats.mxnet.arrays import as_dtype
 from opswitch.formats.mxnet.expectations import Pattern, declared_shape, fits
+from opswitch.formats.mxnet.gates import joined_gates
 from opswitch.formats.mxnet.input_types import input_types
 from opswitch.formats.mxnet.network import Network
 from opswitch.formats.mxnet.steps import Steps, Use
@@ -27,6 +28,7 @@ def bind(
     steps: Steps, params: Sequence[Mapping[str, Tensor]], inputs: Sequence[str] | None
 ) -> Network:
     stored, order_is_given = _without_prefixes(params), inputs is not None
+    stored |= joined_gates(stored, steps.variables)
     if inputs is None:
         inputs = [name for name in steps.variables if _is_input(steps, name, stored)]
     fed = Counter(inputs)

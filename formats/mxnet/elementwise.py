@@ -18,13 +18,35 @@ def _remainder(lhs: Tensor, rhs: Tensor) -> Tensor:
     return np.where(is_zero, 0, lhs % np.where(is_zero, np.ones((), np.result_type(rhs)), rhs))
 
 
+def _reversed_remainder(lhs: Tensor, rhs: Tensor) -> Tensor:
+    return _remainder(rhs, lhs)
+
+
+def _rcbrt(x: Tensor) -> Tensor:
+    return 1 / np.cbrt(x)
+
+
+def _round(x: Tensor) -> Tensor:
+    """A half goes away from zero."""
+    return np.where(np.abs(x - np.trunc(x)) == 0.5, x + np.sign(x) / 2, np.rint(x))
+
+
+def _rint(x: Tensor) -> Tensor:
+    """A half goes down."""
+    return np.where(x - np.floor(x) == 0.5, np.floor(x), np.rint(x))
+
+
+_UNARY: dict[str, Function] = {
+    **{"round": _round, "rint": _rint, "fix": np.trunc, "logical_not": np.logical_not},
+    **{"degrees": np.degrees, "radians": np.radians, "rcbrt": _rcbrt},
+}
 _BINARY: dict[str, Function] = {
     **{"equal": np.equal, "greater": np.greater, "greater_equal": np.greater_equal},
     **{"not_equal": np.not_equal, "lesser": np.less, "lesser_equal": np.less_equal},
     **{"logical_and": np.logical_and, "logical_or": np.logical_or, "logical_xor": np.logical_xor},
     **{"mod": _remainder, "hypot": np.hypot},
 }
-_WITH_SCALAR = _BINARY | {"rmod": lambda data, scalar: _remainder(scalar, data)}
+_WITH_SCALAR = _BINARY | {"rmod": _reversed_remainder}
 
 
 def _binary(function: Function, lhs: Tensor, rhs: Tensor) -> Tensor:
@@ -42,8 +64,8 @@ def _with_scalar(
     return as_dtype(function(data, number[()]), data.dtype)
 
 
-def _logical_not(data: Tensor) -> Tensor:
-    return as_dtype(data == 0, data.dtype)
+def _unary(function: Function, data: Tensor) -> Tensor:
+    return as_dtype(function(as_dtype(data, checks.floating(data.dtype))), data.dtype)
 
 
 def _where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
@@ -53,7 +75,9 @@ def _where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
         raise InvalidValue(
             f"'condition' must have shape {x.shape} or {x.shape[:1]}, got {condition.shape}"
         )
-    return np.where(condition[(..., *[None] * (x.ndim - condition.ndim))] != 0, x, y)
+    if condition.ndim < x.ndim:
+        condition = condition[(..., *[None] * (x.ndim - 1))]
+    return np.where(condition != 0, x, y)
 
 
 def _smooth_l1(data: Tensor, *, scalar: checks.Finite = 1.0) -> Tensor:
@@ -66,13 +90,14 @@ def _smooth_l1(data: Tensor, *, scalar: checks.Finite = 1.0) -> Tensor:
 TRANSLATIONS: dict[str, Function] = {
     **{f"broadcast_{name}": partial(_binary, each) for name, each in _BINARY.items()},
     **{f"_{name}_scalar": partial(_with_scalar, each) for name, each in _WITH_SCALAR.items()},
-    "logical_not": _logical_not,
+    **{name: partial(_unary, each) for name, each in _UNARY.items()},
     "smooth_l1": _smooth_l1,
     "where": _where,
 }
 SPELLINGS = {
     **{f"broadcast_{name}": f"_{name} _{name.title()}" for name in _BINARY},
     **{f"_{name}_scalar": f"_{name.title().replace('_', '')}Scalar" for name in _BINARY},
+    "_copy": "_contrib_gradientmultiplier",
     "_rmod_scalar": "_RModScalar",
 }
 OUTPUT_COUNTS: dict[str, Callable[[Attrs], int]] = {}

@@ -71,6 +71,10 @@ def _vectors(*names: str) -> Callable[[Attrs, int | None], Expected]:
     return expected
 
 
+def _group_norm(attrs: Attrs, channels: int | None) -> Expected:
+    return Expected({name: [(attrs["num_groups"],)] for name in ("gamma", "beta")}, channels)
+
+
 def _leaky_relu(attrs: Attrs, channels: int | None) -> Expected:
     slopes: list[Pattern] = [(channels,), (1,), *((None,) * rank for rank in range(2, 6))]
     return Expected({"gamma": slopes} if attrs["act_type"] == "prelu" else {}, channels)
@@ -93,9 +97,11 @@ _LAYERS: dict[str, Callable[[Attrs, int | None], Expected]] = {
     "Deconvolution": _deconvolution,
     "Embedding": _embedding,
     "FullyConnected": _fully_connected,
+    "GroupNorm": _group_norm,
     "InstanceNorm": _vectors("gamma", "beta"),
     "LayerNorm": _vectors("gamma", "beta"),
     "LeakyReLU": _leaky_relu,
+    "RNN": lambda attrs, channels: Expected({"parameters": [(None,)]}, None),
     "UpSampling": _up_sampling,
 }
 _KEEP_CHANNELS = frozenset(

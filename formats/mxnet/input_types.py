@@ -19,14 +19,20 @@ _NEED_FLOATS = frozenset(
     {"Activation", "L2Normalization", "LRN", "LeakyReLU", "LogisticRegressionOutput", "Pooling"}
     | {"Pooling_v1", "SoftmaxActivation", "SoftmaxOutput", "batch_dot", "dot", "hard_sigmoid"}
     | {"_contrib_AdaptiveAvgPooling2D", "_contrib_BilinearResize2D", "log_softmax", "softmax"}
+    | {"RNN", "_contrib_div_sqrt_dim", "_linalg_gemm", "_linalg_gemm2", "WarpCTC", "softmin"}
+    | {"_image_normalize", "moments"}
 )
 # For operators that read an input as indices or for its shape: the input whose dtype they give.
 _TYPED_BY = {"Embedding": 1, "take": 0, "Crop": 0}
 _TYPED_BY |= dict.fromkeys(("broadcast_like", "reshape_like", "slice_like"), 0)
-_TYPED_BY |= dict.fromkeys(("batch_take", "gather_nd", "pick"), 0) | {"where": 1}
+_TYPED_BY |= dict.fromkeys(("batch_take", "gather_nd", "pick", "scatter_nd"), 0) | {"where": 1}
+_TYPED_BY |= dict.fromkeys(("SequenceLast", "SequenceMask", "SequenceReverse", "softmax"), 0)
 _INDICES_AT = {"Embedding": 0, "take": 1, "batch_take": 1, "gather_nd": 1, "one_hot": 0, "pick": 1}
-# Their attribute `dtype` sets the result's.
-_RETYPE = frozenset({"Cast", "amp_multicast", "argsort", "one_hot"})
+# The dtype of their result is not that of an input.
+_RETYPE = frozenset(
+    {"Cast", "amp_multicast", "argsort", "one_hot", "shape_array", "size_array"}
+    | {"_image_to_tensor"}
+)
 
 
 def _origin(source: Source) -> Hashable:

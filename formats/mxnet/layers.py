@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal
 import numpy as np
 
 from opswitch.formats.mxnet.arrays import DTypeName, as_dtype
-from opswitch.operators import activation, indexing, scalar, unary, upsampling
+from opswitch.graph.tracing.lowering.subscripts import grid_of
+from opswitch.operators import activation, checks, indexing, scalar, unary, upsampling
 from opswitch.operators import convolution as convolutions
 from opswitch.operators import pooling as poolings
 from opswitch.operators import softmax as softmaxes
@@ -23,6 +24,7 @@ from opswitch.operators.slicing import pad as zero_pad
 from opswitch.operators.slicing import transpose
 from opswitch.operators.windows import Margin
 from opswitch.registry.hints import Must
+from opswitch.runtime.errors import InvalidValue
 from opswitch.storage import Tensor
 
 Layout = Literal["NCW", "NCHW", "NCDHW", "NWC", "NHWC", "NDHWC"] | None
@@ -217,19 +219,40 @@ def dropout(
     return data
 
 
-def softmax(
+def _normalized(
     op: Any,
     data: Tensor,
     *,
     axis: int = -1,
     temperature: float | None = None,
     dtype: DTypeName | None = None,
-    use_length: NoLengths = False,
 ) -> Tensor:
     """`dtype` is the result's: a narrower one must not round the input."""
     is_wider = dtype == "float64" or (dtype == "float32" and data.dtype == np.float16)
     result = op(as_dtype(data, dtype) if is_wider else data, axis=axis, temperature=temperature)
     return as_dtype(result, dtype)
+
+
+@attributes_of(_normalized)
+def log_softmax(data: Tensor, *, use_length: NoLengths = False, **attrs: Any) -> Tensor:
+    return _normalized(softmaxes.log_softmax, data, **attrs)
+
+
+@attributes_of(_normalized)
+def softmax(
+    data: Tensor, length: Tensor | None = None, *, use_length: bool | None = False, **attrs: Any
+) -> Tensor:
+    """Each row is 0 from its `length` on."""
+    if (length is not None) != bool(use_length):
+        raise InvalidValue("it must have the input 'length' just if 'use_length' is set")
+    if length is None:
+        return _normalized(softmaxes.softmax, data, **attrs)
+    axis = checks.axis("axis", attrs["axis"], data.ndim)
+    checks.shape("length", length, checks.with_axis(data.shape, axis) or (1,), "one for each row")
+    ends = as_dtype(length, "int32").reshape(checks.with_axis(data.shape, axis, 1))
+    is_kept = as_dtype(grid_of(data.shape)[axis], "int32") < ends
+    weights = _normalized(softmaxes.softmax, np.where(is_kept, data, -np.inf), **attrs)
+    return np.where(is_kept, weights, 0)
 
 
 def softmax_activation(data: Tensor, *, mode: heads.SoftmaxMode = "instance") -> Tensor:

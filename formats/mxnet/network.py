@@ -76,10 +76,20 @@ class Network:
         for position, step in enumerate(self._steps):
             with citing(step.citation), labelled(name=step.name, source=self.source):
                 results = step.run(*(values[source] for source in step.inputs), **step.attrs)
+            if (before := self._before_reshaping(step)) and values[before].shape == results.shape:
+                # Attention is fused only if nothing stands between its steps.
+                results = values[before]
             for number, result in enumerate(results if isinstance(results, tuple) else (results,)):
                 values[position, number] = result
         outputs = tuple(values[source] for source in self._heads)
         return outputs if len(outputs) > 1 else outputs[0]
+
+    def _before_reshaping(self, step: Step) -> Source | None:
+        """What the first of two reshapes in a row reads, if the step is the second."""
+        if step.op != "Reshape" or isinstance(source := step.inputs[0], str):
+            return None
+        earlier = self._steps[source[0]]
+        return earlier.inputs[0] if earlier.op == "Reshape" else None
 
     def called_by_position(self) -> None:
         if self._warns:

@@ -1,15 +1,16 @@
 """Ranking and indexing. MXNet holds positions in floats, whose fraction is dropped."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import numpy as np
 
-from opswitch.formats.mxnet.arrays import DTypeName, as_dtype, with_an_axis
+from opswitch.formats.mxnet.arrays import DTypeName, argmax, as_dtype, with_an_axis
 from opswitch.graph.tracing.lowering.subscripts import arange, grid_of
 from opswitch.operators import checks
 from opswitch.operators.checks import Positive, with_axis
 from opswitch.operators.ordering import top_positions
+from opswitch.operators.primitives.elementwise import numpy_full_like
 from opswitch.operators.primitives.indexing import ARRAY, numpy_gather
 from opswitch.registry.records import Attrs, Function
 from opswitch.runtime.errors import InvalidValue
@@ -36,10 +37,8 @@ def _topk(
     length = rows.shape[axis]
     positions = top_positions(rows, k=k if k > 0 else length, axis=axis, largest=not is_ascend)
     if ret_typ == "mask":
-        grid, mask = (
-            grid_of(positions.shape),
-            np.zeros_like(positions, rows.dtype, shape=rows.shape),
-        )
+        grid = grid_of(positions.shape)
+        mask = np.zeros_like(positions, rows.dtype, shape=rows.shape)
         mask[(*grid[:axis], positions, *grid[axis + 1 :])] = 1
         return mask.reshape(data.shape)
     values, indices = np.take_along_axis(rows, positions, axis), as_dtype(positions, dtype)
@@ -94,6 +93,19 @@ def _gather_nd(data: Tensor, indices: Tensor) -> Tensor:
     return with_an_axis(numpy_gather(data, *coordinates, key=(*[ARRAY] * len(coordinates), ...)))
 
 
+def _scatter_nd(data: Tensor, indices: Tensor, *, shape: Sequence[Positive]) -> Tensor:
+    checks.rank("indices", indices, 2)
+    require_memory(Spec(shape, data.dtype))
+    whole = as_dtype(indices, "int64")
+    result = numpy_full_like(data, shape=shape, dtype=data.dtype, order="C")
+    result[tuple(whole[at] for at in range(min(indices.shape[0], len(shape) + 1)))] = data
+    return result
+
+
+def _argmax_channel(data: Tensor) -> Tensor:
+    return argmax(data, axis=-1)
+
+
 def _one_hot(
     indices: Tensor,
     *,
@@ -108,12 +120,14 @@ def _one_hot(
 
 
 TRANSLATIONS: dict[str, Function] = {
+    "argmax_channel": _argmax_channel,
     "argmin": _argmin,
     "argsort": _argsort,
     "batch_take": _batch_take,
     "gather_nd": _gather_nd,
     "one_hot": _one_hot,
     "pick": _pick,
+    "scatter_nd": _scatter_nd,
     "sort": _sort,
     "topk": _topk,
 }

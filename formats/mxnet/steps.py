@@ -2,14 +2,18 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from opswitch.formats.mxnet.expectations import Pattern, expected_of
 from opswitch.formats.mxnet.network import Source, Step
 from opswitch.formats.mxnet.symbol import Node, Output, variable
-from opswitch.formats.mxnet.vocabulary import Translation, known_names, translation_of
+from opswitch.formats.mxnet.unsized import Unsized, not_inferred
+from opswitch.formats.mxnet.vocabulary import Translation, is_supplied, known_names, translation_of
 from opswitch.runtime.errors import InvalidOption, InvalidValue, UnknownOperator, citing, nearest
+
+# Each layer of a transformer spreads the same mask over its heads with these. Once is enough.
+_SHARED = frozenset({"broadcast_axis", "expand_dims", "Reshape"})
 
 
 class Use(NamedTuple):
@@ -73,10 +77,12 @@ class Steps:
         self.steps: list[Step] = []
         self.variables: dict[str, Node] = {}
         self.uses: defaultdict[str, list[Use]] = defaultdict(list)
-        self._nodes = nodes
+        self._nodes, self._unsized = nodes, Unsized(self.steps)
         # By the position of each node so far: its step's position and its number of outputs.
         self._placed: dict[int, tuple[int, int]] = {}
         self._channels: dict[Source, int | None] = {}
+        # The position of each step, by what it computes.
+        self._recipes: dict[Hashable, int] = {}
         order = _in_running_order(nodes, heads)
         _refuse_unknown(nodes[position] for position in order)
         for position in order:
@@ -87,6 +93,8 @@ class Steps:
             with citing(f"node {node.name!r} ({node.op})"):
                 self._add(position, node, translation_of(node))
         self.heads = tuple(map(self._source, heads))
+        for origin in filter(None, map(self._unsized.origin, self.heads)):
+            raise not_inferred(origin)
 
     def _source(self, output: Output) -> Source:
         node = self._nodes[output.node]
@@ -99,7 +107,9 @@ class Steps:
 
     def _add(self, position: int, node: Node, translation: Translation) -> None:
         sources = list(map(self._source, node.inputs))
-        expected = expected_of(node.op, translation.attrs, list(map(self._channels.get, sources)))
+        # What is known of an operator by its name does not hold for a user's own.
+        op = "Custom" if is_supplied(node.op) else node.op
+        expected = expected_of(op, translation.attrs, list(map(self._channels.get, sources)))
         for at, (slot, shapes) in enumerate(expected.parameters.items(), 1):
             if at == len(sources):
                 # Files from before MXNet 0.9 leave out BatchNorm's moving statistics.
@@ -120,8 +130,10 @@ class Steps:
             if isinstance(name, str)
         ]
         citation = f"node {node.name!r}" + f" ({', '.join(cited)})" * bool(cited)
-        self._placed[position] = len(self.steps), translation.output_count
-        self._channels[len(self.steps), 0] = expected.channels
-        self.steps.append(
-            Step(node.name, node.op, translation.run, translation.attrs, tuple(sources), citation)
-        )
+        step = Step(node.name, op, translation.run, translation.attrs, tuple(sources), citation)
+        recipe = (op, step.inputs, *step.attrs.values()) if op in _SHARED else position
+        if recipe not in self._recipes:
+            self._unsized.append(step, len(expected.parameters))
+            self._recipes[recipe] = len(self.steps) - 1
+        self._placed[position] = self._recipes[recipe], translation.output_count
+        self._channels[self._recipes[recipe], 0] = expected.channels

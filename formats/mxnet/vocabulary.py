@@ -12,16 +12,27 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from opswitch.dispatch.operator import definition_of
-from opswitch.formats.mxnet import arrays, detection, elementwise, integers, layers, selection
+from opswitch.formats.mxnet import (
+    arrays,
+    attention,
+    detection,
+    elementwise,
+    integers,
+    layers,
+    selection,
+    sequences,
+    shapes,
+    statistics,
+)
 from opswitch.formats.mxnet.attributes import parse_attributes
 from opswitch.formats.mxnet.symbol import Node
-from opswitch.operators import reductions, softmax
+from opswitch.operators import reductions
 from opswitch.registry import table
 from opswitch.registry.records import Definition, Function
 from opswitch.registry.schema import Schema
 from opswitch.runtime.errors import UnknownOperator
 
-_FAMILIES = (detection, elementwise, selection)
+_FAMILIES = (attention, detection, elementwise, selection, sequences, shapes, statistics)
 
 # Other spellings, by the name under which the table below or the registry knows them.
 _SPELLINGS = {
@@ -72,6 +83,7 @@ _REDUCTIONS = ("max", "mean", "min", "prod", "sum")
 _TRANSLATIONS: dict[str, Function] = {
     **_LOSS_HEADS,
     **integers.ARITHMETIC,
+    **shapes.WITH_FREE_LENGTHS,
     **{name: partial(arrays.reduce, getattr(reductions, name)) for name in _REDUCTIONS},
     "BatchNorm": layers.batch_norm,
     "Cast": arrays.cast,
@@ -95,9 +107,9 @@ _TRANSLATIONS: dict[str, Function] = {
     "amp_cast": arrays.amp_cast,
     "amp_multicast": arrays.amp_multicast,
     "argmax": arrays.argmax,
-    "log_softmax": partial(layers.softmax, softmax.log_softmax),
+    "log_softmax": layers.log_softmax,
     "norm": arrays.norm,
-    "softmax": partial(layers.softmax, softmax.softmax),
+    "softmax": layers.softmax,
     "squeeze": arrays.squeeze,
 }
 
@@ -126,10 +138,10 @@ def known_names() -> set[str]:
     return {*_USUAL_NAME, *_TRANSLATIONS, *_NEWER_NAMES, *table.names()}
 
 
-def _is_users(name: str) -> bool:
-    """The first release lacked the families, so users may have registered those operators."""
+def is_supplied(name: str) -> bool:
+    """Whether a user has registered this operator of a family, as the first release needed."""
     try:
-        return not table.find(name).built_in
+        return name in _NEWER_NAMES and not table.find(name).built_in
     except UnknownOperator:
         return False
 
@@ -137,11 +149,11 @@ def _is_users(name: str) -> bool:
 def for_inference(node: Node) -> Node:
     """The node under its operator's usual name, and without what only training reads."""
     op = _USUAL_NAME.get(node.op, node.op)
-    if op in _NEWER_NAMES and not _is_users(op):
+    if op in _NEWER_NAMES and not is_supplied(op):
         op = _NEWER_NAMES[op]
-    if op not in _LOSS_HEADS:
+    if op not in (*_LOSS_HEADS, "WarpCTC") or is_supplied(op):
         return node._replace(op=op)
-    read = _schema_of(_LOSS_HEADS[op]).attributes
+    read = _schema_of(_LOSS_HEADS.get(op) or _NEWER[op]).attributes
     attrs = {name: text for name, text in node.attrs.items() if name in read}
     return Node(node.name, op, attrs, node.inputs[:1])
 
@@ -156,7 +168,7 @@ def translation_of(node: Node) -> Translation:
     run = _TRANSLATIONS.get(node.op)
     if node.op in integers.ARITHMETIC and not _operator(node.op).built_in:
         run = None
-    if node.op in _NEWER and not _is_users(node.op):
+    if node.op in _NEWER and not is_supplied(node.op):
         run = _NEWER[node.op]
     if run:
         attrs = parse_attributes(_schema_of(run), node.attrs)

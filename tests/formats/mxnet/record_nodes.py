@@ -1,8 +1,8 @@
 """Records what MXNet 1.9.1 gives for one-node graphs, into nodes.json, which test_nodes.py reads.
 
 Run it with a Python that has MXNet, and with MXNET_MKLDNN_ENABLED=0: there SoftmaxOutput does what
-its documentation says. An input is a shape, for random values, a list of the values themselves,
-or text with a dtype and then the values.
+its documentation says. RNN then also needs MXNET_USE_MKLDNN_RNN=0. An input is a shape, for random
+values, a list of the values themselves, or text with a dtype and then the values.
 """
 
 import json
@@ -21,7 +21,21 @@ BINARY = (
     *("equal", "not_equal", "greater", "greater_equal", "lesser", "lesser_equal"),
     *("logical_and", "logical_or", "logical_xor", "mod", "hypot"),
 )
+HALVES = [-2.5, -1.5, -0.5, 0.5, 1.5, 2.5, 0.49999997, -1.7, 8388609]
+STEPS, GATES = (3, 2, 2), {"rnn_relu": 1, "rnn_tanh": 1, "gru": 3, "lstm": 4}
+USE = "use_sequence_length=True"
+INTERLEAVED = "_contrib_interleaved_matmul"
 RESIZE, ADAPTIVE = "_contrib_BilinearResize2D", "_contrib_AdaptiveAvgPooling2D"
+
+
+def rnn(mode, layers, sides, more="", size=3):
+    """A case with 3 units, whose state is projected to `size` if that is less."""
+    width, state = GATES[mode] * 3, (layers * sides, 2)
+    inputs = [2, *[sides * size] * (layers - 1)]
+    count = sides * sum(width * (each + size + 2) + size * 3 * (size < 3) for each in inputs)
+    text = f"mode={mode} state_size=3 num_layers={layers} bidirectional={sides > 1} {more}"
+    return "RNN", text, STEPS, (count,), (*state, size), *[(*state, 3)] * (mode == "lstm")
+
 
 # The operator, its attributes as they stand in a file, and its inputs.
 CASES = [
@@ -180,6 +194,50 @@ CASES = [
     ("gather_nd", "", ROWS, [[[2, 0], [1, 1]]]),
     ("one_hot", "depth=3", [[0, 2.5], [-1, 3]]),
     ("one_hot", "depth=8 on_value=2.5 off_value=-1 dtype=int32", WHOLE),
+    ("topk", "k=3 ret_typ=both is_ascend=True", (2, 600)),
+    ("argmax_channel", "", TIES),
+    ("scatter_nd", "shape=(3,2,2)", (2, 2), [[2, 0], [1, 1]]),
+    *((name, "", HALVES) for name in ("round", "rint", "fix", "degrees", "radians", "rcbrt")),
+    ("round", "", WHOLE),
+    ("_contrib_gradientmultiplier", "scalar=-1", ROWS),
+    *(rnn(mode, 1, 1) for mode in GATES),
+    *(rnn(mode, 2, 2, "state_outputs=True p=0.5") for mode in GATES),
+    rnn("gru", 3, 1, "state_outputs=1 projection_size=None lstm_state_clip_min=None "
+        "lstm_state_clip_max=None lstm_state_clip_nan=False use_sequence_length=False"),
+    *(rnn("lstm", n, n, "state_outputs=True projection_size=2", size=2) for n in (1, 2)),
+    ("_rnn_param_concat", "dim=0 num_args=2", C, (2,)),
+    *((f"Sequence{name}", "", STEPS) for name in ("Mask", "Last", "Reverse")),
+    *((f"Sequence{name}", USE, STEPS, lengths) for name in ("Mask", "Last", "Reverse")
+      for lengths in ([2.7, 3], "int32 1 2")),
+    *((f"Sequence{name}", f"{USE} axis=1", ROWS, [4, 1, 2]) for name in ("Mask", "Last")),
+    ("SequenceLast", "axis=1", STEPS),
+    ("SequenceMask", f"{USE} value=-1e8", STEPS, [0, 9]),
+    ("SequenceReverse", USE, STEPS, [0, 2]),
+    ("softmax", "use_length=True", ROWS, "int32 0 2 4"),
+    ("softmax", "use_length=1 axis=1 temperature=2", (3, 2), "int64 1 2 0"),
+    ("softmax", "use_length=True axis=0", ROWS, "int32 3 1 2 0"),
+    ("softmin", "axis=0 temperature=2", ROWS),
+    ("_contrib_div_sqrt_dim", "", ROWS),
+    ("_linalg_gemm2", "transpose_a=True alpha=0.5", ROWS, (3, 2)),
+    ("linalg_gemm2", "transpose_b=True", SMALL, (1, 2, 2, 4)),
+    ("_linalg_gemm2", "axis=0", (3, 2, 4), (4, 2, 1)),
+    ("_linalg_gemm", "alpha=2 beta=-1 transpose_b=1", ROWS, (2, 4), (3, 2)),
+    (f"{INTERLEAVED}_selfatt_qk", "heads=2", (3, 2, 12)),
+    (f"{INTERLEAVED}_selfatt_valatt", "heads=2", (3, 2, 12), (4, 3, 3)),
+    (f"{INTERLEAVED}_encdec_qk", "heads=2", (1, 2, 4), (3, 2, 8)),
+    (f"{INTERLEAVED}_encdec_valatt", "heads=2", (3, 2, 8), (4, 1, 3)),
+    *(("_contrib_arange_like", text, ROWS)
+      for text in ("", "start=1 step=0.5 repeat=2", "axis=-1 start=-2 repeat=3")),
+    ("_contrib_arange_like", "start=1.5 step=2.5 axis=0", WHOLE),
+    *((name, "", STEPS) for name in ("shape_array", "size_array")),
+    ("_split_v2", "indices=(0,1,3) axis=1", ROWS),
+    ("_split_v2", "indices=() sections=3 axis=0 squeeze_axis=True", ROWS),
+    *(("_np_cumsum", text, TIES) for text in ("", "axis=1", "axis=0 dtype=int32")),
+    *((name, "axis=1", [[1, np.nan, 3], [np.nan] * 3]) for name in ("nansum", "nanprod")),
+    *(("moments", text, STEPS) for text in ("axes=(0,2)", "axes=(1,) keepdims=True")),
+    ("GroupNorm", "num_groups=2 output_mean_var=True", (2, 4, 3), (2,), (2,)),
+    ("_image_to_tensor", "", (2, 2, 3)),
+    ("_image_normalize", "mean=(1,2,3) std=(2,)", (1, 3, 2, 2)),
 ]  # fmt: skip
 
 

@@ -4,14 +4,17 @@ import json
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import opswitch as osw
 from tests.formats.mxnet.record_nodes import CASES, attributes_of, inputs_of, key_of
 from tests.formats.mxnet.writer import Graph
+from tests.formats.onnx.test_saving import engine  # noqa: F401 - a fixture
 from tests.support import assert_close, normal
 
 RECORDED = json.loads(Path(__file__).with_name("nodes.json").read_text())
+LOSS_HEADS = {op for op, *_ in CASES if op.endswith("Output") or op == "Softmax"}
 
 
 def assert_as_recorded(results, case):
@@ -35,6 +38,19 @@ def test_a_node_gives_what_mxnet_gave(case, native, tmp_path):
             assert_as_recorded(osw.load_mxnet(symbol)(data, *others), case)
         else:
             assert_as_recorded(osw.load_mxnet(symbol, params)(data), case)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case[0]} {case[1]}")
+def test_a_node_converts_to_standard_onnx(case, tmp_path, engine):  # noqa: F811
+    op, text, *given = case
+    inputs, names = inputs_of(given), [f"x{position}" for position in range(len(given))]
+    heads = [("node", output) for output in range(len(RECORDED[key_of(*case)]))]
+    symbol = Graph().add(op, "node", *names, **attributes_of(text)).save(tmp_path, *heads)
+    model = osw.load_mxnet(symbol, inputs=names[:1] if op in LOSS_HEADS else names)
+    inputs = inputs[: len(model.input_names)]
+    osw.save_onnx(model, path := tmp_path / "node.onnx", *inputs)
+    assert not any(node.domain for node in onnx.load(path).graph.node)
+    assert_as_recorded(tuple(engine(path, *inputs)), case)
 
 
 @pytest.mark.parametrize(
