@@ -10,7 +10,7 @@ import numpy as np
 
 from opswitch.graph.tracing.lowering.subscripts import grid_of
 from opswitch.operators.interpolation import cubic
-from opswitch.operators.primitives.indexing import ARRAY, numpy_gather
+from opswitch.operators.primitives.indexing import ARRAY, numpy_broadcast, numpy_gather
 from opswitch.operators.windows import Window
 from opswitch.storage import Tensor
 
@@ -60,6 +60,7 @@ def deformable_convolution(
     samples = sample(data.reshape(batch * offset_groups, -1, *window.image), places, "linear")
     samples = samples if mask is None else samples * mask.reshape(*places[0].shape, 1)
     columns = np.moveaxis(samples, -1, 1).reshape(batch, groups, channels // groups * taps, -1)
-    result = weight.reshape(groups, weight.shape[0] // groups, -1) @ columns
+    rows = weight.reshape(groups, weight.shape[0] // groups, -1)
+    result = numpy_broadcast(rows, shape=(batch, *rows.shape)) @ columns
     result = result.reshape(batch, -1, *window.positions)
     return result if bias is None else result + bias.reshape(-1, *[1] * len(window.kernel))
