@@ -217,13 +217,16 @@ def _as_matrix(taps: Array, weights: Array, dtype: checks.DType) -> tuple[Array,
 
 
 def _bilinear_taps(
-    start: float, end: float, length: int, cells: int, samples: int, aligned: bool
+    start: Array, end: Array, length: int, cells: int, samples: int, aligned: bool
 ) -> tuple[Array, Array]:
     """For each cell along one axis, the two pixels beside each sample, and their weights."""
-    step = np.nan_to_num(end - start if aligned else max(end - start, 1)) / cells
+    step = np.nan_to_num(end - start if aligned else np.maximum(end - start, 1)) / cells
     count = samples or min(max(math.ceil(step), 0), _MOST_SAMPLES)
-    places = start + step * (np.arange(cells)[:, None] + (np.arange(count) + 0.5) / count)
-    inside, places = (places >= -1) & (places <= length), places.clip(0, length - 1)
+    # Rounding decides whether a sample on the border counts, so this rounds as other engines do.
+    firsts, within = (np.arange(each, dtype=step.dtype) for each in (cells, count))
+    places = (start + firsts[:, None] * step + (within + 0.5) * step / count).astype(np.float64)
+    inside = (places >= -1) & (places <= length)
+    places = np.where(inside, places, 0).clip(0, length - 1)
     lower = places.astype(np.int64)
     weights = np.hstack([(1 - places + lower) * inside, (places - lower) * inside])
     return np.hstack([lower, np.minimum(lower + 1, length - 1)]), weights
@@ -267,8 +270,9 @@ def _roi_pool(
 
 def rounded(values: Array) -> Array:
     """To the nearest whole number, with halves away from zero as in C."""
-    whole: Array = np.trunc(values)
-    return whole + np.trunc(2 * (values - whole))
+    whole = np.trunc(values)
+    result: Array = whole + np.trunc(2 * (values - whole))
+    return result
 
 
 def _whole_cells(firsts: Array, lasts: Array, length: int, cells: int) -> list[list[list[int]]]:

@@ -1,5 +1,6 @@
 """The operators on plain boxes, from which Gluon's detectors are built."""
 
+import math
 from typing import Literal
 
 import numpy as np
@@ -43,7 +44,7 @@ def box_nms(
     _check_columns(data.shape[-1], coord_start, score_index, id_index)
     if topk == 0:
         return data
-    rows = data.reshape(-1, *data.shape[-2:])
+    rows = data.reshape(math.prod(data.shape[:-2]), *data.shape[-2:])
     is_valid = rows[..., score_index] > valid_thresh
     if id_index >= 0:
         is_valid = is_valid & (rows[..., id_index] != background_id)

@@ -1,7 +1,7 @@
 """What the detection operators share. A box is four corners' coordinates, or a `Centred`."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 
@@ -10,9 +10,16 @@ from opswitch.graph.tracing.lowering.subscripts import arange
 from opswitch.operators import checks
 from opswitch.operators.ordering import top_positions
 from opswitch.operators.primitives.indexing import ARRAY, numpy_gather
+from opswitch.registry.hints import Must
 from opswitch.runtime.errors import InvalidValue
-from opswitch.storage import Tensor
+from opswitch.storage import Spec, Tensor
 from opswitch.storage.lengths import smaller
+from opswitch.storage.spec import require_memory
+
+Factors = Annotated[
+    Sequence[checks.Finite],
+    Must("one positive number or more", lambda given: min(given, default=0) > 0),
+]
 
 
 class Centred(NamedTuple):
@@ -38,6 +45,7 @@ def as_corners(boxes: Tensor, format: str) -> Tensor:
 
 def on_a_grid(xs: Tensor, ys: Tensor, sides: Tensor) -> Centred:
     """Anchors of each of the `sides` at each place, as (rows, columns, anchors, 2)."""
+    require_memory(Spec((ys.shape[0], xs.shape[0], sides.shape[0], 4), np.float64))
     return Centred(np.stack(np.broadcast_arrays(xs, ys[:, None]), -1)[:, :, None], sides)
 
 

@@ -1,12 +1,10 @@
 """The three operators of MXNet's own SSD. Its coordinates run from 0 to 1."""
 
-from collections.abc import Sequence
-from typing import Annotated
-
 import numpy as np
 
 from opswitch.formats.mxnet.arrays import as_dtype
 from opswitch.formats.mxnet.detection.geometry import (
+    Factors,
     best_first,
     centred,
     decoded,
@@ -18,13 +16,11 @@ from opswitch.formats.mxnet.detection.geometry import (
 )
 from opswitch.graph.tracing.lowering.subscripts import arange
 from opswitch.operators.boxes import match, overlaps, suppress
-from opswitch.operators.checks import Finite, Fraction, NotNegative
+from opswitch.operators.checks import Finite, Fraction
 from opswitch.operators.softmax import softmax
-from opswitch.registry.hints import Must
 from opswitch.runtime.errors import InvalidValue
 from opswitch.storage import Tensor
 
-Numbers = Annotated[Sequence[NotNegative], Must("one number or more", bool)]
 Variances = tuple[float, float, float, float]
 _VARIANCES = 0.1, 0.1, 0.2, 0.2
 # An object that overlaps no anchor by more than this gets none.
@@ -34,8 +30,8 @@ _LEAST_OVERLAP = 1e-6
 def prior(
     data: Tensor,
     *,
-    sizes: Numbers = (1.0,),
-    ratios: Numbers = (1.0,),
+    sizes: Factors = (1.0,),
+    ratios: Factors = (1.0,),
     clip: bool = False,
     steps: tuple[Finite, Finite] = (-1.0, -1.0),
     offsets: tuple[Fraction, Fraction] = (0.5, 0.5),
@@ -43,6 +39,8 @@ def prior(
     """At each pixel, every size with the first ratio, and the first size with the other ratios."""
     data = floats("data", data, "batch", "channels", "height", "width")
     height, width = data.shape[2:]
+    if height < 1 or width < 1:
+        raise InvalidValue(f"'data' must have pixels, got shape {data.shape}")
     shapes = [(size, ratios[0]) for size in sizes] + [(sizes[0], ratio) for ratio in ratios[1:]]
     size, ratio = np.array(shapes, data.dtype).T
     sides = np.stack([size * height / width * np.sqrt(ratio), size / np.sqrt(ratio)], -1)
@@ -87,7 +85,7 @@ def detection(
     if 0 < nms_threshold <= 1:
         best = rows_at(rows, best_first(np.where(is_valid, scores, -np.inf), nms_topk))
         # Here an overlap that equals the threshold suppresses.
-        below = np.nextafter(rows.dtype.type(np.float32(nms_threshold)), 0).item()
+        below = np.nextafter(rows.dtype.type(nms_threshold), 0).item()
         kept = suppress(
             best[..., 2:], np.where(best[..., 1] >= threshold, best[..., 1], -np.inf)[:, None],
             None if force_suppress else best[..., 0], limit=best.shape[1], iou_threshold=below,
@@ -143,7 +141,7 @@ def target(
     mask = as_dtype(np.broadcast_to(is_positive[..., None], offsets.shape), offsets.dtype)
     classes = np.where(is_positive, objects[..., 0] + 1, ignore_label)
     return (
-        (offsets / np.array(variances, offsets.dtype)).reshape(batch, -1),
-        mask.reshape(batch, -1),
+        (offsets / np.array(variances, offsets.dtype)).reshape(batch, 4 * count),
+        mask.reshape(batch, 4 * count),
         np.where(is_negative, 0, classes),
     )

@@ -1,12 +1,12 @@
 """Faster R-CNN's region proposals. Its boxes are in pixels, and include their last one."""
 
 from collections.abc import Sequence
-from typing import Annotated
 
 import numpy as np
 
 from opswitch.formats.mxnet.arrays import as_dtype
 from opswitch.formats.mxnet.detection.geometry import (
+    Factors,
     best_first,
     decoded,
     floats,
@@ -15,14 +15,9 @@ from opswitch.formats.mxnet.detection.geometry import (
 )
 from opswitch.graph.tracing.lowering.subscripts import arange
 from opswitch.operators.boxes import suppress
-from opswitch.operators.checks import Finite, Positive
-from opswitch.registry.hints import Must
+from opswitch.operators.checks import Positive
 from opswitch.storage import Array, Spec, Tensor
 from opswitch.storage.spec import require_memory
-
-Factors = Annotated[
-    Sequence[Finite], Must("one positive number or more", lambda given: min(given, default=0) > 0)
-]
 
 
 def proposal(
@@ -67,8 +62,9 @@ def proposal(
     )
     scores = np.where(is_small | is_padding, -1, cls_prob[:, kinds:].transpose(0, 2, 3, 1))
 
-    best = best_first(scores := scores.reshape(batch, -1), rpn_pre_nms_top_n)
-    boxes, scores = rows_at(boxes.reshape(batch, -1, 4), best), rows_at(scores, best)
+    scores = scores.reshape(batch, height * width * kinds)
+    best = best_first(scores, rpn_pre_nms_top_n)
+    boxes, scores = rows_at(boxes.reshape(*scores.shape, 4), best), rows_at(scores, best)
     kept = suppress(
         boxes + last_pixel, scores[:, None], limit=rpn_post_nms_top_n, iou_threshold=threshold
     )[:, 0]

@@ -38,9 +38,11 @@ def _suppress(
     chosen = w("NonMaxSuppression", ordered, by_group, w.lengths([limit]), *thresholds)
     blank = w("Expand", np.float32(0), w("Shape", by_group))
     marks = w("ScatterND", blank, chosen, w("Expand", np.float32(1), w("Shape", chosen, end=1)))
-    marks = w.reshape(marks, [batch, classes, -1, count])
-    marks = Wire(w("ReduceMax", marks, w.lengths([2]), keepdims=0), Spec(scores.shape, np.float32))
-    return Rewritten(partial(_ranked, result.shape[2]), [scores, marks])
+    marks = w(
+        "ReduceMax", w.reshape(marks, [batch, classes, -1, count]), w.lengths([2]), keepdims=0
+    )
+    operands = scores, Wire(marks, Spec(scores.shape, np.float32))
+    return Rewritten(partial(_ranked, result.shape[2]), operands)
 
 
 def _ranked(limit: int, scores: Any, marks: Any) -> Any:
