@@ -37,7 +37,7 @@ class MemoryPlan:
     held: the slots that must have their planned strides, as a kernel that was chosen for those
         reads them. Any other keeps the layout that NumPy gave it.
     views: the views of the arena and of constants, which are taken once.
-    bound: the positions of the steps whose arrays all stay in place from call to call.
+    bound: the positions of the steps whose arrays stay in place from call to call, or are arguments.
     dropped: for each step, the slots that no later step reads.
     live_bytes: the largest set of intermediates that is live at once, with or without a block.
     """
@@ -151,12 +151,12 @@ def _staged(schedule: Schedule, owners: Mapping[Slot, Slot]) -> set[Slot]:
 
 
 def _in_place(schedule: Schedule, fixed: set[Slot]) -> tuple[set[Slot], set[int]]:
-    views, bound = set[Slot](), set[int]()
+    views, bound, arguments = set[Slot](), set[int](), set(schedule.graph.inputs.values())
     for position, step in enumerate(schedule.steps):
-        node = step.node
-        if node.runtime or not fixed.issuperset(node.reads()):
+        node, moving = step.node, set(step.node.reads()) - fixed
+        if node.runtime or not moving <= arguments:
             continue
-        if step.offsets and step.runs_body and not node.has_effects:
+        if step.offsets and step.runs_body and not (node.has_effects or moving):
             views.update(node.outputs)
             fixed.update(node.outputs)
             bound.add(position)

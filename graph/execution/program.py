@@ -100,6 +100,8 @@ class Program:
 
 
 def _require_in_place(given: Any, validated: Tensor, position: int) -> None:
+    if given is validated and type(given) is np.ndarray and given.flags.carray:
+        return
     name = f"argument {position}, which the function changes in place,"
     view = writable(given, name)
     if view is not validated and not (type(view) is np.ndarray and may_overlap(view, validated)):
@@ -125,10 +127,11 @@ class _Frame:
         }
         self.fixed: dict[Slot | None, Tensor] = {None: None}
         self.fixed.update((*schedule.graph.constants.items(), *self.planned.items()))
+        self.values: dict[Any, Tensor] = {}
         self.single = [
             BoundStep(self._bind(program, at), at + 1) for at in range(len(schedule.steps))
         ]
-        self.values: dict[Any, Tensor] = dict(self.fixed)
+        self.values.update(self.fixed)
         self.merged = merged(schedule, self.single, program.scans)
 
     def _array(self, spec: Spec, offset: int) -> Array:
@@ -161,6 +164,9 @@ class _Frame:
         if prepared.skips_null and not program.wanted.issuperset(node.outputs):
             return None
         out = step.plan.package([self.planned[slot] for slot in node.outputs])
+        if not all(slot in self.fixed for slot in node.inputs):
+            run, lookup = prepared.run, self.values.__getitem__
+            return lambda: run(*map(lookup, node.inputs), out)
         arrays = *(self.fixed[slot] for slot in node.inputs), out
         return prepared.bind(*arrays) if prepared.bind else partial(prepared.run, *arrays)
 
