@@ -1,10 +1,7 @@
-"""One forward and backward pass of ResNet-18 on a batch of 16, against eager PyTorch."""
+"""One forward and backward pass of ResNet-18 on a batch of 16, for opswitch and eager PyTorch."""
 
-import multiprocessing
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,13 +9,9 @@ import torch
 from torch.nn import functional
 
 import opswitch as osw
-from benchmarks.timing import Figure, Result, against_fastest, interleave, require_agreement
 from opswitch import Tensor, ops
-from opswitch.runtime.memory import format_bytes
 
 BATCH, CLASSES, WIDTHS = 16, 1000, (64, 128, 256, 512)
-WORK = "ResNet-18, forward and backward, batch 16"
-MEMORY_STEPS = 5
 
 Arrays = Mapping[str, Any]
 # Runs one pass, and returns the gradient of each parameter.
@@ -52,7 +45,7 @@ def _problem() -> tuple[Arrays, Arrays, np.ndarray, np.ndarray]:
 
 
 def _loss(
-    parameters: Arrays, moving: Arrays, images: Tensor, one_hot: Tensor, smooth: bool
+    parameters: Arrays, moving: Arrays, images: Tensor, labels: Tensor, smooth: bool
 ) -> Tensor:
     def layer(name: str, x: Tensor, stride: int = 1) -> Tensor:
         weight, gamma, beta = (parameters[name + part] for part in ("", ".gamma", ".beta"))
@@ -72,7 +65,7 @@ def _loss(
         x = relu(y + (layer(f"{name}.shortcut", x, stride) if stride > 1 else x))
     x = ops.pooling(x, pool_type="avg", global_pool=True)
     scores = ops.fully_connected(x, parameters["classifier"], parameters["bias"])
-    return ops.sum(ops.log_softmax(scores) * one_hot) / -BATCH
+    return ops.softmax_cross_entropy(scores, labels) / BATCH
 
 
 def _torch_loss(
@@ -95,11 +88,11 @@ def _torch_loss(
     return functional.cross_entropy(scores, labels)
 
 
-def our_step(smooth: bool = False) -> Step:
+def our_step(smooth: bool = False, compiled: bool = False) -> Step:
     parameters, moving, images, labels = _problem()
-    one_hot = np.eye(CLASSES, dtype=np.float32)[labels]
     step = osw.value_and_grad(_loss)
-    return lambda: list(step(parameters, moving, images, one_hot, smooth)[1].values())
+    step = osw.compile(step) if compiled else step
+    return lambda: list(step(parameters, moving, images, labels, smooth)[1].values())
 
 
 def torch_step(channels_last: bool, smooth: bool = False) -> Step:
@@ -116,56 +109,7 @@ def torch_step(channels_last: bool, smooth: bool = False) -> Step:
 
 CONTENDERS: dict[str, Callable[[], Step]] = {
     "opswitch": our_step,
+    "opswitch, compiled": partial(our_step, compiled=True),
     "PyTorch, channels-last": partial(torch_step, channels_last=True),
     "PyTorch, contiguous": partial(torch_step, channels_last=False),
 }
-
-
-def _status_bytes(field: str) -> int:
-    fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return int(fields[field].split()[0]) << 10
-
-
-def _peaks(name: str) -> list[int]:
-    """The most memory used so far after each step, beyond the libraries and the parameters."""
-    step, peaks = CONTENDERS[name](), []
-    before = _status_bytes("VmRSS")
-    for _ in range(MEMORY_STEPS):
-        step()
-        peaks.append(_status_bytes("VmHWM") - before)
-    return peaks
-
-
-def _gradients(step: Step) -> np.ndarray:
-    return np.concatenate([np.ravel(gradient) for gradient in step()])
-
-
-def _agreement(steps: Mapping[str, Step]) -> Figure:
-    """Require 1e-3 without kinks, and with them about what PyTorch's layouts reach with each other.
-
-    Rounding flips a few of the millions of ReLUs, and each flip moves the gradients.
-    """
-    smooth = our_step(smooth=True), torch_step(channels_last=True, smooth=True)
-    require_agreement(f"{WORK}, with softrelu", *map(_gradients, smooth))
-    ours, theirs, their_other = map(_gradients, steps.values())
-    apart, own = (abs(each - theirs).max() / abs(theirs).max() for each in (ours, their_other))
-    require_agreement(WORK, ours, theirs, max(1e-3, 2 * own))
-    return Figure(
-        "Gradients against PyTorch's, as a share of the largest",
-        f"within 1e-3 with softrelu and average pooling; {apart:.1e} with ReLU, "
-        f"where PyTorch's own two layouts differ by {own:.1e}",
-    )
-
-
-def run() -> Iterator[Result | Figure]:
-    steps = {name: make() for name, make in CONTENDERS.items()}
-    yield _agreement(steps)
-    yield against_fastest(WORK, interleave(steps, rounds=3), goal=1.0)
-    for name in list(CONTENDERS)[:2]:
-        # A process of its own, because a peak is never reset.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            peaks = pool.submit(_peaks, name).result()
-        yield Figure(
-            f"Peak memory of that step, {name}",
-            f"{format_bytes(peaks[1])} after 2 steps, {format_bytes(peaks[-1])} after {len(peaks)}",
-        )

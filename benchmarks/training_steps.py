@@ -5,7 +5,7 @@ A step returns the arrays that it has updated.
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -19,7 +19,7 @@ from opswitch import ops
 Step = Callable[[], list[Any]]
 
 FACTORS, RATINGS, ADAM_RATE = 64, 4096, 0.01
-LAYERS, BATCH, SGD_RATE = (784, 512, 512, 10), 128, 0.01
+SGD_RATE = 0.01
 
 
 def _tables(rows: int) -> list[np.ndarray]:
@@ -78,14 +78,16 @@ def torch_factorization(rows: int) -> Step:
     return step
 
 
-def _perceptron() -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
+def _perceptron(
+    layers: Sequence[int], batch: int
+) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
     """The weights and biases in turn, a batch, and its labels."""
     rng, parameters = np.random.default_rng(0), []
-    for inputs, outputs in itertools.pairwise(LAYERS):
+    for inputs, outputs in itertools.pairwise(layers):
         parameters.append(rng.standard_normal((inputs, outputs), np.float32) / math.sqrt(inputs))
         parameters.append(np.zeros(outputs, np.float32))
-    images = rng.standard_normal((BATCH, LAYERS[0]), np.float32)
-    return parameters, images, rng.integers(LAYERS[-1], size=BATCH)
+    images = rng.standard_normal((batch, layers[0]), np.float32)
+    return parameters, images, rng.integers(layers[-1], size=batch)
 
 
 def _cross_entropy(parameters: list, x: Any, labels: Any, xp: Any = np) -> Any:
@@ -96,7 +98,7 @@ def _cross_entropy(parameters: list, x: Any, labels: Any, xp: Any = np) -> Any:
     return xp.mean(xp.log(xp.exp(scores).sum(1)) - scores[xp.arange(len(x)), labels])
 
 
-def our_perceptron() -> Step:
+def our_perceptron(layers: Sequence[int], batch: int) -> Step:
     @osw.compile
     def update(parameters: list, x: Any, labels: Any) -> Any:
         value, gradients = osw.value_and_grad(_cross_entropy)(parameters, x, labels)
@@ -104,7 +106,7 @@ def our_perceptron() -> Step:
             parameter -= SGD_RATE * gradient
         return value
 
-    problem = _perceptron()
+    problem = _perceptron(layers, batch)
 
     def step() -> list[Any]:
         update(*problem)
@@ -113,24 +115,27 @@ def our_perceptron() -> Step:
     return step
 
 
-def jax_perceptron() -> Step:
+def jax_perceptron(layers: Sequence[int], batch: int) -> Step:
     def update(parameters: list, x: Any, labels: Any) -> Any:
         value, gradients = jax.value_and_grad(_cross_entropy)(parameters, x, labels, jax.numpy)
         return value, [p - SGD_RATE * g for p, g in zip(parameters, gradients, strict=True)]
 
-    (parameters, *batch), jitted = jax.device_put(_perceptron()), jax.jit(update, donate_argnums=0)
+    (parameters, *examples), jitted = (
+        jax.device_put(_perceptron(layers, batch)),
+        jax.jit(update, donate_argnums=0),
+    )
 
     def step() -> list[Any]:
-        parameters[:] = jax.block_until_ready(jitted(parameters, *batch))[1]
+        parameters[:] = jax.block_until_ready(jitted(parameters, *examples))[1]
         return parameters
 
     return step
 
 
-def torch_perceptron() -> Step:
-    arrays, *batch = _perceptron()
+def torch_perceptron(layers: Sequence[int], batch: int) -> Step:
+    arrays, *examples = _perceptron(layers, batch)
     parameters = [torch.from_numpy(each).requires_grad_() for each in arrays]
-    (images, labels), sgd = map(torch.from_numpy, batch), torch.optim.SGD(parameters, SGD_RATE)
+    (images, labels), sgd = map(torch.from_numpy, examples), torch.optim.SGD(parameters, SGD_RATE)
 
     def step() -> list[Any]:
         x = images

@@ -11,6 +11,7 @@ from opswitch.operators.checks import Finite
 from opswitch.operators.composite import composite
 from opswitch.operators.nonlinearities import NONLINEARITIES
 from opswitch.operators.twins import Parts, as_gradient
+from opswitch.registry.facts import Reads, reading
 from opswitch.registry.rules import onednn_rule
 from opswitch.registry.samples import Sample
 from opswitch.runtime.errors import InvalidType, InvalidValue
@@ -128,6 +129,7 @@ def _backward_shape(out_grad: Spec, output: Spec, data: Spec | None, *, act_type
 
 
 @activation.gradient
+@reading(lambda attrs: Reads(inputs=not NONLINEARITIES[attrs["act_type"]].from_output))
 def _activation_gradient(dy: Tensor, y: Tensor, data: Tensor, *, act_type: Any) -> tuple[Tensor]:
     data = None if NONLINEARITIES[act_type].from_output else data
     return (backward_activation(dy, y, data, act_type=act_type),)

@@ -10,6 +10,7 @@ from opswitch.dispatch.operator import operator
 from opswitch.operators import checks, twins
 from opswitch.operators.checks import Fraction, NotNegative
 from opswitch.operators.twins import Parts, as_gradient
+from opswitch.registry.facts import Reads, reading
 from opswitch.registry.records import Attrs
 from opswitch.registry.rules import onednn_rule
 from opswitch.registry.samples import Sample, Uniform
@@ -176,6 +177,7 @@ def _batch_norm_shape(
 
 
 @batch_norm.gradient
+@reading(Reads(result=False))
 def _batch_norm_gradient(
     dy: Tensor,
     y: Tensor,

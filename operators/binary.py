@@ -10,6 +10,7 @@ from opswitch.operators import checks, reductions, signatures
 from opswitch.operators.casting import cast_storage
 from opswitch.operators.summation import accumulator
 from opswitch.operators.unary import negative
+from opswitch.registry.facts import Reads, reading
 from opswitch.registry.modes import FCOMPUTE, FCOMPUTE_EX, StorageAnswer, StorageQuery
 from opswitch.registry.records import BUILT_IN_PRIORITY
 from opswitch.registry.rules import dense_rule, onednn_rule
@@ -201,8 +202,13 @@ backward_add.fcompute_ex(
     stypes=["default"],
     priority=BUILT_IN_PRIORITY,
 )
+
+
 # MXNet gives this spelling a backward operator of its own, whose mode users can observe.
-elemwise_add.gradient(lambda dy, y, lhs, rhs: backward_add(dy), replace=True)
+@elemwise_add.gradient(replace=True)
+@reading(Reads(inputs=False, result=False))
+def _sum_gradient(dy: Tensor, y: Tensor, lhs: Tensor, rhs: Tensor) -> tuple[Tensor, Tensor]:
+    return backward_add(dy)
 
 
 Operand = Literal["lhs", "rhs"]

@@ -9,6 +9,7 @@ import numpy as np
 from opswitch.dispatch.operator import Operator, P, operator
 from opswitch.operators import checks
 from opswitch.operators.signatures import attributes_of
+from opswitch.registry.facts import Reads, reading
 from opswitch.registry.records import BUILT_IN_PRIORITY, Attrs, Function, Prepared
 from opswitch.runtime.errors import InvalidOption
 from opswitch.storage import Array, Spec, Tensor
@@ -110,6 +111,7 @@ def layer_shape_rule(forward: Callable[..., Spec], bias_axis: int) -> Callable[.
 
 
 def layer_gradient(backward: Operator[..., Any]) -> Callable[..., tuple[Tensor, ...]]:
+    @reading(Reads(result=False))
     def gradient(
         dy: Tensor,
         y: Tensor,

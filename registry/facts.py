@@ -1,8 +1,11 @@
 """The values in which an operator tells the graph's passes about itself."""
 
-from typing import NamedTuple, Self
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self, TypeVar
 
 from opswitch.storage import Array, Spec, Tensor
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Bound(float):
@@ -33,3 +36,25 @@ class Int8(NamedTuple):
 def largest_input(*bounds: float, **_: object) -> float:
     """The bound rule of an operator that only moves or selects elements."""
     return max(bounds)
+
+
+class Reads(NamedTuple):
+    """Whether a gradient reads the values of the call's inputs, and those of its result."""
+
+    inputs: bool = True
+    result: bool = True
+
+
+def reading(reads: Reads | Callable[[Mapping[str, Any]], Reads]) -> Callable[[F], F]:
+    """Marks a gradient, so that arrays of which it needs only the shapes are not kept for it."""
+
+    def mark(rule: F) -> F:
+        vars(rule)["opswitch_reads"] = reads
+        return rule
+
+    return mark
+
+
+def reads_of(rule: object, attributes: Mapping[str, Any]) -> Reads:
+    found = getattr(rule, "opswitch_reads", Reads())
+    return found(attributes) if callable(found) else found

@@ -37,7 +37,7 @@ class MemoryPlan:
     held: the slots that must have their planned strides, as a kernel that was chosen for those
         reads them. Any other keeps the layout that NumPy gave it.
     views: the views of the arena and of constants, which are taken once.
-    bound: the positions of the steps whose arrays stay in place from call to call, or are arguments.
+    bound: the positions of the steps whose arrays, but for arguments, stay in place.
     dropped: for each step, the slots that no later step reads.
     live_bytes: the largest set of intermediates that is live at once, with or without a block.
     """

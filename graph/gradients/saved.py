@@ -11,11 +11,13 @@ from opswitch.graph.gradients.backward import Entry
 from opswitch.graph.tracing.values import Value
 from opswitch.operators.primitives.elementwise import numpy_astype, numpy_full_like
 from opswitch.operators.primitives.indexing import numpy_gather
+from opswitch.registry.facts import reads_of
 from opswitch.storage import DENSE, Tensor
 from opswitch.storage.tensors import buffers, stype
 
 # Their gradients need only the shapes of the first input and of the result.
 _MOVES = (numpy_astype, numpy_full_like, numpy_gather)
+_LARGE = 1 << 16
 
 
 class _Saved(NamedTuple):
@@ -41,7 +43,9 @@ class SavedValues:
         hooks.listen_to_writes(self)
 
     def add(self, entry: Entry) -> None:
-        op = entry.op
+        op, reads = entry.op, reads_of(entry.op.gradient, entry.attrs)
+        entry.inputs = entry.inputs if reads.inputs else [*map(_only_shape, entry.inputs)]
+        entry.outputs = entry.outputs if reads.result else [*map(_only_shape, entry.outputs)]
         # What the call itself changes, such as moving statistics, is state and not an operand.
         unread, outputs = set(op.mutated_positions(entry.attrs)), entry.outputs
         if entry.views is not None:
@@ -78,6 +82,12 @@ class SavedValues:
 
     def __iter__(self) -> Iterator[Tensor]:
         return (each.values[each.position] for group in self._by_owner.values() for each in group)
+
+
+def _only_shape(value: Tensor) -> Tensor:
+    """For a large array, whose memory is then free once the function has dropped it."""
+    is_large = type(value) is np.ndarray and value.dtype.kind == "f" and value.size >= _LARGE
+    return np.broadcast_to(value.dtype.type(0), value.shape) if is_large else value
 
 
 def innermost(value: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ from opswitch.operators.twins import layer_output_count
 from opswitch.operators.windows import Window
 from opswitch.registry.records import Function, Prepared
 from opswitch.runtime.errors import Unsupported
-from opswitch.runtime.pool import aligned_bytes
+from opswitch.runtime.pool import recycled_bytes
 from opswitch.storage import Array, Shape, Spec
 from opswitch.storage.layout import channels_last
 from opswitch.storage.magnitude import is_moderate
@@ -124,7 +124,7 @@ class _Convolution:
         unpack, order = reorder(chosen, self.filters.plain), self.filters.order
 
         def from_chunk(arrays: Sequence[Array], start: int) -> Array:
-            blocked, part = aligned_bytes(chosen.nbytes), slice(start, start + self.chunk)
+            blocked, part = recycled_bytes(chosen.nbytes), slice(start, start + self.chunk)
             correlate(image(arrays[self.image][part]), values(arrays[self.values][part]), blocked)
             return blocked.view(np.float32)
 

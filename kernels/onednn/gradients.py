@@ -11,7 +11,7 @@ from opswitch.kernels.onednn.primitive import Descriptor, Primitive
 from opswitch.operators import checks
 from opswitch.operators.twins import channel_sums
 from opswitch.registry.records import Function, Prepared
-from opswitch.runtime.pool import aligned_bytes
+from opswitch.runtime.pool import recycled_bytes
 from opswitch.storage import Array, Order, Spec
 from opswitch.storage.layout import channels_last, row_major
 
@@ -65,9 +65,9 @@ def after_forward(
     differentiate = Primitive(backward, dict.fromkeys(roles))
 
     def run(dy: Array, x: Array, out: Array) -> None:
-        x, notes = x_in_order(x), [aligned_bytes(note_bytes) for _ in shared]
+        x, notes = x_in_order(x), [recycled_bytes(note_bytes) for _ in shared]
         if notes:
-            note(x, aligned_bytes(out_grad.nbytes), *notes)
+            note(x, recycled_bytes(out_grad.nbytes), *notes)
         differentiate(dy_in_order(dy), out.transpose(order), *notes, *[x] * reads_data)
 
     name = backward.implementation

@@ -19,6 +19,8 @@ from opswitch.operators.primitives.elementwise import (
     operands_of,
 )
 from opswitch.operators.unary import TABLE, negative
+from opswitch.registry.facts import Reads, reading
+from opswitch.registry.records import Attrs
 from opswitch.runtime.errors import GradientError
 from opswitch.storage import DENSE, Tensor
 from opswitch.storage.tensors import stype
@@ -147,7 +149,13 @@ SLOPES: dict[Function, Sequence[Slope | None]] = {
 }
 
 
+def _reads(attrs: Attrs) -> Reads:
+    is_sum = attrs["function"] in (np.add, np.subtract)
+    return Reads(inputs=not is_sum, result=not is_sum)
+
+
 @numpy_elementwise.gradient
+@reading(_reads)
 def _gradient(
     dy: Tensor,
     y: Tensor,

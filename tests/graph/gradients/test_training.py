@@ -2,6 +2,7 @@
 
 import gc
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -141,3 +142,37 @@ def test_an_inner_vjp_treats_the_outer_one_s_values_as_constants():
         return ops.sum(x * pullback(np.ones(3, np.float32))[0])
 
     assert_close(osw.value_and_grad(outer)(normal(3))[1], 2 * normal(3))
+
+
+def test_the_tape_does_not_keep_the_arrays_that_no_gradient_reads():
+    x, dy, made = normal(8, 16, 32, 32), normal(8, 16, 32, 32, seed=1), []
+
+    def block(x):
+        y = ops.batch_norm(x, *np.ones((4, 16), np.float32), use_global_stats=True)
+        total = y + x
+        made.extend(weakref.ref(each.primal) for each in (y, total))
+        return ops.activation(total, act_type="relu")
+
+    y, pullback = osw.vjp(block, x)
+    assert [each() for each in made] == [None, None]
+    assert_close(pullback(dy)[0], dy * (y > 0) * (1 + 1.001**-0.5))
+
+
+@pytest.mark.onednn
+def test_a_perceptrons_step_runs_no_product_on_numpys_blas():
+    def loss(weights, x):
+        return np.square(np.maximum(x @ weights[0], 0) @ weights[1]).mean()
+
+    def step(weights, x):
+        for weight, gradient in zip(weights, osw.value_and_grad(loss)(weights, x)[1], strict=True):
+            weight -= 1e-4 * gradient
+
+    ours, theirs = ([normal(96, 128), normal(128, 10)] for _ in range(2))
+    compiled = osw.compile(step)
+    for x in (normal(64, 96, seed=seed) for seed in range(3)):
+        compiled(ours, x), step(theirs, x)
+    for found, expected in zip(ours, theirs, strict=True):
+        assert_close(found, expected)
+    with osw.record() as calls:
+        compiled(ours, x)
+    assert [call.backend for call in calls if call.op == "dot"] == ["onednn"] * 5
