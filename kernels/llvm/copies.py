@@ -15,8 +15,10 @@ from opswitch.kernels.llvm.registration import llvm_kernel, of_launches
 from opswitch.kernels.llvm.steps import filling
 from opswitch.operators.concat import concat, concat_shape
 from opswitch.operators.formulas import formula
+from opswitch.operators.indexing import take
 from opswitch.operators.interpolation import resize, sampled_axes
 from opswitch.operators.loop import Loop, gather
+from opswitch.operators.loop_functions import cast
 from opswitch.operators.reshaping import flatten, reshape
 from opswitch.operators.slicing import pad
 from opswitch.registry.records import Prepared
@@ -84,6 +86,22 @@ def _reshape(rule: Any, data: Spec, **attrs: Any) -> Prepared:
 
 for _op in (reshape, flatten):
     llvm_kernel(_op)(partial(_reshape, definition_of(_op).shape_rule))
+
+
+@llvm_kernel(take)
+def _take(a: Spec, indices: Spec, *, axis: int, mode: str) -> Prepared:
+    """Its result stays in place, so the layers that read an embedding can be bound to it."""
+    if axis % a.ndim or mode != "clip":
+        raise Unsupported("takes the first axis, and clips")
+    ends, added = [np.zeros(()), np.array(a.shape[0] - 1.0)], (..., *[None] * (a.ndim - 1))
+    # NaN counts as 0, and float64 holds every position.
+    clipped = [(np.fmax, [1, 2], np.float64), (np.fmin, [4, 3], np.float64), (cast, [5], np.int64)]
+    result = Spec((*indices.shape, *a.shape[1:]), a.dtype)
+    return _filling(
+        [a, indices, spec_in_order(result, tuple(range(result.ndim)))],
+        [lambda arrays: [arrays[0], arrays[1][added], *ends, arrays[2]]],
+        Loop(4, [*clipped, (gather, [0, 6], a.dtype)], [7]),
+    )
 
 
 @llvm_kernel(pad)

@@ -154,3 +154,12 @@ def test_a_layer_is_generated_only_where_it_is_preferred():
         decision = osw.resolve("FullyConnected", normal(512, 512), osw.constant(normal(512, 512)))
     assert decision.backend == "numpy"
     assert "compiled network" in decision.rejected["llvm_fully_connected"]
+
+
+@pytest.mark.parametrize("shape", [(7,), (7, 19), (7, 2, 3)])
+def test_take_clips_indices_of_any_kind(any_cpu, shape):
+    floats = np.float32([[6.9, -1.5, np.nan], [np.inf, -np.inf, 1e30]])
+    for indices in (floats, np.array([2**62, -(2**62), 3]), np.uint8([255, 2]), np.array(4)):
+        table = normal(*shape[::-1]).T
+        result = run_on("llvm", "take", table, indices)
+        np.testing.assert_array_equal(result, reference("take", table, indices), strict=True)
