@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial, reduce
+from operator import add, mul
 from typing import Any, NamedTuple
 
 import attrs
@@ -16,6 +17,7 @@ from opswitch.kernels.llvm.kernel import why_not
 from opswitch.kernels.llvm.products import Product, arrange_layer, packed
 from opswitch.kernels.llvm.registration import llvm_kernel, of_launches
 from opswitch.kernels.llvm.steps import Launch
+from opswitch.kernels.llvm.variant import MOST_TAPS, Patch
 from opswitch.operators.checks import not_float32
 from opswitch.operators.convolution import (
     convolution,
@@ -24,7 +26,7 @@ from opswitch.operators.convolution import (
     deconvolution_window,
 )
 from opswitch.operators.dot import dot
-from opswitch.operators.formulas import Formula, formula
+from opswitch.operators.formulas import Formula, Symbol, formula
 from opswitch.operators.fully_connected import fully_connected, split_features
 from opswitch.operators.fused import fused_convolution, fused_fully_connected
 from opswitch.operators.loop import Loop
@@ -86,9 +88,22 @@ def _windowed(
 
     along = [move([n * (at == axis) for at, n in enumerate(stride)]) for axis in range(len(stride))]
     moves = [(data.strides[0], 0, 0), (0, 0, 0), *along]
-    taps, image = [*map(move, itertools.product(*offsets))], (1, *data.shape[2:])[-2:]
-    step = data.strides[1] if data.shape[1] > 1 else 4
-    return Product(result, 1, moves, data.shape[1] // groups, step, groups, taps, image)
+    step, patch = data.strides[1] if data.shape[1] > 1 else 4, None
+    pixels = [*itertools.product(*offsets)]
+    if groups == data.shape[1] == result[1] > 1 and step == 4:
+        patch, pixels = _depthwise_patch(pixels, stride)
+    taps, image = [*map(move, pixels)], (1, *data.shape[2:])[-2:]
+    return Product(result, 1, moves, data.shape[1] // groups, step, groups, taps, image, patch)
+
+
+def _depthwise_patch(taps: Sequence[Shape], stride: Shape) -> tuple[Patch, list[Shape]]:
+    """A patch of four results if the table has room for the pixels under it, and those pixels."""
+    for sides in ((4,) if len(stride) == 1 else (2, 2), (1,) * len(stride)):
+        corners = [[*map(mul, at, stride)] for at in np.ndindex(sides)]
+        windows = [[tuple(map(add, corner, tap)) for tap in taps] for corner in corners]
+        if len(pixels := sorted(set(itertools.chain(*windows)))) <= MOST_TAPS:
+            return Patch(sides, 1, tuple(tuple(map(pixels.index, x)) for x in windows)), pixels
+    raise Unsupported(f"takes depthwise kernels of up to {MOST_TAPS} taps")
 
 
 def _convolution(data: Spec, weight: Spec, result: Shape, **given: Any) -> Iterator[Part]:
@@ -101,7 +116,8 @@ def _convolution(data: Spec, weight: Spec, result: Shape, **given: Any) -> Itera
 def _winograd(side: int, data: Spec, weight: Spec, result: Shape, **given: Any) -> Iterator[Part]:
     window = convolution_window(data.shape, weight.shape, **given)
     product = _windowed(data, result, 1, (1, 1), [range(-n, side + 2 - n) for n in window.pad])
-    yield Part(product._replace(side=side), partial(winograd.at_points, side))
+    patch = Patch((side, side), 1 if product.step == 4 else None)
+    yield Part(product._replace(patch=patch), partial(winograd.at_points, side))
 
 
 def _takes_winograd(data: Spec, weight: Spec, layer: Layer) -> bool:
@@ -131,7 +147,7 @@ def _deconvolution(data: Spec, weight: Spec, result: Shape, **given: Any) -> Ite
 
     def matrix(product: Product, taps: Sequence[Any], weight: Array) -> Array:
         chosen = weight[(..., *np.ix_(*map(list, taps)))]
-        grouped = chosen.reshape(groups, product.depth, -1, len(product.taps))
+        grouped = chosen.reshape(groups, product.depth, -1, math.prod(map(len, taps)))
         return np.moveaxis(grouped, 1, -1).reshape(*product.blocks, -1, product.depth)
 
     for phase in itertools.product(*phases):
@@ -189,11 +205,19 @@ def _joined(sums: int, act: str | None, ends: tuple[Any, ...], tail: Loop, _: ob
     def body(*inputs: Any) -> Any:
         total, slope = reduce(np.add, inputs[: 1 + sums]), (ends or inputs[-1:])[0]
         if act == "clip":
-            return np.clip(total, *ends)
+            return _bounded(np.greater, _bounded(np.less, total, ends[0]), ends[1])
+        if act == "relu":
+            return _bounded(np.less, total, 0)
         return NONLINEARITIES[act].function(total, slope) if act else total
 
     program, numbers = formula(body, 1 + sums + (not ends), _SINGLE)
     return Formula(program.then(tail), numbers)
+
+
+def _bounded(is_past: np.ufunc, x: Any, number: float) -> Any:
+    """This is one instruction, where `np.maximum` takes four in case the number is NaN."""
+    end: Any = Symbol(_SINGLE, np.positive, [number])
+    return np.where(is_past(x, end), end, x)
 
 
 @lru_cache(maxsize=32)

@@ -34,12 +34,13 @@ from opswitch.storage.magnitude import without_subnormals
 # By the lanes of a register: the rows of a tile of so many vectors, the best first. AVX-512 has 32
 # registers, and the others have 16. Each row also takes a general register for its address.
 _ROWS = {16: {4: 6, 3: 8, 2: 8, 1: 8}, 8: {2: 6, 3: 4, 1: 8}, 4: {2: 4, 1: 8}}
-_DEPTHWISE_ROWS = {2: 4, 1: 8}
 # A tile of one vector loads a float for each multiplication, and so waits for its loads.
 _NARROW_COST = 1.2
 # This much of a panel stays in the first level of the cache, and a block's sums in the second.
 _DEPTH_PER_CHUNK, _MOST_COLUMNS = 384, 192
 _ITEMS_PER_THREAD = 8
+# This many stay in the second level, for each thread to read them all.
+_FEW_WEIGHTS = 1 << 16
 # In cycles. The team is still spinning after the layer before.
 THREADED_FROM = 12_000
 _CYCLES_PER_WEIGHT = 0.15
@@ -55,7 +56,7 @@ class Product(NamedTuple):
         columns of the `image`.
     taps: where each lies from the window's corner, in the same terms.
     step: the bytes between the floats.
-    side: if it is not 1, the rows are Winograd's patches along the last two axes.
+    patch: each row is one of these, and the taps are the pixels under it.
     """
 
     shape: Shape
@@ -66,12 +67,12 @@ class Product(NamedTuple):
     groups: int = 1
     taps: Sequence[Shape] = ((0, 0, 0),)
     image: Shape = (1, 1)
-    side: int = 1
+    patch: Patch | None = None
 
     @property
     def sides(self) -> Shape:
         """How many results along each axis make one row."""
-        sides = [*[1] * len(self.shape), self.side, self.side][2:]
+        sides = [1, 1, *self.patch.sides] if self.patch else [1] * len(self.shape)
         sides[self.axis] = self.shape[self.axis]
         return tuple(sides)
 
@@ -82,28 +83,28 @@ class Product(NamedTuple):
 
     @property
     def is_depthwise(self) -> bool:
-        return self.groups == self.shape[self.axis] > 1 and (self.depth, self.step) == (1, 4)
+        return bool(self.patch and self.patch.reads)
 
     @property
     def blocks(self) -> Shape:
-        """The groups, and the columns of each. A depthwise tile takes its groups as columns."""
+        """The groups, and the columns of each. A depthwise layer takes its groups as columns."""
         groups = 1 if self.is_depthwise else self.groups
         return groups, self.shape[self.axis] // groups
 
     @property
     def tile(self) -> Tile:
-        return _best_tile(self.blocks[1], llvm().register_bytes // 4, self.is_depthwise)
+        lanes = llvm().register_bytes // 4
+        return usual_tile(1) if self.is_depthwise else _best_tile(self.blocks[1], lanes)
 
 
 @lru_cache(maxsize=256)
-def _best_tile(columns: int, lanes: int, depthwise: bool) -> Tile:
+def _best_tile(columns: int, lanes: int) -> Tile:
     def cost(tile: Tile) -> float:
         return (
             -(-columns // tile.columns) * tile.columns * (_NARROW_COST if tile.vectors == 1 else 1)
         )
 
-    options = _DEPTHWISE_ROWS if depthwise else _ROWS[lanes]
-    tiles = [Tile(rows, vectors, lanes, depthwise) for vectors, rows in options.items()]
+    tiles = [Tile(rows, vectors, lanes) for vectors, rows in _ROWS[lanes].items()]
     return next(tile for tile in tiles if cost(tile) <= 1.02 * min(map(cost, tiles)))
 
 
@@ -154,37 +155,36 @@ def accesses(
 def arrange_layer(product: Product, program: Loop, specs: Sequence[Spec]) -> Nest:
     """For the data, then the arrays with the `specs`, and then the packed weights and zeros."""
     shape, axis, tile, taps = product.shape, product.axis, product.tile, len(product.taps)
-    strides = [loop_strides(spec, shape) for spec in specs]
+    strides, patch = [loop_strides(spec, shape) for spec in specs], product.patch
     (groups, columns), rows = product.blocks, math.prod(product.rows)
     is_costly = any(each.function in TRANSCENDENTAL for each in program.instructions)
-    vectors = 4 if is_costly and not columns % (4 * tile.lanes) else 2 - tile.vectors % 2
-    patch = Patch(product.side, 1 if product.step == 4 else None) if product.side > 1 else None
+    vectors = 2 if product.is_depthwise else 2 - tile.vectors % 2
+    lanes = tile.lanes * (4 if is_costly and not columns % (4 * tile.lanes) else vectors)
     variant = Variant(
-        program, *accesses(program, specs, strides, axis), vectors * tile.lanes,
-        tile=tile, patch=patch,
-    )  # fmt: skip
+        program, *accesses(program, specs, strides, axis), lanes, tile=tile, patch=patch
+    )
 
-    panel_bytes = 4 * tile.columns * taps * product.depth
-    panels = -(-columns // tile.columns)
-    weights = groups * panels * panel_bytes // 4
-    cycles = weights * (rows / (1 if tile.depthwise else 2) / tile.lanes + _CYCLES_PER_WEIGHT)
+    terms = len(patch.reads[0]) if patch and patch.reads else taps * product.depth
+    panel_bytes, panels = 4 * tile.columns * terms, -(-columns // tile.columns)
+    weights, uses = groups * panels * panel_bytes // 4, 4 if product.is_depthwise else 0.5
+    cycles = weights * (rows * uses / tile.lanes + _CYCLES_PER_WEIGHT)
     cycles += math.prod(shape) * (1 + len(program.instructions) + 16 * is_costly) / tile.lanes
     is_threaded = cycles >= THREADED_FROM
-    shares_rows = rows * product.depth > weights or tile.depthwise
-    wanted = -(
-        -min(llvm().threads() * _ITEMS_PER_THREAD, int(2 * cycles / THREADED_FROM)) // groups
-    )
-    unit = math.lcm(tile.columns, variant.lanes)
-    height, width = (
-        _block_of_patches(rows, columns, tile, unit)
-        if patch
-        else _block(rows, columns, tile, unit, wanted if is_threaded else 1, shares_rows)
-    )
+    # Threads that keep their rows from layer to layer need little of each other's results.
+    shares_rows = rows * product.depth > weights or (rows >= MOST_ROWS and weights <= _FEW_WEIGHTS)
+    items = min(llvm().threads() * _ITEMS_PER_THREAD, int(2 * cycles / THREADED_FROM))
+    wanted, unit = -(-items // groups) if is_threaded else 1, math.lcm(tile.columns, lanes)
+    if product.is_depthwise:
+        height, width = min(-(-rows // wanted), MOST_ROWS), -(-columns // unit) * unit
+    elif patch:
+        height, width = _winograd_block(rows, columns, tile, unit)
+    else:
+        height, width = _block(rows, columns, tile, unit, wanted, shares_rows)
 
     def along_columns(count: int, data: int, packed: int) -> list[int]:
         return [data, *(count * own[axis] for own in strides), packed]
 
-    across = along_columns(width, 4 * width * tile.depthwise, width // tile.columns * panel_bytes)
+    across = along_columns(width, 0, width // tile.columns * panel_bytes)
     blocks = [
         row_of(variant, -(-rows // height), [], term=height),
         row_of(variant, -(-columns // width), across, position=width),
@@ -207,9 +207,12 @@ def arrange_layer(product: Product, program: Loop, specs: Sequence[Spec]) -> Nes
     )
     head = [items, -(-items // MOST_TASKS), columns, width, rows, height]
     body = [4, *(own[axis] for own in strides), *fields, *(n for tap in product.taps for n in tap)]
-    for at in (-2, -1) if patch else ():
-        body += row_of(variant, shape[at], [0, *(own[at] for own in strides)])
-    walk = _row_axes(product, variant, strides)
+    moves = _moves(product, variant, strides)
+    for at in range(2, len(shape)) if patch else ():
+        body += row_of(variant, shape[at] * sum(product.moves[at][1:]), [x[at] for x in moves])
+    by_row = [[*map(mul, each, product.sides)] for each in moves]
+    axes = merged_axes(product.rows, (), by_row) or [Axis(1, ())]
+    walk = [row_of(variant, each.length, each.strides) for each in axes]
     return Nest(variant, argument_table(head, body, [outer, walk]), is_threaded and items > 1)
 
 
@@ -228,16 +231,15 @@ def _block(rows: int, columns: int, tile: Tile, unit: int, wanted: int, shares_r
     return tuple(-(-n // count) * each for n, count, each in zip(most, counts, units, strict=True))
 
 
-def _block_of_patches(rows: int, columns: int, tile: Tile, unit: int) -> Shape:
+def _winograd_block(rows: int, columns: int, tile: Tile, unit: int) -> Shape:
     """The points of a few patches stay in the cache. Many weights are better read for more."""
     most = max(min(columns // _COLUMNS_PER_PATCH, MOST_ROWS) // tile.rows, 2)
     width = _evenly(-(-columns // unit), max(_PATCH_COLUMNS // unit, 1)) * unit
     return _evenly(-(-rows // tile.rows), most) * tile.rows, width
 
 
-def _row_axes(product: Product, variant: Variant, strides: Sequence[Shape]) -> list[list[int]]:
+def _moves(product: Product, variant: Variant, strides: Sequence[Shape]) -> list[Shape]:
+    """For each cursor up to `COLUMN`, how far it moves along each of the result's axes."""
     data, down, across = zip(*product.moves, strict=True)
     unused = [(0,) * len(data)] * (variant.cursors - len(strides) - 5)
-    moves = [[*map(mul, each, product.sides)] for each in (data, *strides, *unused, down, across)]
-    axes = merged_axes(product.rows, (), moves) or [Axis(1, ())]
-    return [row_of(variant, axis.length, axis.strides) for axis in axes]
+    return [data, *strides, *unused, down, across]

@@ -12,7 +12,7 @@ LONGEST_SAVED_ROW = 4096
 # The threads share a flag for each.
 MOST_TASKS = 256
 # A layer's table holds the address of each row of a block, for this many taps at a time.
-MOST_ROWS, MOST_TAPS = 96, 36
+MOST_ROWS, MOST_TAPS = 96, 64
 TABLE_PITCH = MOST_ROWS + 8
 
 
@@ -22,7 +22,6 @@ class Tile(NamedTuple):
     rows: int
     vectors: int
     lanes: int
-    depthwise: bool = False
 
     @property
     def columns(self) -> int:
@@ -30,10 +29,17 @@ class Tile(NamedTuple):
 
 
 class Patch(NamedTuple):
-    """The square of results that Winograd makes at once. `step` is the data's, as in `Access`."""
+    """Neighbouring results that a convolution makes at once, from the pixels under them all.
 
-    side: int
+    sides: how many lie along each spatial axis.
+    step: between the data's channels, as in `Access`.
+    reads: for each result of a depthwise layer, the pixel that each weight multiplies. A patch
+        without these is Winograd's.
+    """
+
+    sides: tuple[int, ...]
     step: int | None
+    reads: tuple[tuple[int, ...], ...] = ()
 
 
 class Access(NamedTuple):
@@ -61,7 +67,7 @@ class Variant(NamedTuple):
     saves_rows: a row fits in a buffer, so that costly values need not be computed in each pass.
     tile: the first source is a product that the kernel makes in such tiles, from two more arrays.
         The kernel is a layer or, if it `walks`, attention.
-    patch: the layer is a Winograd convolution.
+    patch: the layer's rows are such patches.
     indexed: one more array holds a row's number for each work item. That is the item's place along
         the first of the reduced axes, which are not walked.
     """
@@ -129,7 +135,8 @@ class Field(IntEnum):
 class LayerFields(NamedTuple):
     """What follows a layer's strides. Then come each tap's offset in bytes, rows and columns.
 
-    After those, a Winograd layer has the result's two spatial axes.
+    After those, a layer of patches has an axis for each of their sides, which leads to the next
+    result. In the place of its length stands the row or column at which the results end.
 
     multiply: the address of the compiled `Tile`.
     depth: how many floats of the data each tap multiplies. They lie `step` bytes apart.

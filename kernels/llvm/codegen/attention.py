@@ -100,7 +100,7 @@ class Attention:
             part = b.add(panel, b.mul(done, self.pitch))
             operands = Operands(
                 table, rows, INT64(1), count, b.mul(done, step), step, part, sums, self.pitch,
-                done, part,
+                done, part, sums, self.pitch,
             )  # fmt: skip
             multiply(b, self.given.multiply, operands)
 

@@ -10,6 +10,7 @@ from llvmlite import binding, ir
 from opswitch.kernels.llvm.codegen import tiles
 from opswitch.kernels.llvm.codegen.attention import Attention
 from opswitch.kernels.llvm.codegen.passes import Passes
+from opswitch.kernels.llvm.codegen.patches import Depthwise
 from opswitch.kernels.llvm.codegen.products import Layer
 from opswitch.kernels.llvm.codegen.tasks import ENTRY, Worker, define_entry
 from opswitch.kernels.llvm.codegen.winograd import Winograd
@@ -51,13 +52,18 @@ def _target_machine() -> Any:
 _compiler = cache(_target_machine)
 
 
+def _emitter(variant: Variant) -> type[Passes | Attention | Layer]:
+    if variant.patch:
+        return Depthwise if variant.patch.reads else Winograd
+    return Passes if variant.tile is None else Attention if variant.walks else Layer
+
+
 def generate(variant: Variant | Tile) -> Any:
     """A module of llvmlite's IR."""
     if isinstance(variant, Tile):
         return tiles.generate(variant)
     worker = Worker(module := ir.Module("kernel"), variant)
-    kind = Passes if variant.tile is None else Attention if variant.walks else Layer
-    (Winograd if variant.patch else kind)(worker, variant).emit()
+    _emitter(variant)(worker, variant).emit()
     worker.b.ret_void()
     define_entry(worker.b.function)
     return module

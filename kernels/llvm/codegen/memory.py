@@ -1,6 +1,6 @@
 """Loading and storing vectors at any stride, without touching what lies past an array's end."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -63,7 +63,7 @@ class Window:
     """
 
     def __init__(self, builder: Builder, lanes: int, index: Value, count: Value | None) -> None:
-        self.b, self.lanes, self.index = builder, lanes, index
+        self.b, self.lanes, self.index, self._count = builder, lanes, index, count
         self._left = builder.sub(count, index) if count else INT64(lanes)
         self._is_full = builder.icmp_signed(">=", self._left, INT64(lanes))
 
@@ -71,7 +71,7 @@ class Window:
         def emit(is_full: bool) -> list[Value]:
             return [self._load(stream, is_full) for stream in streams]
 
-        vectors = self.b.either(self._is_full, partial(emit, True), partial(emit, False))
+        vectors = self._either(emit)
         return list(map(partial(_from_memory, self.b), streams, vectors))
 
     def store(self, streams: Sequence[Stream], vectors: Sequence[Value]) -> None:
@@ -82,7 +82,7 @@ class Window:
                 self._store(stream, vector, is_full)
             return []
 
-        self.b.either(self._is_full, partial(emit, True), partial(emit, False))
+        self._either(emit)
 
     def padded(self, vectors: Sequence[Value], fills: Sequence[Value]) -> list[Value]:
         """The vectors, with their fills in the lanes past the end."""
@@ -95,13 +95,13 @@ class Window:
 
     def lookup(self, stream: Stream, offsets: Value) -> Value:
         """A load in which each lane lies a further count of bytes from its place."""
-        b = self.b
+        (vector,) = self._either(lambda is_full: [self._gather(stream, is_full, offsets)])
+        return _from_memory(self.b, stream, vector)
 
-        def emit(is_full: bool) -> list[Value]:
-            return [self._gather(stream, is_full, offsets)]
-
-        vectors = b.either(self._is_full, partial(emit, True), partial(emit, False))
-        return _from_memory(b, stream, vectors[0])
+    def _either(self, emit: Callable[[bool], list[Value]]) -> list[Value]:
+        if self._count is None:
+            return emit(True)
+        return self.b.either(self._is_full, partial(emit, True), partial(emit, False))
 
     def _mask(self, owners: Sequence[int], is_full: bool) -> Value:
         """For each place that belongs to a lane, whether that lane is filled."""

@@ -38,6 +38,7 @@ class Layer:
         first = Field.STRIDES + self.own
         self.taps_at = first + len(LayerFields._fields)
         self.given = LayerFields(*map(worker.argument, range(first, self.taps_at)))
+        self.zeros = self.b.lane(worker.origin, self.own + 1)
         self.table = self.b.slot(INT64, MOST_TAPS * TABLE_PITCH)
         self.places = [self.b.slot(INT64, TABLE_PITCH) for _ in range(3)]
 
@@ -92,6 +93,7 @@ class Layer:
         b, given, width = self.b, self.given, self.tile.columns
         columns, step = self.worker.tile_length(item), INT64(4) if point else given.step
         table, weights = b.ptrtoint(self.table, INT64), b.lane(item, self.own)
+        results = (sums, pitch) if point else self._results(item)
         with b.chunks(given.depth, given.depth_per_chunk) as (done, depth):
             before = b.mul(b.add(b.mul(tap, given.depth), done), INT64(4 * width))
             after = b.add(before, b.mul(b.mul(taps, depth), INT64(4 * width)))
@@ -100,20 +102,25 @@ class Layer:
             following = b.select(b.icmp_signed("<", after, given.panel_bytes), after, end)
             panel = b.variable(b.add(weights, before))
             with b.counting(INT64(0), columns, width) as column:
-                left = b.sub(columns, column)
                 ahead = b.select(
-                    b.icmp_signed(">", left, INT64(width)),
+                    b.icmp_signed(">", b.sub(columns, column), INT64(width)),
                     b.add(panel.get(), given.panel_bytes),
                     b.add(weights, following),
                 )
-                offset = b.mul(column if self.tile.depthwise else done, step)
                 operands = Operands(
-                    table, rows, taps, left if self.tile.depthwise else depth,
-                    b.add(offset, point or INT64(0)), step, panel.get(),
+                    table, rows, taps, depth,
+                    b.add(b.mul(done, step), point or INT64(0)), step, panel.get(),
                     b.add(sums, b.mul(column, INT64(4))), pitch, done if point else before, ahead,
+                    b.add(results[0], b.mul(column, INT64(4))), results[1], self.zeros,
                 )  # fmt: skip
                 multiply(b, given.multiply, operands)
                 panel.add(given.panel_bytes)
+
+    def _results(self, item: Value) -> tuple[Value, Value]:
+        """Where an item's results start and their pitch, provided that all rows are in line."""
+        b, moves = self.b, self.worker.axis(self.worker.fields[Field.REDUCED_AT])[1]
+        pitch = b.lane(moves, self.own - 1)
+        return b.add(b.lane(item, self.own - 1), b.mul(b.lane(item, TERM), pitch)), pitch
 
     def fill_table(self, first: Value, taps: Value, rows: Value) -> None:
         """Where each row finds each of these taps. One that lies in the padding finds zeros."""
@@ -122,7 +129,7 @@ class Layer:
         def spread(value: Value) -> Value:
             return b.splat(value, _ROWS_AT_ONCE)
 
-        zeros = spread(b.lane(self.worker.origin, self.own + 1))
+        zeros = spread(self.zeros)
         with b.counting(INT64(0), taps) as tap:
             at = b.add(INT64(self.taps_at), b.mul(b.add(first, tap), INT64(3)))
             moves = [spread(self.worker.argument(b.add(at, INT64(each)))) for each in range(3)]

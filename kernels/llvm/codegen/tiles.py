@@ -1,5 +1,6 @@
 """The innermost code of every generated product: a few rows times a panel, summed in registers."""
 
+from functools import reduce
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -12,8 +13,8 @@ from opswitch.kernels.llvm.codegen.builder import (
     VOID,
     Builder,
     Value,
+    Variable,
     constant,
-    integers,
 )
 from opswitch.kernels.llvm.codegen.tasks import ENTRY
 from opswitch.kernels.llvm.variant import TABLE_PITCH, Tile
@@ -21,8 +22,8 @@ from opswitch.runtime.pool import CACHE_LINE
 
 # Two units that each take four cycles need this many independent sums to stay busy.
 _FEWEST_SUMS = 8
-# `llvm.prefetch`: of data, for reading, into the second level of the cache.
-_PREFETCH = INT32(0), INT32(2), INT32(1)
+# `llvm.prefetch`: of data, for reading, into the second level of the cache; and for writing.
+_PREFETCH, _TO_WRITE = (INT32(0), INT32(2), INT32(1)), (INT32(1), INT32(3), INT32(1))
 
 
 class Operands(NamedTuple):
@@ -30,10 +31,11 @@ class Operands(NamedTuple):
 
     table: for each tap, the address of each row. It and `sums` have room for whole tiles.
     depth: how many floats of a row to multiply. They start at `offset`, and lie `step` apart.
-        A depthwise tile multiplies each by one column, and no more than the panel has.
     panel: for each tap and float, a weight for each of the tile's columns.
     sums: the result, with rows `pitch` apart. Unless it `adds`, their contents are replaced.
     ahead: the panel that comes next, which is fetched meanwhile.
+    results: where the rows will probably be written in the end, which is fetched too.
+    zeros: the address of rows in the padding.
     """
 
     table: Value
@@ -47,6 +49,9 @@ class Operands(NamedTuple):
     pitch: Value
     adds: Value
     ahead: Value
+    results: Value
+    results_pitch: Value
+    zeros: Value = INT64(0)
 
 
 _SIGNATURE = ir.FunctionType(VOID, [INT64] * len(Operands._fields))
@@ -87,16 +92,22 @@ class _Multiplier:
     def _tile(self, first: Value, count: int) -> None:
         b, given, parts = self.b, self.given, range(self.tile.vectors)
         sums = [[b.variable(constant(self.vector, 0)) for _ in parts] for _ in range(count)]
-        panel, depth = b.variable(given.panel), INT64(1) if self.tile.depthwise else given.depth
+        panel = b.variable(given.panel)
+        # Taking a line from another core's cache is slow, and here the sums hide the wait.
+        for at in range(count):
+            row = b.add(given.results, b.mul(b.add(first, INT64(at)), given.results_pitch))
+            for line in range(0, 4 * self.tile.columns, CACHE_LINE):
+                b.intrinsic("prefetch", b.at(row, line), *_TO_WRITE, result=VOID)
         with b.counting(INT64(0), given.taps) as tap:
             entries = b.at(given.table, b.add(b.mul(tap, INT64(TABLE_PITCH)), first), INT64)
             rows = [b.load(b.offset(entries, at, INT64), typ=POINTER) for at in range(count)]
             offset = b.variable(given.offset)
-            with b.counting(INT64(0), depth):
+            with b.counting(self._skipped(rows, panel), given.depth):
                 weights = [self._load(b.at(panel.get(), at, self.vector)) for at in parts]
                 for row, totals in zip(rows, sums, strict=True):
-                    factors = self._factors(b.offset(row, offset.get()))
-                    for factor, weight, total in zip(factors, weights, totals, strict=True):
+                    number = b.load(b.offset(row, offset.get()), typ=FLOAT, align=1)
+                    factor = b.splat(number, self.tile.lanes)
+                    for weight, total in zip(weights, totals, strict=True):
                         total.set(b.intrinsic("fmuladd", factor, weight, total.get()))
                 b.intrinsic("prefetch", b.at(self.ahead.get()), *_PREFETCH, result=VOID)
                 self.ahead.add(self.fetched)
@@ -116,19 +127,14 @@ class _Multiplier:
         for place, total in places:
             b.store(total.get(), place, align=4)
 
+    def _skipped(self, rows: list[Value], panel: Variable) -> Value:
+        """How many floats of a tap to leave out: all, if every row lies in the padding."""
+        b, skipped = self.b, self.b.variable(INT64(0))
+        tests = (b.icmp_unsigned("==", b.ptrtoint(row, INT64), self.given.zeros) for row in rows)
+        with b.if_then(next(tests), likely=False), b.if_then(reduce(b.and_, tests)):
+            skipped.set(self.given.depth)
+            panel.add(b.mul(self.given.depth, INT64(4 * self.tile.columns)))
+        return skipped.get()
+
     def _load(self, address: Value) -> Value:
         return self.b.load(address, typ=self.vector, align=4)
-
-    def _factors(self, address: Value) -> list[Value]:
-        """What each vector of weights is multiplied by."""
-        b, lanes, kind = self.b, self.tile.lanes, self.vector
-        if not self.tile.depthwise:
-            return [b.splat(b.load(address, typ=FLOAT, align=1), lanes)] * self.tile.vectors
-        factors, present = [], b.splat(b.trunc(self.given.depth, INT32), lanes)
-        for at in range(self.tile.vectors):
-            mask = b.icmp_signed("<", integers(range(at * lanes, (at + 1) * lanes)), present)
-            operands = b.offset(address, at, kind), INT32(1), mask, constant(kind, 0)
-            factors.append(
-                b.intrinsic("masked.load", *operands, result=kind, overloads=(kind, POINTER))
-            )
-        return factors

@@ -3,26 +3,24 @@
 A row of the working memory has all the points of one patch, which are transformed in place.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from functools import partial
 
-from opswitch.kernels.llvm.codegen.builder import INT64, POINTER, Value, constant
+from opswitch.kernels.llvm.codegen.builder import INT64, Value, constant
 from opswitch.kernels.llvm.codegen.memory import Stream, Window
-from opswitch.kernels.llvm.codegen.products import Layer
+from opswitch.kernels.llvm.codegen.patches import Patches
 from opswitch.kernels.llvm.codegen.tasks import Worker
-from opswitch.kernels.llvm.variant import COLUMN, ROW, TABLE_PITCH, TERM, Field, Variant
+from opswitch.kernels.llvm.variant import TERM, Field, Variant
 from opswitch.kernels.llvm.winograd import transforms
 from opswitch.runtime.pool import CACHE_LINE
 from opswitch.storage import Array
 
 
-class Winograd(Layer):
+class Winograd(Patches):
     def __init__(self, worker: Worker, variant: Variant) -> None:
         super().__init__(worker, variant)
-        assert variant.patch is not None
-        (self.side, step), b = variant.patch, self.b
-        self.span, self.matrices = self.side + 2, transforms(self.side)
-        self.dense, self.data = variant.sources[0], variant.sources[0]._replace(step=step)
+        b, side = self.b, self.patch.sides[0]
+        self.span, self.matrices = side + 2, transforms(side)
         lines = b.add(b.udiv(b.sub(self.given.depth, INT64(1)), INT64(CACHE_LINE // 4)), INT64(2))
         self.data_pitch = b.mul(lines, INT64(CACHE_LINE))
 
@@ -48,7 +46,9 @@ class Winograd(Layer):
                 offset, target = b.mul(point, self.data_pitch), b.mul(point, given.pitch)
                 self.multiply(item, rows, point, INT64(1), b.add(sums, target), sums_row, offset)
             with self.each_row(item, sums, sums_row) as (here, row):
-                self._collect(here, row)
+                columns = self.worker.tile_length(here)
+                self._transform(self.matrices.results, row, given.pitch, columns)
+                self.finish_patch(here, row, self.span)
 
     def _spread(self, item: Value, rows: Value, data: Value, row_bytes: Value) -> None:
         """Take each patch's pixels to its points, and leave the addresses of those in the table."""
@@ -56,36 +56,11 @@ class Winograd(Layer):
         self.find_places(item)
         self.fill_table(INT64(0), given.taps, rows)
         with b.counting(INT64(0), rows) as row:
-
-            def pixel(tap: Value) -> Stream:
-                entry = b.offset(self.table, b.add(b.mul(tap, INT64(TABLE_PITCH)), row), INT64)
-                return Stream(self.data, b.load(entry, typ=POINTER), given.step)
-
-            start = b.add(data, b.mul(row, row_bytes))
+            start, pixel = b.add(data, b.mul(row, row_bytes)), partial(self.pixel, row)
             self._transform(self.matrices.data, start, self.data_pitch, given.depth, pixel)
         with b.counting(INT64(0), self.with_spare_rows(rows)) as row:
             start = b.add(data, b.mul(b.smaller(row, b.sub(rows, INT64(1))), row_bytes))
             b.store(start, b.offset(self.table, row, INT64))
-
-    def _collect(self, here: Value, sums: Value) -> None:
-        """Take one patch's sums back from the points, and run the loop on each of its pixels."""
-        b, pitch, axes_at = self.b, self.given.pitch, self.taps_at + 3 * self.span**2
-        self._transform(self.matrices.results, sums, pitch, self.worker.tile_length(here))
-        with (
-            self._pixels(here, ROW, axes_at) as (down, line),
-            self._pixels(line, COLUMN, axes_at + 1 + here.type.count) as (across, pixel),
-        ):
-            point = b.add(b.mul(down, INT64(self.span)), across)
-            self.finish(pixel, b.add(sums, b.mul(point, pitch)))
-
-    @contextmanager
-    def _pixels(self, corner: Value, lane: int, axis_at: int) -> Iterator[tuple[Value, Value]]:
-        """Around code for each result along one axis of a patch, which may be cut short."""
-        b, (length, moves) = self.b, self.worker.axis(INT64(axis_at))
-        count, cursors = b.sub(length, b.lane(corner, lane)), b.variable(corner)
-        with b.counting(INT64(0), b.smaller(count, INT64(self.side))) as index:
-            yield index, cursors.get()
-            cursors.add(moves)
 
     def _transform(
         self, matrix: Array, start: Value, pitch: Value, length: Value,

@@ -53,6 +53,8 @@ def test_a_dense_layer_is_right_at_the_edges_of_its_blocks(any_cpu, rows):
         ((1, 400, 5, 4), (20, 400, 3, 3), {"pad": 1}),
         ((2, 37, 9, 12), (37, 1, 5, 5), {"pad": 2, "num_group": 37}),
         ((1, 210, 4, 30), (210, 1, 3, 3), {"pad": 1, "stride": (2, 1), "num_group": 210}),
+        ((1, 8, 9, 8), (8, 1, 7, 7), {"stride": 2, "pad": (3, 0), "num_group": 8}),
+        ((3, 19, 11), (19, 1, 4), {"stride": 2, "dilate": 2, "num_group": 19}),
         ((2, 12, 40), (18, 4, 5), {"dilate": 3, "pad": 20, "num_group": 3}),
     ],
 )
@@ -67,11 +69,14 @@ def test_a_convolution_takes_either_layout(any_cpu, image, filters, attributes):
     [
         ((2, 6, 5, 4), (6, 10, 2, 2), {"stride": 2}),
         ((1, 8, 11), (8, 3, 16), {"stride": 8, "pad": 4, "num_group": 2}),
+        ((2, 9, 4, 3), (9, 1, 4, 3), {"stride": 2, "pad": 1, "num_group": 9}),
         ((1, 4, 3, 5), (4, 5, 3, 4), {"stride": (2, 3), "pad": 1, "adj": (1, 2)}),
     ],
 )
 def test_a_deconvolution_is_a_convolution_for_each_phase(any_cpu, image, filters, attributes):
-    check("Deconvolution", normal(*image), normal(*filters), **attributes)
+    x = normal(*image)
+    for data in (x, copy_in_order(x, channels_last(x.ndim))):
+        check("Deconvolution", data, normal(*filters), **attributes)
 
 
 @pytest.mark.parametrize("name", ["winograd_2x2", "winograd_4x4"])
