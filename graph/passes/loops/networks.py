@@ -1,6 +1,6 @@
 """Which kernels the steps of a network prefer, so that neither Python nor NumPy's BLAS runs."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import attrs
 
@@ -14,6 +14,9 @@ from opswitch.operators.loop_layers import CONVOLUTIONS, LAYERS
 from opswitch.registry.modes import FCOMPUTE
 from opswitch.storage.lengths import in_a_family
 
+# In weights, and in the results that each is used for.
+_HEAVY_LAYER, _HEAVY_NETWORK, _FEW_USES = 1 << 18, 1 << 23, 256
+
 
 def needs_no_compiling(parts: Sequence[Node | Group], generator: str) -> bool:
     """On one fixed shape, oneDNN runs a plain convolutional network as fast as generated code."""
@@ -26,9 +29,25 @@ def needs_no_compiling(parts: Sequence[Node | Group], generator: str) -> bool:
     )
 
 
-def with_preferences(graph: Graph, generator: str) -> Graph:
+def heavy_layers(graph: Graph) -> set[Node]:
+    """Those that use each of many weights a few times, if there are enough to repay compiling.
+
+    oneDNN waits for such weights, and generated code fetches them ahead.
+    """
+    sizes = {
+        node: weight.size
+        for node in graph.nodes
+        if is_layer(graph, node) and node.op.operator in CONVOLUTIONS
+        if (weight := node.reads()[1].spec).size >= _HEAVY_LAYER
+        and node.outputs[0].spec.size <= _FEW_USES * weight.shape[0]
+    }
+    return set(sizes) if sum(sizes.values()) >= _HEAVY_NETWORK else set()
+
+
+def with_preferences(graph: Graph, generator: str, only: Container[Node] | None = None) -> Graph:
     def preferring(node: Node) -> Node:
-        backend = _backend_for(graph, node, generator) if is_fusable(node) else None
+        is_asked = is_fusable(node) and (only is None or node in only)
+        backend = _backend_for(graph, node, generator) if is_asked else None
         settings = {"prefer": Setting(backend, "a compiled network")}
         return attrs.evolve(node, settings=settings) if backend else node
 

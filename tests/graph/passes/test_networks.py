@@ -123,6 +123,20 @@ def test_a_plain_convolutional_network_stays_on_onednn_until_its_shape_changes()
     assert {plan.steps[0].decision.mode for plan in plans} == {osw.DispatchMode.FCOMPUTE_EX}
 
 
+@pytest.mark.onednn
+def test_only_the_heavy_layers_of_a_large_convolutional_network_are_generated():
+    first, heavy = normal(1024, 4, 1, 1), normal(1024, 1024, 3, 3) / 96
+
+    def network(x):
+        return ops.convolution(ops.convolution(x, first), heavy, pad=1)
+
+    def backends(side):
+        steps = osw.compile(network).plan(osw.Spec((1, 4, side, side), "f4")).steps
+        return [step.decision.backend for step in steps]
+
+    assert (backends(7), backends(28)) == (["onednn", "llvm"], ["onednn", "onednn"])
+
+
 def test_results_and_arguments_that_pass_through_the_arena_stay_the_callers_own():
     compiled, x = osw.compile(lambda x: (block(x), x[0])), X.copy()
     first, row = compiled(x)
