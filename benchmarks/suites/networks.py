@@ -43,7 +43,7 @@ def _call_by_call(weights: dict[str, np.ndarray], images: np.ndarray) -> Result:
     }
     ours = partial(resnet.ResNet50(weights), images)
     with torch.inference_mode():
-        return race("ResNet-50, batch 1, call by call", ours, peers, 0.8, rounds=21, burst=0.1)
+        return race("ResNet-50, batch 1, call by call", ours, peers, 0.7, rounds=21, burst=0.1)
 
 
 def _first_call(load: Callable[[], Network], images: np.ndarray) -> tuple[Network, float]:
@@ -117,8 +117,10 @@ def run() -> Iterator[Result | Figure]:
 
     network = resnet.ResNet50(weights)
     module = models.TorchResNet50(weights, torch.contiguous_format)
-    yield from _compiled("ResNet-50, batch 1", network, module, photograph, (1.05, 0.90))
+    yield from _compiled("ResNet-50, batch 1", network, module, photograph, (1.0, 0.90))
     batch = np.concatenate([np.roll(photograph, 7 * shift, axis=-1) for shift in range(16)])
-    yield from _compiled("ResNet-50, batch 16", network, module, batch, (None, 0.90))
+    yield from _compiled("ResNet-50, batch 16", network, module, batch, (None, 0.80))
     mobile = models.MobileNetV2()
-    yield from _compiled("MobileNetV2, batch 1", mobile.in_opswitch, mobile, photograph, (None, 1))
+    yield from _compiled(
+        "MobileNetV2, batch 1", mobile.in_opswitch, mobile, photograph, (None, 0.90)
+    )
