@@ -53,7 +53,7 @@ HEADLINES = (
     Headline("networks", r"ResNet-50, batch 1, compiled"),
     Headline("int8", r"ResNet-50, int8, batch 1 .* \| ONNX Runtime"),
     Headline("mobileface", r"MobileFace V3"),
-    Headline("training", r"ResNet-18"),
+    Headline("training", r"Matrix factorization"),
     Headline("calls", r".*a user's operator", "A call of a user's operator on 16 floats"),
 )
 TITLES = {
