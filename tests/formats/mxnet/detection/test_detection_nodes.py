@@ -92,3 +92,11 @@ def test_of_proposals_with_equal_scores_the_first_anchor_comes_first(tmp_path):
 def test_bad_input_is_refused_with_its_cause(op, text, shapes, message, tmp_path):
     with pytest.raises(osw.OpswitchError, match=f"node 'node'.*{message}"):
         one_node(tmp_path, op, text, len(shapes))(*(normal(*shape) for shape in shapes))
+
+
+def test_a_negative_overlap_threshold_is_saved_for_opswitch_alone(tmp_path, caplog):
+    model = one_node(tmp_path, "_contrib_box_nms", "overlap_thresh=-1", 1)
+    rows = np.float32([[0, 0.5, 0, 0, 1, 1], [0, 0.75, 2, 2, 3, 3]])
+    osw.save_onnx(model, path := tmp_path / "node.onnx", rows)
+    assert "_suppress has no standard form" in caplog.text
+    assert osw.load_onnx(path)(rows).tolist() == [[0, 0.75, 2, 2, 3, 3], [-1] * 6]
