@@ -20,15 +20,23 @@ _read_environment()
 if TYPE_CHECKING:
     from opswitch import testing as testing
     from opswitch._public import *  # noqa: F403
+    from opswitch._public_formats import *  # noqa: F403
+    from opswitch._public_graph import *  # noqa: F403
 else:
 
     def __getattr__(name: str) -> object:
         if name in ("ops", "testing"):
             return _import_module(f"opswitch.{name}")
         if name == "__all__" or not name.startswith("_"):
-            public = _import_module("opswitch._public")
-            globals().update({each: getattr(public, each) for each in public.__all__})
-            globals()["__all__"] = public.__all__
+            names: list[str] = []
+            # Each takes a while to import, so only those up to the wanted name are.
+            for part in ("_public", "_public_graph", "_public_formats"):
+                public = _import_module(f"opswitch.{part}")
+                globals().update({each: getattr(public, each) for each in public.__all__})
+                if name in public.__all__:
+                    return globals()[name]
+                names += public.__all__
+            globals()["__all__"] = sorted(names)
         if name not in globals():
             suggestion = _nearest(name, globals().get("__all__", ()))
             raise AttributeError(f"module 'opswitch' has no attribute {name!r}.{suggestion}")

@@ -1,4 +1,4 @@
-"""The public names of `opswitch`. Each is a promise to every later release."""
+"""The public names of `opswitch` that a direct call needs. Each is a promise to later releases."""
 
 from opswitch import ops
 from opswitch.dispatch.decision import Decision
@@ -8,12 +8,6 @@ from opswitch.dispatch.operator import Operator, operator
 from opswitch.dispatch.patterns import Link, Match, fusion
 from opswitch.dispatch.queries import infer_storage, invoke, resolve
 from opswitch.dispatch.settings import backend, config, reload_flags, set_config
-from opswitch.formats.mxnet.model import load_mxnet
-from opswitch.formats.mxnet.params import load_params
-from opswitch.formats.onnx.entry import load_onnx, save_onnx
-from opswitch.graph.calibration.quantize import quantize
-from opswitch.graph.compiled import Compiled, compile
-from opswitch.graph.gradients.transforms import value_and_grad, vjp
 from opswitch.profiling import profile
 from opswitch.registry.facts import Int8
 from opswitch.registry.hints import Runtime
@@ -26,7 +20,6 @@ from opswitch.storage.row_sparse import RowSparse
 from opswitch.storage.tensors import stype
 
 __all__ = [
-    "Compiled",
     "Decision",
     "Device",
     "DispatchMode",
@@ -45,27 +38,19 @@ __all__ = [
     "Tensor",
     "Unsupported",
     "backend",
-    "compile",
     "config",
     "constant",
     "fusion",
     "infer_storage",
     "invoke",
-    "load_mxnet",
-    "load_onnx",
-    "load_params",
     "operator",
     "ops",
     "profile",
-    "quantize",
     "record",
     "reload_flags",
     "reset_warnings",
     "resolve",
-    "save_onnx",
     "set_config",
     "stype",
     "to_dense",
-    "value_and_grad",
-    "vjp",
 ]

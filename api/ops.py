@@ -5,7 +5,7 @@ from importlib.util import find_spec as _find_spec
 from pkgutil import iter_modules as _iter_modules
 from typing import TYPE_CHECKING
 
-from opswitch.graph.derivation.rules import derive_built_ins as _derive_built_ins
+from opswitch.graph.attached import derive_built_ins as _derive_built_ins
 from opswitch.registry import table as _table
 
 # These import llvmlite, which takes longer than all the rest.
@@ -27,7 +27,9 @@ if TYPE_CHECKING:
     from opswitch.operators.activation import *
     from opswitch.operators.batch_norm import *
     from opswitch.operators.binary import *
+    from opswitch.operators.boxes import _match as _match
     from opswitch.operators.boxes import _roi_align as _roi_align
+    from opswitch.operators.boxes import _roi_pool as _roi_pool
     from opswitch.operators.boxes import _suppress as _suppress
     from opswitch.operators.casting import *
     from opswitch.operators.concat import *

@@ -39,7 +39,21 @@ def entry({parameters}, out=None, req=WRITE__, **unknown__):
 """
 
 
-def make_entry(op: Definition) -> Callable[..., Any]:
+def set_entry(owner: Any, op: Definition) -> None:
+    """Make the entry the `__call__` of the class `owner`.
+
+    It is compiled at the first call, since a program calls few of the operators that it imports.
+    """
+
+    def first_call(*arguments: Any, **keywords: Any) -> Any:
+        entry = _make_entry(op)
+        owner.__call__ = staticmethod(entry)
+        return entry(*arguments, **keywords)
+
+    owner.__call__ = staticmethod(first_call)
+
+
+def _make_entry(op: Definition) -> Callable[..., Any]:
     schema = op.schema
     rest = schema.variadic or "extra__"
     plain, key = [], []

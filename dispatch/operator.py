@@ -4,6 +4,7 @@ import inspect
 import math
 import numbers
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -17,7 +18,7 @@ from typing import (
 )
 
 from opswitch.dispatch import pickling
-from opswitch.dispatch.entry import make_entry
+from opswitch.dispatch.entry import set_entry
 from opswitch.dispatch.signature import public_signature
 from opswitch.registry import table
 from opswitch.registry.modes import FCOMPUTE, FCOMPUTE_EX, DispatchMode
@@ -25,6 +26,7 @@ from opswitch.registry.records import Attrs, Definition, Function, Kernel, Objec
 from opswitch.registry.samples import Sample
 from opswitch.registry.schema import Schema
 from opswitch.runtime.errors import OpswitchError, RegistrationError, nearest
+from opswitch.runtime.locks import lazy
 from opswitch.storage import Device, StorageType
 
 P = ParamSpec("P")
@@ -104,7 +106,7 @@ class Operator(Generic[P, R_co]):
     """A registered operator. Call it like its function, with `out=` and `req=` besides."""
 
     def __init__(self, definition: Definition, signature: inspect.Signature | None = None) -> None:
-        type(self).__call__ = staticmethod(make_entry(definition))  # type: ignore[method-assign]
+        set_entry(type(self), definition)
         definition.operator = self
         self._definition = definition
         self.name = definition.name
@@ -121,8 +123,14 @@ class Operator(Generic[P, R_co]):
         body = definition.body
         self.__name__ = self.__qualname__ = body.__name__
         self.__module__, self.__doc__ = body.__module__, body.__doc__
-        self.__signature__ = signature or public_signature(definition)
-        self._carrier, self._received = pickling.carrier(definition, self.__signature__), None
+        own: Any = type(self)
+        # On its own class, since a property here would hide the signature of `Operator` itself.
+        own.__signature__ = signature or property(cache(lambda _: public_signature(definition)))
+        self._received = None
+
+    @lazy
+    def _carrier(self) -> pickling.Carrier:
+        return pickling.carrier(self._definition, inspect.signature(self))
 
     if TYPE_CHECKING:
         # Typing cannot add keywords to a ParamSpec, so calls with `out` or `req` are looser.

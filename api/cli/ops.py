@@ -64,7 +64,7 @@ def _described(op: Definition) -> Report:
     rules = {"storage": op.storage_rule, "shape": op.shape_rule, "gradient": op.gradient}
     data = {
         **_summary(op),
-        "signature": f"{op.operator.__name__}{op.operator.__signature__}",
+        "signature": f"{op.operator.__name__}{inspect.signature(op.operator)}",
         "defined_at": op.place,
         "inputs": [*schema.inputs, *([f"*{schema.variadic}"] if schema.variadic else [])],
         "attributes": [_attribute(each) for each in schema.attributes.values()],

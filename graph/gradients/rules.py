@@ -19,10 +19,8 @@ from opswitch.operators.primitives.calls import (
     NumPyCall,
     Operand,
     numpy_call,
-    numpy_view_call,
 )
 from opswitch.operators.primitives.derivatives import no_gradient
-from opswitch.operators.primitives.reduction import numpy_reduce
 from opswitch.operators.reduction_gradients import backward_sum
 from opswitch.operators.reductions import reduced_shape
 from opswitch.runtime.errors import GradientError
@@ -38,8 +36,7 @@ _MOVES = {
 }
 
 
-@numpy_reduce.gradient
-def _reduce_gradient(
+def reduce_gradient(
     dy: Tensor, y: Tensor, data: Tensor, *, function: Any, axes: Any, initial: Any, **_: Any
 ) -> tuple[Tensor]:
     if function is np.add or not data.size:
@@ -64,7 +61,7 @@ def _products_of_the_others(data: Tensor, axes: Sequence[int]) -> Tensor:
     return np.moveaxis((before * after).reshape(moved.shape), last, axes)
 
 
-def _step_gradient(
+def step_gradient(
     dy: Sequence[Tensor],
     y: Sequence[Tensor],
     *inputs: Tensor,
@@ -91,10 +88,6 @@ def _step_gradient(
     except TypeError as error:
         raise GradientError(no_gradient(calls[0].name)) from error
     raise GradientError(no_gradient(calls[0].name))
-
-
-for _op in (numpy_call, numpy_view_call):
-    _op.gradient(_step_gradient)
 
 
 def _by_pullback(

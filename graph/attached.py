@@ -1,0 +1,119 @@
+"""Giving operators the rules that this folder provides, without importing those yet.
+
+Importing the tracer would add a tenth to the start of a program that only calls operators.
+"""
+
+from collections.abc import Sequence
+from functools import cache, partial
+from importlib import import_module
+from typing import Any
+
+from opswitch.dispatch.operator import OperatorOptions, definition_of, derivers
+from opswitch.operators.loop import loop
+from opswitch.operators.primitives.calls import numpy_call, numpy_view_call
+from opswitch.operators.primitives.reduction import numpy_reduce
+from opswitch.registry import table
+from opswitch.registry.modes import FCOMPUTE, FCOMPUTE_EX, DispatchMode
+from opswitch.registry.records import BUILT_IN_PRIORITY, Definition, Function, Kernel
+from opswitch.storage import CSR, ROW_SPARSE
+
+
+@cache
+def _imported(module: str, name: str) -> Any:
+    return getattr(import_module(f"opswitch.graph.{module}"), name)
+
+
+def _call(module: str, name: str, /, *arguments: Any, **keywords: Any) -> Any:
+    return _imported(module, name)(*arguments, **keywords)
+
+
+def _later(module: str, name: str) -> Function:
+    return partial(_call, module, name)
+
+
+def _gradient(
+    module: str, name: str, /, *given: Any, wanted: Sequence[bool] = (), **attrs: Any
+) -> Any:
+    """A gradient gets `wanted` only if its signature shows it."""
+    return _imported(module, name)(*given, wanted=wanted, **attrs)
+
+
+_EXPANSION = _later("derivation.generated", "expansion")
+
+
+def _derive(op: Definition, rules: dict[str, Any]) -> None:
+    rules = {
+        field: partial(rule, op) for field, rule in rules.items() if getattr(op, field) is None
+    }
+    for field, rule in rules.items():
+        setattr(op, field, rule)
+    op.derived_rules |= rules.keys()
+    if "storage_rule" in rules:
+        is_unary = len(op.schema.inputs) == 1 and not op.schema.variadic
+        _attach(
+            op,
+            "sparse",
+            _later("derivation.sparse", "on_stored_values"),
+            FCOMPUTE_EX,
+            stypes=(frozenset([CSR, ROW_SPARSE]),) if is_unary else None,
+            unless=partial(_later("derivation.sparse", "objection"), op),
+            explain=partial(_later("derivation.sparse", "why_dense"), op),
+        )
+
+
+def _attach(
+    op: Definition, backend: str, function: Function, mode: DispatchMode, **more: Any
+) -> None:
+    name, priority = f"{backend}_{op.body.__name__}", BUILT_IN_PRIORITY - 1
+    kernel = Kernel(name, partial(function, op), mode, backend, priority, **more)
+    op.kernels = tuple(sorted((*op.kernels, kernel), key=lambda each: -each.priority))
+
+
+def _rules(op: Definition, has_sparse_path: bool) -> dict[str, Any]:
+    rules: dict[str, Any] = {"shape_rule": _later("derivation.rules", "shape_rule")}
+    if op.pure and not op.mutates:
+        rules |= {
+            "gradient": partial(_gradient, "derivation.rules", "gradient"),
+            "expansion": _EXPANSION,
+        }
+        rules |= (
+            {"storage_rule": _later("derivation.sparse", "storage_rule")} if has_sparse_path else {}
+        )
+    return rules
+
+
+def _derive_users(op: Definition, options: OperatorOptions) -> None:
+    if op.built_in:
+        return
+    _derive(
+        op,
+        _rules(op, True)
+        | ({"inlined": _later("derivation.rules", "is_inlined")} if op.pure else {}),
+    )
+    op.derived_rules |= {"num_outputs"} - options.keys()
+    # Each backend that can run a loop can run a body.
+    for kernel in definition_of(loop).kernels[:-1] if op.pure else ():
+        slower = partial(_later("derivation.generated", "too_small"), op)
+        _attach(
+            op,
+            kernel.backend,
+            _later("derivation.generated", "prepare"),
+            FCOMPUTE,
+            prepared=True,
+            slower=slower,
+        )
+
+
+def derive_built_ins() -> None:
+    """Once all are defined. MXNet has sparse paths only for those that are one NumPy function."""
+    for op in table.built_ins.values():
+        if op.derived:
+            _derive(op, _rules(op, op.elementwise is not None))
+        elif op.elementwise and not op.primitive:
+            _derive(op, {"expansion": _EXPANSION})
+
+
+derivers.append(_derive_users)
+numpy_reduce.gradient(_later("gradients.rules", "reduce_gradient"))
+for _op in (numpy_call, numpy_view_call):
+    _op.gradient(partial(_gradient, "gradients.rules", "step_gradient"))
