@@ -117,12 +117,13 @@ def _stored_rows(rows: Array, name: str, array: Tensor) -> tuple[Array, Array]:
 
 
 def _require_same_rows(names: Sequence[str], arrays: Sequence[Tensor]) -> None:
-    first, *others = [
-        x.indices if isinstance(x, RowSparse) and len(x.indices) < x.shape[0] else None
-        for x in arrays
-    ]
-    for name, rows in zip(names[1:], others, strict=True):
-        if (rows is None) != (first is None) or not (rows is None or np.array_equal(rows, first)):
+    weight, *states = arrays
+    for name, state in zip(names[1:], states, strict=True):
+        if isinstance(state, RowSparse):
+            is_same = np.array_equal(state.indices, weight.indices)
+        else:
+            is_same = not isinstance(weight, RowSparse) or len(weight.indices) == len(state)
+        if not is_same:
             raise InvalidValue(
                 f"with lazy_update=False, {name!r} must store the same rows as {names[0]!r}"
             )

@@ -33,6 +33,11 @@ def test_the_second_length_brings_the_last_trace():
     assert traces_of(centred, [[(n, 8)] for n in (5, 9, 3, 40, 9, 100, 8)]) == 2
 
 
+def test_a_stack_of_constant_matrices_leaves_the_batch_free():
+    stack = normal(3, 2, 8)
+    assert traces_of(lambda x: stack @ x, [[(n, 3, 8, 4)] for n in (5, 9, 6, 7)]) == 2
+
+
 def test_large_lengths_after_small_ones_get_a_trace_with_loops():
     assert traces_of(centred, [[(n, 8)] for n in (5, 9, 3000, 4000, 20, 5000)]) == 3
     compiled = osw.compile(centred)

@@ -9,6 +9,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from opswitch.graph.tracing.lowering.table import as_array, lowers, scalar_if_0d
 from opswitch.graph.tracing.scalars import concrete
 from opswitch.operators.dot import batch_dot, dot
+from opswitch.operators.primitives.indexing import numpy_broadcast
 from opswitch.storage import Tensor
 from opswitch.storage.spec import broadcast_shapes
 
@@ -31,7 +32,7 @@ def matmul(lhs: Any, rhs: Any) -> Any:
     batch = broadcast_shapes(lhs.shape[:-2], rhs.shape[:-2])
     return batch_dot(
         *(
-            x if x.shape[:-2] == batch else np.broadcast_to(x, batch + x.shape[-2:])
+            x if x.shape[:-2] == batch else numpy_broadcast(x, shape=batch + x.shape[-2:])
             for x in (lhs, rhs)
         )
     )
