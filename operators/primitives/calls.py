@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
-import optree
 
 from opswitch.dispatch.operator import definition_of
 from opswitch.operators.composite import primitive
@@ -85,8 +84,14 @@ def _sample(function: Callable[..., Any], shape: tuple[int, ...]) -> Sample:
 @primitive(_sample(np.cumsum, (6,)), name="_numpy", num_outputs=_output_count)
 def numpy_call(*inputs: Tensor, calls: Sequence[NumPyCall], results: Sequence[Spec]) -> Any:
     """The arrays that the last of `calls` returns, which are to be as `results` says."""
-    found = map(np.asarray, optree.tree_leaves(evaluated(calls, inputs)))
+    found = _arrays_in(evaluated(calls, inputs))
     return tuple(each if _is_own(each, inputs) else each.copy("K") for each in found)
+
+
+def _arrays_in(result: Any) -> tuple[Array, ...]:
+    import optree  # Only traced code gets here, and other programs start sooner without it.
+
+    return tuple(map(np.asarray, optree.tree_leaves(result)))
 
 
 def _is_own(result: Array, inputs: Sequence[Array]) -> bool:
@@ -99,7 +104,7 @@ def _is_own(result: Array, inputs: Sequence[Array]) -> bool:
 )
 def numpy_view_call(*inputs: Tensor, calls: Sequence[NumPyCall], results: Sequence[Spec]) -> Any:
     """The same for calls that return views of the first input."""
-    return tuple(map(np.asarray, optree.tree_leaves(evaluated(calls, inputs))))
+    return _arrays_in(evaluated(calls, inputs))
 
 
 @primitive(
