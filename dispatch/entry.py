@@ -17,8 +17,8 @@ from opswitch.storage.constants import ConstantStore
 
 # Helper names end in two underscores, which keeps them apart from any operator's parameters.
 _SOURCE = """
-def entry({parameters}, out=None, req=WRITE__, **unknown__):
-    if out is None and req is WRITE__ and not unknown__ and watch__() is None and {plain}:
+def entry({parameters}, **unknown__):
+    if (not unknown__ or only_defaults__(unknown__)) and watch__() is None and {plain}:
         try:
             plan__ = plans__[op__, scope__().flags, {key}]
             direct__ = plan__.direct
@@ -34,9 +34,20 @@ def entry({parameters}, out=None, req=WRITE__, **unknown__):
             except OpswitchError__ as error__:
                 error__.blame(op__.name)
                 raise
+    out, req = unknown__.pop("out", None), unknown__.pop("req", "write")
     {collect}
     return call__(op__, ({arguments},), unknown__, out, req)
 """
+
+
+def _only_defaults(keywords: dict[str, Any]) -> bool:
+    """`out` and `req` are no parameters, as filling in their defaults would slow every call."""
+    return all(
+        value is None
+        if name == "out"
+        else name == "req" and type(value) is str and value == "write"
+        for name, value in keywords.items()
+    )
 
 
 def set_entry(owner: Any, op: Definition) -> None:
@@ -91,10 +102,10 @@ def _make_entry(op: Definition) -> Callable[..., Any]:
         "OpswitchError__": OpswitchError,
         "Store__": ConstantStore,
         "Unsupported__": Unsupported,
-        "WRITE__": "write",
         "call__": call,
         "map__": map,
         "ndarray__": np.ndarray,
+        "only_defaults__": _only_defaults,
         "op__": op,
         "plans__": cache.plans,
         "scope__": settings.scope.get,

@@ -27,7 +27,7 @@ def run() -> Iterator[Result]:
         "`ops.elemwise_add` of 16 floats",
         lambda: ops.elemwise_add(x, y),
         {"`torch.add`": lambda: torch.add(a, b)},
-        goal=1.0,
+        goal=0.9,
     )
     yield race(
         "The same through a user's operator",
