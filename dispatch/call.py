@@ -1,9 +1,10 @@
 """The general path of a call: check the arguments, find the plan, run it, deliver the results."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from opswitch.dispatch import cache, hooks, keys, outputs
 from opswitch.dispatch.decision import Decision
@@ -12,9 +13,10 @@ from opswitch.dispatch.request import Request
 from opswitch.dispatch.settings import check_backend, current_flags, current_settings
 from opswitch.registry import plugins, table
 from opswitch.registry.records import Definition
-from opswitch.runtime.errors import DispatchError, InvalidValue, OpswitchError
+from opswitch.runtime.errors import DispatchError, InvalidValue, OpswitchError, Unsupported
 from opswitch.storage import DENSE, Device, Spec, Tensor
 from opswitch.storage.casts import map_buffers
+from opswitch.storage.csr import MANY_VALUES, has_plain_parts
 from opswitch.storage.spec import require_numbers
 from opswitch.storage.tensors import as_tensor, buffers, may_overlap, spec_of, stype
 
@@ -31,17 +33,41 @@ def call(
         outs = out if isinstance(out, tuple | list) else (out,)
         if trace := hooks.trace_for((*given, *attributes.values(), *outs)):
             return trace.take_over(hooks.Call(op, given, attributes, out, req))
+        only_returns = out is None and type(req) is str and req == "write"
+        if only_returns and (kernel := _checking_kernel(op, given, attributes)):
+            try:
+                return kernel(*given)
+            except Unsupported:
+                pass
         inputs = checked_inputs(op, given)
         plan = plan_for(op, inputs, attributes)
         runtime = op.schema.runtime_attributes(attributes) if op.schema.runtime else NOTHING
         if plan.request.mutated:
             inputs = protect_mutated(plan, given, inputs)
-        if out is None and type(req) is str and req == "write":
+        if only_returns:
             return plan.package(run(plan, inputs, None, runtime)[0])
         return plan.package(_run_into(plan, inputs, runtime, out, req))
     except OpswitchError as error:
         error.blame(op.name)
         raise
+
+
+def _checking_kernel(
+    op: Definition, given: Sequence[Any], attributes: Mapping[str, Any]
+) -> Callable[..., Any] | None:
+    """The kernel that took such a call before, if it checks CSR indices in its own pass over them.
+
+    Whatever it hands on takes the general path, which alone refuses or tidies an array.
+    """
+    for each in given:
+        if type(each) is csr_array and getattr(each.data, "size", 0) >= MANY_VALUES:
+            break
+    else:
+        return None  # Smaller calls would lose more by this look than they could gain.
+    if hooks.watch.get() or not all(type(x) is np.ndarray or has_plain_parts(x) for x in given):
+        return None
+    plan = _cached_plan(op, given, attributes)[0]
+    return plan.direct if plan else None
 
 
 def checked_inputs(op: Definition, given: Sequence[Any], dry_run: bool = False) -> list[Tensor]:
@@ -58,24 +84,33 @@ def checked_inputs(op: Definition, given: Sequence[Any], dry_run: bool = False) 
     return inputs
 
 
-def plan_for(op: Definition, inputs: Sequence[Tensor], attributes: Mapping[str, Any]) -> Plan:
-    """The cached plan for these validated inputs or Specs, made now if there is none."""
-    flags, schema = current_flags(), op.schema
-    key: tuple[Any, ...] | None = (
+def _cached_plan(
+    op: Definition, inputs: Sequence[Tensor], attributes: Mapping[str, Any]
+) -> tuple[Plan | None, tuple[Any, ...] | None]:
+    """The plan, if there is one, and the key by which to keep it."""
+    declared = op.schema.attributes
+    key = (
         op,
-        flags,
+        current_flags(),
         *keys.tensor_keys(inputs),
         *[
             keys.value_key(attributes[name]) if name in attributes else ...
-            for name, attribute in schema.attributes.items()
+            for name, attribute in declared.items()
             if not attribute.runtime
         ],
     )
     try:
         plan = cache.plans.get(key)
     except TypeError:
-        plan = key = None  # An attribute such as a dict has no hash, so the plan is not kept.
-    if plan is None or not attributes.keys() <= schema.attributes.keys():
+        return None, None  # An attribute such as a dict has no hash, so the plan is not kept.
+    return plan if attributes.keys() <= declared.keys() else None, key
+
+
+def plan_for(op: Definition, inputs: Sequence[Tensor], attributes: Mapping[str, Any]) -> Plan:
+    """The cached plan for these validated inputs or Specs, made now if there is none."""
+    plan, key = _cached_plan(op, inputs, attributes)
+    if plan is None:
+        flags, schema = current_flags(), op.schema
         plugins.load()
         generation = table.generation
         if flags.prefer and not any(kernel.backend == flags.prefer for kernel in op.kernels):

@@ -174,15 +174,27 @@ class Plan:
         return output if is_canonical else as_tensor(output)
 
     def _bare_kernel(self) -> Callable[..., Any] | None:
-        """None unless the call takes dense inputs and only makes one dense result."""
-        decision, request = self.decision, self.request
-        one_dense = decision.out_stypes == (DENSE,) and not request.op.returns_tuple
-        if decision.mode is FALLBACK or request.mutated or not (request.all_dense and one_dense):
+        """None unless the call takes dense inputs and only makes one dense result.
+
+        A kernel that checks indices may take and make CSR arrays too.
+        """
+        decision, request, op = self.decision, self.request, self.request.op
+        one_dense = decision.out_stypes == (DENSE,) and not op.returns_tuple
+        is_plain = self.kernel.checks_indices or (request.all_dense and one_dense)
+        if decision.mode is FALLBACK or request.mutated or not is_plain:
             return None
         if self.prepared is None:
             kernel = self.kernel.function
-            return partial(kernel, **request.attrs) if request.attrs else kernel
-        assert self._allocators is not None
+            if request.attrs:
+                return partial(kernel, **request.attrs)
+            if kernel is op.body and op.elementwise:
+                # The body's own frame would be a twentieth of a small call.
+                function, operands = op.elementwise(*request.specs)
+                if [*map(id, operands)] == [*map(id, request.specs)]:
+                    return function
+            return kernel
+        if self._allocators is None:
+            return partial(self.prepared.run, out=None)
         allocate, run, checked = self._allocators[0], self.prepared.run, self._checked_inputs
 
         def direct(*inputs: Tensor) -> Array:

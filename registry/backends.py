@@ -62,7 +62,14 @@ by_name = {
         Backend("mkl", "MKL", _without_kernels, built_in=True),
         Backend("onednn", "oneDNN", _without_kernels, built_in=True, falls_back=True),
         # Switching off oneDNN and MKL has always meant the reference bodies.
-        Backend("llvm", "LLVM", _without_kernels, built_in=True, follows=("onednn", "mkl")),
+        Backend(
+            "llvm",
+            "LLVM",
+            _without_kernels,
+            built_in=True,
+            canonical=True,
+            follows=("onednn", "mkl"),
+        ),
     )
 }
 

@@ -78,6 +78,8 @@ class Kernel:
     slower: Objection | None = None
     # For a storage-aware kernel: why the storage rule passed it over.
     explain: Callable[[StorageQuery], str | None] | None = None
+    # It checks the indices of CSR inputs as it uses them, and hands on what is not canonical.
+    checks_indices: bool = False
 
     def takes(self, stypes: Sequence[StorageType]) -> bool:
         """Whether the storage types fit. The last declared entry covers any further inputs."""

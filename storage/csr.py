@@ -1,5 +1,7 @@
 """Validation of CSR arrays. They are mutable, so SciPy's cached format flags are never trusted."""
 
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,6 +16,13 @@ Csr: TypeAlias = "csr_array[Any, Any]"
 #: This many float32 additions in a row stay within 1e-5.
 IN_A_ROW = 256
 
+#: With their indices these are 2^19 elements, which repay loading llvmlite and compiling.
+MANY_VALUES = 1 << 18
+
+#: Each may vouch that an array which `has_plain_parts` is canonical. The kernels fill this in.
+#: What none vouches for is checked in NumPy, which also finds the cause.
+quick_checks: list[Callable[[Csr], bool]] = []
+
 _UNSIGNED: dict[np.dtype[Any], type] = {
     np.dtype(np.int32): np.uint32,
     np.dtype(np.int64): np.uint64,
@@ -24,7 +33,40 @@ def trusted_csr(data: Array, indices: Array, indptr: Array, shape: Shape) -> Csr
     """A CSR array from parts that are known to be valid. They are not copied."""
     if data.dtype == np.float16:
         raise InvalidType("SciPy has no float16 CSR arrays; use float32 or float64")
-    return csr_array((data, indices, indptr), shape=(shape[0], shape[1]))
+    shape, index = (shape[0], shape[1]), indices.dtype
+    if index != indptr.dtype or index not in _UNSIGNED or max(shape) >= 2**31:
+        return csr_array((data, indices, indptr), shape=shape)
+    # With no indices to convert, SciPy's constructor would only check, for 20 microseconds.
+    matrix: Csr = object.__new__(csr_array)
+    vars(matrix).update(_other_fields(shape), data=data, indices=indices, indptr=indptr)
+    return matrix
+
+
+@lru_cache(maxsize=64)
+def _other_fields(shape: tuple[int, int]) -> dict[str, Any]:
+    """What a CSR array of this shape holds besides its three arrays."""
+    fields = vars(csr_array(shape))
+    return {name: value for name, value in fields.items() if not isinstance(value, np.ndarray)}
+
+
+def has_plain_parts(matrix: Any) -> bool:
+    """Whether it is a canonical CSR array, as far as shows without a pass over its indices."""
+    if type(matrix) is not csr_array:
+        return False
+    data, indices, indptr, shape = matrix.data, matrix.indices, matrix.indptr, matrix.shape
+    return (
+        type(data) is type(indices) is type(indptr) is np.ndarray
+        and len(shape) == 2
+        and indptr.shape == (shape[0] + 1,)
+        and indices.dtype == indptr.dtype in _UNSIGNED
+        and indptr.item(0) == 0
+        and data.shape == indices.shape == (indptr.item(-1),)
+        and data.dtype.isnative
+        and data.dtype.kind in "biufc"
+        and data.flags.c_contiguous
+        and indices.flags.c_contiguous
+        and indptr.flags.c_contiguous
+    )
 
 
 def canonical_csr(matrix: Any) -> Csr:
@@ -33,6 +75,8 @@ def canonical_csr(matrix: Any) -> Csr:
     The result's three arrays are contiguous and hold nothing past the stored entries, and both
     index arrays are int32 or both int64. The input is never changed.
     """
+    if has_plain_parts(matrix) and _is_canonical(matrix):
+        return matrix  # type: ignore[no-any-return]
     if matrix.ndim != 2:
         raise InvalidValue(f"a csr array must have 2 axes, got shape {matrix.shape}")
     given = matrix
@@ -52,6 +96,18 @@ def canonical_csr(matrix: Any) -> Csr:
     if unchanged and type(matrix) is csr_array:
         return matrix
     return trusted_csr(data, indices, indptr, matrix.shape)
+
+
+def _is_canonical(matrix: Csr) -> bool:
+    for check in quick_checks:
+        if check(matrix):
+            return True
+    indices, indptr = matrix.indices, matrix.indptr
+    return (
+        not _falls(indptr)
+        and _are_in_range(indices, matrix.shape[1])
+        and _rows_are_increasing(indices, indptr)
+    )
 
 
 def _converted(matrix: Any) -> Any:
@@ -87,21 +143,29 @@ def _checked_parts(matrix: Any, transposed: bool = False) -> tuple[Array, Array,
             )
         indices, indptr = indices.astype(np.int64), indptr.astype(np.int64)
     stored = int(indptr[-1])
-    if indptr[0] != 0 or stored > len(data) or np.count_nonzero(indptr[1:] < indptr[:-1]):
+    if indptr[0] != 0 or stored > len(data) or _falls(indptr):
         raise InvalidValue(
             f"sparse indptr must start at 0, never fall, and end within the {len(data)} values"
         )
     if stored < len(data):
         data, indices = data[:stored], indices[:stored]
-    # Seen as unsigned, a negative index is larger than any valid one: one pass checks both ends.
-    limit = min(columns, 1 << (8 * indices.itemsize - 1))
-    unsigned: Array = indices.view(_UNSIGNED[indices.dtype])
-    if stored and unsigned.item(unsigned.argmax()) >= limit:
+    if not _are_in_range(indices, columns):
         raise InvalidValue(
             f"sparse indices must lie in [0, {columns}), got {indices.min()} to {indices.max()}"
         )
     data = np.ascontiguousarray(data, numeric_dtype(data.dtype))
     return data, np.ascontiguousarray(indices), np.ascontiguousarray(indptr)
+
+
+def _falls(indptr: Array) -> bool:
+    return bool(np.count_nonzero(indptr[1:] < indptr[:-1]))
+
+
+def _are_in_range(indices: Array, columns: int) -> bool:
+    # Seen as unsigned, a negative index is larger than any valid one: one pass checks both ends.
+    limit = min(columns, 1 << (8 * indices.itemsize - 1))
+    unsigned: Array = indices.view(_UNSIGNED[indices.dtype])
+    return not len(indices) or bool(unsigned.item(unsigned.argmax()) < limit)
 
 
 def _rows_are_increasing(indices: Array, indptr: Array) -> bool:

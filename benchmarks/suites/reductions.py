@@ -1,5 +1,6 @@
 """Reductions of dense arrays against NumPy, and of sparse ones against SciPy."""
 
+import statistics
 from collections.abc import Iterator
 from functools import partial
 
@@ -8,8 +9,9 @@ import scipy.sparse
 import scipy.sparse.linalg
 
 import opswitch as osw
-from benchmarks.timing import Figure, Result, duration, interleave, race
+from benchmarks.timing import Figure, Result, Work, duration, interleave, race
 from opswitch import ops
+from opswitch.storage.tensors import as_tensor
 
 BRIEF = {"rounds": 7, "burst": 0.004}
 
@@ -52,12 +54,27 @@ def _sparse(stored: int) -> Iterator[Result | Figure]:
                 f"`{name}` of CSR with {stored:,} values over axis {axis}",
                 partial(getattr(ops, name), matrix, axis=axis),
                 {"SciPy": partial(peer, axis=axis)},
-                goal=1.15,
-                allowance=20e-6,
+                goal=1.0,
                 **BRIEF,
             )
-    (times,) = interleave({"validation": partial(osw.resolve, "sum", matrix)}, **BRIEF).values()
-    yield Figure(f"Validating CSR with {stored:,} values, in each row above", duration(min(times)))
+    indices, name = matrix.indices.nbytes + matrix.indptr.nbytes, f"CSR with {stored:,} values"
+    yield _reading(f"Validating {name}", partial(as_tensor, matrix), indices)
+    yield _reading(f"`norm` of {name}", partial(ops.norm, matrix), indices + matrix.data.nbytes)
+
+
+def _reading(work: str, ours: Work, count: int) -> Figure:
+    """The rate at which `ours` reads its bytes, beside two plain reads of as many."""
+    plain = np.ones(count // 4, np.float32)
+    readers = {"": ours, "a generated `sum`": partial(ops.sum, plain), "NumPy's `max`": plain.max}
+    with osw.config(prefer="llvm"):
+        times = {
+            name: statistics.median(each) for name, each in interleave(readers, **BRIEF).items()
+        }
+    own, *others = (f"{name} {count / seconds / 1e9:.0f} GB/s" for name, seconds in times.items())
+    return Figure(
+        f"{work}, which reads {count / 1e6:.1f} MB",
+        f"{duration(times[''])},{own} ({', '.join(others)})",
+    )
 
 
 def _layer_norm() -> Result:

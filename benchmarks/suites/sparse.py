@@ -10,23 +10,21 @@ import numpy as np
 from scipy import sparse
 
 import opswitch as osw
-from benchmarks.timing import Figure, Result, Work, duration, interleave, is_intel, race
+from benchmarks.timing import Figure, Result, Work, interleave, race
 from examples import logistic_regression
 from opswitch import ops
-from opswitch.storage.tensors import as_tensor
 
 SIDE, STORED, WIDTH = 20_000, 400_000, 64
 # For kernels with a dense operand or result of the sparse one's shape.
 SMALL_SIDE = 2_000
 
-GOAL, ALLOWANCE = 1.15, 20e-6
+PRODUCT_GOAL, GOAL = 0.33, 1.0
 
 
 class Case(NamedTuple):
     work: str
     ours: Work
     peer: Work
-    validated: tuple[Any, ...]
 
 
 def _csr(rng: np.random.Generator, side: int, stored: int) -> Any:
@@ -44,7 +42,7 @@ def _csr_cases(rng: np.random.Generator, stored: int) -> Iterator[Case]:
     x, row = rng.random((SIDE, WIDTH), np.float32), rng.random((1, SIDE), np.float32)
     vector, flat = row[0], rng.random((WIDTH, SIDE), np.float32)
     rows = _row_sparse(rng, SIDE, SIDE // 10)
-    for work, ours, peer, *others in [
+    for work, ours, peer in [
         (f"CSR x dense, {WIDTH} columns", lambda: ops.dot(a, x), lambda: a @ x),
         ("CSR x vector", lambda: ops.dot(a, vector), lambda: a @ vector),
         ("CSRᵀ x dense to row-sparse", lambda: ops.dot(a, x, transpose_a=True), lambda: a.T @ x),
@@ -52,13 +50,13 @@ def _csr_cases(rng: np.random.Generator, stored: int) -> Iterator[Case]:
         ("CSR x row-sparse", lambda: ops.dot(a, rows), lambda: a[:, rows.indices] @ rows.values),
         ("`tanh` of CSR", lambda: ops.tanh(a), a.tanh),
         ("CSR times a number", lambda: ops.mul_scalar(a, scalar=2.0), lambda: a * 2.0),
-        ("CSR + CSR", lambda: ops.elemwise_add(a, b), lambda: a + b, b),
-        ("CSR times CSR", lambda: ops.elemwise_mul(a, b), lambda: a.multiply(b), b),
+        ("CSR + CSR", lambda: ops.elemwise_add(a, b), lambda: a + b),
+        ("CSR times CSR", lambda: ops.elemwise_mul(a, b), lambda: a.multiply(b)),
         ("CSR times a row", lambda: ops.broadcast_mul(a, row), lambda: a.multiply(row).tocsr()),
-        ("`add_n` of three CSR", lambda: ops.add_n(a, b, a), lambda: a + b + a, b, a),
-        ("`Concat` of CSR", lambda: ops.concat(a, b, dim=0), lambda: sparse.vstack([a, b]), b),
+        ("`add_n` of three CSR", lambda: ops.add_n(a, b, a), lambda: a + b + a),
+        ("`Concat` of CSR", lambda: ops.concat(a, b, dim=0), lambda: sparse.vstack([a, b])),
     ]:
-        yield Case(work, ours, peer, (a, *others))
+        yield Case(work, ours, peer)
 
 
 def _mixed_cases(rng: np.random.Generator, stored: int) -> Iterator[Case]:
@@ -74,7 +72,7 @@ def _mixed_cases(rng: np.random.Generator, stored: int) -> Iterator[Case]:
             lambda: sparse.csr_array(spread),
         ),
     ]:
-        yield Case(work, ours, peer, (a,))
+        yield Case(work, ours, peer)
 
 
 def _row_cases(rng: np.random.Generator, stored: int) -> Iterator[Case]:
@@ -94,9 +92,9 @@ def _row_cases(rng: np.random.Generator, stored: int) -> Iterator[Case]:
         weight[r.indices] -= 0.01 * r.values
         return weight
 
-    for work, ours, peer, *others in [
-        ("Row-sparse + row-sparse", lambda: ops.elemwise_add(r, s), lambda: a + b, s),
-        ("Row-sparse times row-sparse", lambda: ops.elemwise_mul(r, s), lambda: a.multiply(b), s),
+    for work, ours, peer in [
+        ("Row-sparse + row-sparse", lambda: ops.elemwise_add(r, s), lambda: a + b),
+        ("Row-sparse times row-sparse", lambda: ops.elemwise_mul(r, s), lambda: a.multiply(b)),
         ("`_sparse_retain`", lambda: ops.sparse_retain(r, kept), lambda: mask @ a),
         (
             "`FullyConnected`, row-sparse weights",
@@ -105,7 +103,7 @@ def _row_cases(rng: np.random.Generator, stored: int) -> Iterator[Case]:
         ),
         ("`sgd_update`, row-sparse gradient", update, plain_update),
     ]:
-        yield Case(work, ours, peer, (r, *others))
+        yield Case(work, ours, peer)
 
 
 def _cases(stored: int) -> list[Case]:
@@ -125,13 +123,8 @@ def _peak_bytes(work: Work) -> int:
     return peak
 
 
-def _against_scipy(case: Case, goal: float, allowance: float) -> Iterator[Result | Figure]:
-    peers = {"SciPy": case.peer}
-    result = race(case.work, case.ours, peers, goal, allowance=allowance, rounds=7, burst=0.005)
-    yield result
-    if not result.met:
-        checking = _seconds(lambda: list(map(as_tensor, case.validated)))
-        yield Figure(f"{case.work}: validation alone", duration(checking))
+def _against_scipy(case: Case, goal: float) -> Result:
+    return race(case.work, case.ours, {"SciPy": case.peer}, goal, rounds=15, burst=0.005)
 
 
 def _training_steps(columns: int) -> Work:
@@ -143,9 +136,9 @@ def _training_steps(columns: int) -> Work:
 def run() -> Iterator[Result | Figure]:
     product, *others = cases = _cases(STORED)
     with osw.config(fallback="error"):
-        yield from _against_scipy(product, 1 / (3 if is_intel() else 2.3), 0)
+        yield _against_scipy(product, PRODUCT_GOAL)
         for case in others:
-            yield from _against_scipy(case, GOAL, ALLOWANCE)
+            yield _against_scipy(case, GOAL)
         for small, large in zip(cases, _cases(10 * STORED), strict=True):
             time, memory = (
                 measure(large.ours) / measure(small.ours) for measure in (_seconds, _peak_bytes)

@@ -36,6 +36,9 @@ _UNARY: dict[str, Callable[[Any], Any]] = {
     "sigmoid": lambda x: np.reciprocal(np.exp(-x) + 1),
 }
 
+#: Each element-wise operator that has a generated kernel, and what gives its loop.
+ELEMENTWISE: dict[Any, Callable[..., Formula]] = {}
+
 
 def _not_float(data: Spec, *others: Spec | None, **attrs: Any) -> str | None:
     if data.dtype.char not in "fd":
@@ -102,6 +105,7 @@ def _arithmetic(op: Definition, /, *specs: Spec, **attrs: Any) -> Formula:
 
 for _name in sorted(_UNARY.keys() & unary.TABLE.keys()):
     _op, _make = unary.TABLE[_name].op, partial(_unary, _UNARY[_name])
+    ELEMENTWISE[_op] = _make
     if any(x.function in TRANSCENDENTAL for x in _make(Spec((), "f")).program.instructions):
         # oneDNN's exp and tanh take 1.7 times as long. The other functions wait for memory.
         _attach(
@@ -120,4 +124,5 @@ for _op, _formula in (*FORMULAS.items(), (pooling, _pooling)):
     _attach(_op, _formula)
 for _each in table.built_ins.values():
     if _each.elementwise and _each.body.__module__ in (binary.__name__, scalar.__name__):
-        _attach(_each.operator, partial(_arithmetic, _each))
+        ELEMENTWISE[_each.operator] = partial(_arithmetic, _each)
+        _attach(_each.operator, ELEMENTWISE[_each.operator])

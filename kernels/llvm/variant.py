@@ -1,7 +1,7 @@
 """What the code of a kernel depends on. Lengths, strides and addresses are its arguments."""
 
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from opswitch.operators.checks import DType
 from opswitch.operators.loop import Loop
@@ -14,6 +14,8 @@ MOST_TASKS = 256
 # A layer's table holds the address of each row of a block, for this many taps at a time.
 MOST_ROWS, MOST_TAPS = 96, 64
 TABLE_PITCH = MOST_ROWS + 8
+# A sparse product takes this many columns of the dense operand at a time.
+PANEL = 64
 
 
 class Tile(NamedTuple):
@@ -95,6 +97,30 @@ class Variant(NamedTuple):
         They fill a vector, whose length is best a power of two.
         """
         return 1 << (self.arrays + (3 if self.tile and not self.walks else 1)).bit_length()
+
+
+class Routine(NamedTuple):
+    """The method of `codegen/sparse.py` with this name, for arrays of these dtypes.
+
+    `Field.LENGTH` is its matrix's count of columns, and `Field.TERMS` that of stored values.
+    """
+
+    name: str
+    option: Any
+    dtypes: tuple[DType, ...]
+
+    @property
+    def checks(self) -> bool:
+        """Whether each task checks its rows before it uses them. The others need valid input."""
+        return self.name not in ("transposed_product", "merge")
+
+    @property
+    def arrays(self) -> int:
+        return len(self.dtypes)
+
+    @property
+    def cursors(self) -> int:
+        return self.arrays
 
 
 # The last two cursors: where a work item starts along the vector axis, and among the terms.

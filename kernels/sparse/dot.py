@@ -1,5 +1,7 @@
 """dot and FullyConnected with a sparse operand, on SciPy and NumPy."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,28 +23,40 @@ from opswitch.storage.tensors import stype
 _dense_dot = definition_of(dot).body
 
 
-def _times(matrix: Csr, dense: Array, transposed: bool = False) -> Array:
+# Gives `matrix @ dense` or, if told so, `matrix.T @ dense`. It adds the terms one by one.
+Multiply = Callable[[Csr, Array, bool], Array]
+
+
+def _on_scipy(matrix: Csr, dense: Array, transposed: bool) -> Any:
+    return (matrix.T if transposed else matrix) @ dense
+
+
+def _times(multiply: Multiply, matrix: Csr, dense: Array, transposed: bool) -> Array:
     dtype = np.promote_types(matrix.dtype, dense.dtype)
     if transposed:
         wide = dense.astype(np.float64) if has_long_columns(matrix, dtype) else dense
-        product = matrix.T @ checks.widened(wide)
+        product = multiply(matrix, checks.widened(wide), True)
     else:
         matrix, dense = reading_little(matrix, dense, dtype)
         wide = checks.widened(dense)
-        is_long = has_long_rows(matrix, dtype)
-        product = in_pieces(matrix, lambda pieces: pieces @ wide) if is_long else matrix @ wide
+        if has_long_rows(matrix, dtype):
+            product = in_pieces(matrix, lambda pieces: multiply(pieces, wide, False))
+        else:
+            product = multiply(matrix, wide, False)
     with np.errstate(over="ignore", under="ignore"):
         return np.asarray(product, dtype)
 
 
-def _filled_rows(matrix: Csr, dense: Array, transposed: bool) -> tuple[Array, Array]:
+def _filled_rows(
+    multiply: Multiply, matrix: Csr, dense: Array, transposed: bool
+) -> tuple[Array, Array]:
     """The rows of the product that any stored entry adds to: their indices and their values."""
     if transposed:
         rows, positions = used_columns(matrix)
         kept = trusted_csr(matrix.data, positions, matrix.indptr, (matrix.shape[0], len(rows)))
     else:
         rows, kept = without_empty_rows(matrix)
-    return rows, _times(kept, dense, transposed)
+    return rows, _times(multiply, kept, dense, transposed)
 
 
 def _meeting(matrix: Csr, other: RowSparse, transposed: bool) -> Csr:
@@ -60,9 +74,14 @@ def _meeting(matrix: Csr, other: RowSparse, transposed: bool) -> Csr:
     return trusted_csr(matrix.data[kept], positions[kept], indptr, (matrix.shape[0], count))
 
 
-@sparse_kernel(dot, CSR, (DENSE, ROW_SPARSE))
-def _csr_times(
-    lhs: Csr, rhs: Tensor, *, transpose_a: bool, transpose_b: bool, forward_stype: str | None
+def csr_times(
+    multiply: Multiply,
+    lhs: Csr,
+    rhs: Tensor,
+    *,
+    transpose_a: bool,
+    transpose_b: bool,
+    forward_stype: str | None,
 ) -> Tensor:
     shape = product_shape(lhs.shape, rhs.shape, transpose_a, transpose_b)
     wanted = product_stype((CSR, stype(rhs)), transpose_a, transpose_b, forward_stype)
@@ -70,14 +89,19 @@ def _csr_times(
         lhs, rhs = _meeting(lhs, rhs, transpose_a), rhs.values
     dense = as_matrix(rhs, True).T if transpose_b else as_matrix(rhs, False)
     if wanted is DENSE:
-        return _times(lhs, dense, transpose_a).reshape(shape)
-    rows, values = _filled_rows(lhs, dense, transpose_a)
+        return _times(multiply, lhs, dense, transpose_a).reshape(shape)
+    rows, values = _filled_rows(multiply, lhs, dense, transpose_a)
     return cast(trusted_row_sparse(values.reshape(len(rows), *shape[1:]), rows, shape), wanted)
 
 
-@sparse_kernel(dot, DENSE, SPARSE, variant="rhs")
-def _dense_times(
-    lhs: Array, rhs: Tensor, *, transpose_a: bool, transpose_b: bool, forward_stype: str | None
+def dense_times(
+    multiply: Multiply,
+    lhs: Array,
+    rhs: Tensor,
+    *,
+    transpose_a: bool,
+    transpose_b: bool,
+    forward_stype: str | None,
 ) -> Tensor:
     shape = product_shape(lhs.shape, rhs.shape, transpose_a, transpose_b)
     wanted = product_stype((DENSE, stype(rhs)), transpose_a, transpose_b, forward_stype)
@@ -85,11 +109,15 @@ def _dense_times(
     if isinstance(rhs, RowSparse):
         return cast(_times_rows(dense, rhs, transpose_b).reshape(shape), wanted)
     if wanted is not CSR:
-        return cast(_times(rhs, dense.T, not transpose_b).T.reshape(shape), wanted)
-    columns, values = _filled_rows(rhs, dense.T, not transpose_b)
+        return cast(_times(multiply, rhs, dense.T, not transpose_b).T.reshape(shape), wanted)
+    columns, values = _filled_rows(multiply, rhs, dense.T, not transpose_b)
     dtype = index_dtype(shape, values.size)
     indptr = np.arange(shape[0] + 1, dtype=dtype) * len(columns)
     return trusted_csr(values.T.ravel(), np.tile(columns.astype(dtype), shape[0]), indptr, shape)
+
+
+sparse_kernel(dot, CSR, (DENSE, ROW_SPARSE))(partial(csr_times, _on_scipy))
+sparse_kernel(dot, DENSE, SPARSE, variant="rhs")(partial(dense_times, _on_scipy))
 
 
 def _times_rows(dense: Array, sparse: RowSparse, transposed: bool) -> Array:

@@ -71,7 +71,7 @@ def test_one_long_column_among_short_ones_is_found(width):
     np.testing.assert_allclose(run_on("sparse", "sum", matrix, axis=0)[0], rows * TENTH, 1e-6)
 
 
-@pytest.mark.parametrize("backend", ["sparse", pytest.param("mkl", marks=pytest.mark.mkl)])
+@pytest.mark.parametrize("backend", ["sparse", "llvm", pytest.param("mkl", marks=pytest.mark.mkl)])
 def test_long_and_short_rows_of_one_matrix_each_get_their_own_products(backend):
     lengths = np.array([0, 5000, 3, 0, 256, 257, 1025, 0])
     dense = normal(8, 5000) * (np.arange(5000) < lengths[:, None])

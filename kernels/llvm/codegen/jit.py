@@ -7,7 +7,7 @@ from typing import Any
 from cffi import FFI
 from llvmlite import binding, ir
 
-from opswitch.kernels.llvm.codegen import tiles
+from opswitch.kernels.llvm.codegen import sparse, tiles
 from opswitch.kernels.llvm.codegen.attention import Attention
 from opswitch.kernels.llvm.codegen.passes import Passes
 from opswitch.kernels.llvm.codegen.patches import Depthwise
@@ -15,7 +15,7 @@ from opswitch.kernels.llvm.codegen.products import Layer
 from opswitch.kernels.llvm.codegen.tasks import ENTRY, Worker, define_entry
 from opswitch.kernels.llvm.codegen.winograd import Winograd
 from opswitch.kernels.llvm.library import compiling, llvm
-from opswitch.kernels.llvm.variant import Tile, Variant
+from opswitch.kernels.llvm.variant import Routine, Tile, Variant
 
 MAX_KERNELS = 256
 
@@ -58,18 +58,21 @@ def _emitter(variant: Variant) -> type[Passes | Attention | Layer]:
     return Passes if variant.tile is None else Attention if variant.walks else Layer
 
 
-def generate(variant: Variant | Tile) -> Any:
+def generate(variant: Variant | Tile | Routine) -> Any:
     """A module of llvmlite's IR."""
     if isinstance(variant, Tile):
         return tiles.generate(variant)
     worker = Worker(module := ir.Module("kernel"), variant)
-    _emitter(variant)(worker, variant).emit()
+    if isinstance(variant, Routine):
+        sparse.emit(worker, variant)
+    else:
+        _emitter(variant)(worker, variant).emit()
     worker.b.ret_void()
     define_entry(worker.b.function)
     return module
 
 
-def _translate(variant: Variant | Tile, emit: Any) -> Any:
+def _translate(variant: Variant | Tile | Routine, emit: Any) -> Any:
     """`emit` of the optimised module. A context of its own frees its types and constants."""
     module = generate(variant)
     module.triple, module.data_layout = _compiler().triple, str(_compiler().target_data)
@@ -89,7 +92,7 @@ def _translate(variant: Variant | Tile, emit: Any) -> Any:
 
 
 @lru_cache(maxsize=MAX_KERNELS)
-def compiled(variant: Variant | Tile) -> Machine:
+def compiled(variant: Variant | Tile | Routine) -> Machine:
     with compiling:
         while _retired:
             _retired.pop().close()

@@ -21,7 +21,7 @@ from opswitch.kernels.llvm.codegen.builder import (
     Value,
     constant,
 )
-from opswitch.kernels.llvm.variant import MOST_TASKS, POSITION, Failure, Field, Variant
+from opswitch.kernels.llvm.variant import MOST_TASKS, POSITION, Failure, Field, Routine, Variant
 from opswitch.runtime.pool import CACHE_LINE
 
 ENTRY = "run"
@@ -62,7 +62,7 @@ def define_entry(worker: Value) -> None:
 class Worker:
     """The function that each thread runs. Its *cursors* are one vector: see `Variant.cursors`."""
 
-    def __init__(self, module: Value, variant: Variant) -> None:
+    def __init__(self, module: Value, variant: Variant | Routine) -> None:
         self.b = b = Builder(ir.Function(module, ir.FunctionType(VOID, [POINTER]), "work"))
         (self._shared,) = b.function.args
         self._arguments, arrays = (
@@ -115,6 +115,13 @@ class Worker:
     @contextmanager
     def items(self) -> Iterator[Value]:
         """Around the code of one work item, which gets its cursors."""
+        axes = self.fields[Field.OUTER_AT], self.fields[Field.OUTER_RANK]
+        with self.tasks() as (start, stop), self.walk(*axes, self.origin, start, stop) as cursors:
+            yield cursors
+
+    @contextmanager
+    def tasks(self) -> Iterator[tuple[Value, Value]]:
+        """Around the code of one task, which gets where its work items start and stop."""
         b, fields = self.b, self.fields
         count, per_task = fields[Field.ITEMS], fields[Field.ITEMS_PER_TASK]
         tasks = b.add(b.udiv(b.sub(count, INT64(1)), per_task), INT64(1))
@@ -131,10 +138,7 @@ class Worker:
             )
             with b.if_then(b.icmp_unsigned("==", taken, BYTE(0))):
                 start = b.mul(task, per_task)
-                stop = b.intrinsic("smin", b.add(start, per_task), count)
-                axes = fields[Field.OUTER_AT], fields[Field.OUTER_RANK]
-                with self.walk(*axes, self.origin, start, stop) as cursors:
-                    yield cursors
+                yield start, b.smaller(b.add(start, per_task), count)
 
     def _first_task(self, tasks: Value) -> Value:
         b = self.b
