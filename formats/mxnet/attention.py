@@ -33,6 +33,7 @@ def _gemm2(
 ) -> Tensor:
     """`axis` is that of the rows."""
     checks.rank("a", a, 2)
+    checks.rank("b", b, a.ndim, a.ndim, "like 'a'")
     axis = checks.axis("axis", axis, a.ndim)
     a, b = (x if axis == a.ndim - 2 else np.moveaxis(x, axis, -2) for x in (a, b))
     op = dot if a.ndim == b.ndim == 2 else batch_dot

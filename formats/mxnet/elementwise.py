@@ -26,11 +26,13 @@ def _rcbrt(x: Tensor) -> Tensor:
     return 1 / np.cbrt(x)
 
 
+@checks.quiet
 def _round(x: Tensor) -> Tensor:
     """A half goes away from zero."""
     return np.where(np.abs(x - np.trunc(x)) == 0.5, x + np.sign(x) / 2, np.rint(x))
 
 
+@checks.quiet
 def _rint(x: Tensor) -> Tensor:
     """A half goes down."""
     return np.where(x - np.floor(x) == 0.5, np.floor(x), np.rint(x))
@@ -80,6 +82,7 @@ def _where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return np.where(condition != 0, x, y)
 
 
+@checks.quiet
 def _smooth_l1(data: Tensor, *, scalar: checks.Finite = 1.0) -> Tensor:
     steepness, size = scalar * scalar, np.abs(data)
     edge = 1 / steepness if steepness else np.inf

@@ -76,7 +76,7 @@ def _pick(
     if index.shape not in (kept, dropped):
         raise InvalidValue(f"'index' must have shape {dropped} or {kept}, got {index.shape}")
     whole, length = as_dtype(index, "int64").reshape(kept), data.shape[axis]
-    whole = whole % length if mode == "wrap" else np.clip(whole, 0, length - 1)
+    whole = whole % length if mode == "wrap" else np.minimum(np.maximum(whole, 0), length - 1)
     result = np.take_along_axis(data, whole, axis)
     return result if keepdims else with_an_axis(result.reshape(dropped))
 

@@ -159,7 +159,7 @@ def _sequence_last(
 ) -> Tensor:
     if (lengths := _lengths(data, sequence_length, use_sequence_length, axis)) is None:
         return data[:, -1] if axis else data[-1]
-    index = np.clip(lengths, 1, data.shape[axis]) - 1, arange(lengths.shape[0])
+    index = np.minimum(np.maximum(lengths, 1), data.shape[axis]) - 1, arange(lengths.shape[0])
     return numpy_gather(data, *(index[::-1] if axis else index), key=(ARRAY, ARRAY))
 
 

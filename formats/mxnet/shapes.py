@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise, zip_longest
+from operator import mul
 from typing import Annotated, Any
 
 import numpy as np
@@ -12,12 +13,12 @@ from opswitch.formats.mxnet.arrays import Axes, DTypeName, as_dtype
 from opswitch.graph.tracing.lowering.arrays import along
 from opswitch.graph.tracing.lowering.subscripts import arange, as_stored
 from opswitch.operators import checks
-from opswitch.operators.checks import Finite, Positive
+from opswitch.operators.checks import Finite, Positive, with_axis
 from opswitch.operators.concat import slice_channel
 from opswitch.operators.indexing import Length
 from opswitch.operators.primitives.elementwise import numpy_astype, numpy_full_like
 from opswitch.operators.primitives.indexing import numpy_broadcast, numpy_view
-from opswitch.operators.reshaping import squeeze
+from opswitch.operators.reshaping import expand_dims, squeeze
 from opswitch.operators.signatures import attributes_of
 from opswitch.operators.slicing import strided_slice
 from opswitch.registry.hints import Must
@@ -44,6 +45,7 @@ def _broadcast_axis(
     shape = list(data.shape)
     for at, length in zip(axis, size, strict=True):
         shape[checks.axis("axis", at, data.ndim)] = length
+    require_memory(Spec(shape, data.dtype))
     return numpy_astype(numpy_broadcast(data, shape=shape), order="C")
 
 
@@ -66,6 +68,21 @@ def _reverse(data: Tensor, *, axis: Sequence[int]) -> Tensor:
     axes = [checks.axis("axis", at, data.ndim) for at in axis]
     key = [(None, None, -1 if at in axes else None) for at in range(data.ndim)]
     return numpy_astype(numpy_view(data, key=key), order="C")
+
+
+def _repeat(data: Tensor, *, repeats: Positive, axis: int | None = None) -> Tensor:
+    data, axis = (data.reshape(-1), 0) if axis is None else (data, axis)
+    axis = checks.axis("axis", axis, data.ndim)
+    spread = _broadcast_axis(expand_dims(data, axis=axis + 1), axis=[axis + 1], size=[repeats])
+    return spread.reshape(with_axis(data.shape, axis, data.shape[axis] * repeats))
+
+
+def _tile(data: Tensor, *, reps: Sequence[Positive]) -> Tensor:
+    ndim = max(data.ndim, len(reps))
+    counts, shape = ((*[1] * ndim, *each)[-ndim:] for each in (reps, data.shape))
+    pairs = data.reshape([each for length in shape for each in (1, length)])
+    spread = _broadcast_axis(pairs, axis=range(0, 2 * ndim, 2), size=counts)
+    return spread.reshape([*map(mul, counts, shape)])
 
 
 @attributes_of(strided_slice)
@@ -96,6 +113,7 @@ def _linspace(
 
 
 def _shape_array(data: Tensor) -> Tensor:
+    checks.rank("data", data, 1)
     return np.stack([as_stored(length, _INT64) for length in data.shape])
 
 
@@ -140,8 +158,10 @@ WITH_FREE_LENGTHS: dict[str, Function] = {
     "broadcast_like": _broadcast_like,
     "broadcast_to": _broadcast_to,
     "ones_like": partial(_filled_like, 1),
+    "repeat": _repeat,
     "reverse": _reverse,
     "slice": _slice,
+    "tile": _tile,
     "zeros_like": partial(_filled_like, 0),
 }
 TRANSLATIONS: dict[str, Function] = {

@@ -2,13 +2,16 @@
 
 import json
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import opswitch as osw
+from opswitch.cli import main
 from tests.conformance.rows import DATA, read_rows
-from tests.formats.mxnet.writer import SHARED, needs_shared
+from tests.formats.mxnet.record_published import INPUTS, drawn, sample
+from tests.formats.mxnet.writer import SHARED, needs_shared, save_params
 from tests.support import assert_close, normal
 
 
@@ -79,6 +82,43 @@ def test_a_published_graph_classifies_with_random_weights(name, shape):
     model = osw.load_mxnet(SHARED / name, random_weights(SHARED / name, data))
     assert model.input_names == ("data",)
     assert_close(model(data).sum(axis=1), np.ones(len(data)))
+
+
+def with_drawn_weights(name):
+    """The graph's path, its parameters, and a sample of what MXNet gave for INPUTS."""
+    with np.load(Path(__file__).with_name("published.npz")) as recorded:
+        pairs = zip(recorded[f"{name}/names"].tolist(), recorded[f"{name}/shapes"], strict=True)
+        params = {key: drawn(key, shape[shape > 0]) for key, shape in pairs}
+        return SHARED / f"{name}-symbol.json", params, recorded[f"{name}/output"]
+
+
+def assert_as_sampled(output, expected):
+    np.testing.assert_allclose(sample(output), expected, 1e-4, 1e-5 * np.abs(expected).max())
+
+
+@needs_shared
+@pytest.mark.parametrize("name", INPUTS)
+def test_a_published_sequence_model_gives_what_mxnet_gave(name):
+    symbol, params, expected = with_drawn_weights(name)
+    assert_as_sampled(osw.load_mxnet(symbol, params)(**INPUTS[name]), expected)
+
+
+@needs_shared
+@pytest.mark.peers
+@pytest.mark.parametrize(
+    ("name", "shapes"),
+    [
+        ("lstm_ptb", "data=steps,batch"),
+        pytest.param("bert_qa", "data0=N,384 data1=N,384 data2=N", marks=pytest.mark.slow),
+    ],
+)
+def test_a_published_sequence_model_converts_for_onnx_runtime(name, shapes, tmp_path):
+    import onnxruntime
+
+    (symbol, params, expected), path = with_drawn_weights(name), tmp_path / "net.onnx"
+    words = "convert", symbol, save_params(tmp_path, params), *shapes.split(), "-o", path
+    assert main(list(map(str, words))) == 0
+    assert_as_sampled(*onnxruntime.InferenceSession(path).run(None, INPUTS[name]), expected)
 
 
 @needs_shared
