@@ -11,7 +11,7 @@ from opswitch.runtime.errors import InvalidOption
 from opswitch.storage import Array, Spec, Tensor
 
 # With fewer elements, sorting them all takes less time than the extra calls.
-_WORTH_SELECTING = 1024
+_WORTH_SELECTING = 4096
 
 
 @newer(Sample((3, 5), k=2), Sample((4, 3), k=4, axis=0, largest=False))
@@ -30,9 +30,8 @@ def _top_positions(data: Tensor, *, k: int, axis: int = -1, largest: bool = True
 
 
 def _order(rows: Array, largest: bool) -> Array:
-    if largest:
-        return rows.shape[-1] - 1 - rows[..., ::-1].argsort(stable=True)[..., ::-1]
-    return rows.argsort(stable=True)
+    order: Array = (rows[..., ::-1] if largest else rows).argsort(stable=True)
+    return rows.shape[-1] - 1 - order[..., ::-1] if largest else order
 
 
 def _chosen(rows: Array, k: int, largest: bool) -> Array:
@@ -43,7 +42,8 @@ def _chosen(rows: Array, k: int, largest: bool) -> Array:
     better, equal = rows > last if largest else rows < last, rows == last
     if np.count_nonzero(better) + np.count_nonzero(equal) > k * last.size:
         equal &= equal.cumsum(-1) <= k - better.sum(-1, keepdims=True)
-    return np.flatnonzero(better | equal).reshape(*rows.shape[:-1], k) % length
+    positions: Array = np.flatnonzero(better | equal) % length
+    return positions.reshape(*rows.shape[:-1], k)
 
 
 top_positions = _top_positions
