@@ -56,7 +56,7 @@ def _logits(model: Classifier, crops: Sequence[np.ndarray]) -> np.ndarray:
 def run() -> Iterator[Result | Figure]:
     weights, _ = download()
     calibration = photographs.crops(photographs.CALIBRATION, each=8, seed=0)
-    scored = photographs.crops(photographs.SCORED, each=50, seed=2026)
+    scored = photographs.crops(photographs.SCORED, each=50, seed=2027)
     full = osw.compile(ResNet50(weights))
     small = osw.quantize(full, calibration)
     peer = _onnx_runtime_int8(TorchResNet50(weights, torch.contiguous_format), calibration)

@@ -3,16 +3,16 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache, partial, reduce
+from functools import lru_cache, partial
 from operator import add, mul
 from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
 
-from opswitch.dispatch.keys import value_key
 from opswitch.dispatch.operator import Operator, definition_of
 from opswitch.kernels.llvm import winograd
+from opswitch.kernels.llvm.epilogues import Operand, epilogue_of
 from opswitch.kernels.llvm.kernel import why_not
 from opswitch.kernels.llvm.products import Product, arrange_layer, packed
 from opswitch.kernels.llvm.registration import llvm_kernel, of_launches
@@ -26,12 +26,11 @@ from opswitch.operators.convolution import (
     deconvolution_window,
 )
 from opswitch.operators.dot import dot
-from opswitch.operators.formulas import Formula, Symbol, formula
 from opswitch.operators.fully_connected import fully_connected, split_features
 from opswitch.operators.fused import fused_convolution, fused_fully_connected
+from opswitch.operators.int8 import MAX_PRODUCTS, int8_convolution
 from opswitch.operators.loop import Loop
 from opswitch.operators.loop_layers import CONVOLUTIONS, Layer, layer_loop
-from opswitch.operators.nonlinearities import NONLINEARITIES
 from opswitch.registry.records import Prepared
 from opswitch.runtime.errors import Unsupported
 from opswitch.storage import Array, Order, Shape, Spec
@@ -102,7 +101,9 @@ def _depthwise_patch(taps: Sequence[Shape], stride: Shape) -> tuple[Patch, list[
         corners = [[*map(mul, at, stride)] for at in np.ndindex(sides)]
         windows = [[tuple(map(add, corner, tap)) for tap in taps] for corner in corners]
         if len(pixels := sorted(set(itertools.chain(*windows)))) <= MOST_TAPS:
-            return Patch(sides, 1, tuple(tuple(map(pixels.index, x)) for x in windows)), pixels
+            return Patch(
+                sides, _SINGLE, 1, tuple(tuple(map(pixels.index, x)) for x in windows)
+            ), pixels
     raise Unsupported(f"takes depthwise kernels of up to {MOST_TAPS} taps")
 
 
@@ -116,15 +117,14 @@ def _convolution(data: Spec, weight: Spec, result: Shape, **given: Any) -> Itera
 def _winograd(side: int, data: Spec, weight: Spec, result: Shape, **given: Any) -> Iterator[Part]:
     window = convolution_window(data.shape, weight.shape, **given)
     product = _windowed(data, result, 1, (1, 1), [range(-n, side + 2 - n) for n in window.pad])
-    patch = Patch((side, side), 1 if product.step == 4 else None)
-    yield Part(product._replace(patch=patch), partial(winograd.at_points, side))
+    patch = Patch((side, side), data.dtype, 1 if product.step == data.dtype.itemsize else None)
+    depth = product.depth if data.dtype == _SINGLE else product.depth // 2
+    yield Part(product._replace(patch=patch, depth=depth), partial(winograd.at_points, side))
 
 
-def _takes_winograd(data: Spec, weight: Spec, layer: Layer) -> bool:
-    if _PARTS[layer.op] is not _convolution or not weight.constant:
-        return False
-    window = convolution_window(data.shape, weight.shape, **layer.attrs)
-    geometry = window.kernel, window.stride, window.dilate, layer.attrs["num_group"]
+def _takes_winograd(data: Spec, weight: Spec, **given: Any) -> bool:
+    window = convolution_window(data.shape, weight.shape, **given)
+    geometry = window.kernel, window.stride, window.dilate, given["num_group"]
     return geometry == ((3, 3), (1, 1), (1, 1), 1)
 
 
@@ -167,59 +167,6 @@ _PARTS: dict[Operator[..., Any], Callable[..., Iterator[Part]]] = {
 }
 
 
-class Operand(NamedTuple):
-    """An input of the epilogue: the call's input at `source`, with `spec`, or else that number."""
-
-    source: int | Array
-    spec: Spec
-
-
-def _epilogue(
-    layer: Layer, specs: Sequence[Any], axis: int, ndim: int, tail: Loop
-) -> tuple[Loop, list[Operand]]:
-    """All that follows the sums, and its inputs after the first."""
-    names, given = definition_of(layer.op).schema.inputs, layer.attrs
-    present = {name: at for at, name in enumerate(names) if specs[at]}
-
-    def operands(name: str, channels: int | None = None) -> list[Operand]:
-        if (spec := specs[present[name]] if name in present else None) and channels is not None:
-            after = ndim - 1 - channels
-            spec = Spec((spec.size, *[1] * after), _SINGLE, strides=(spec.strides[0], *[0] * after))
-        return [Operand(present[name], spec)] if spec else []
-
-    sums, slopes = operands("bias", axis) + operands("addend"), operands("slopes", 1)
-    ends = () if slopes else (given.get("alpha"), given.get("beta"))
-    program, numbers = _joined(len(sums), given.get("act"), ends, tail, value_key(ends))
-    return program, [
-        *sums,
-        *slopes,
-        *(Operand(each, Spec((), _SINGLE)) for each in numbers),
-        *(Operand(at, specs[at]) for at in range(len(names), len(specs))),
-    ]
-
-
-@lru_cache(maxsize=256)
-def _joined(sums: int, act: str | None, ends: tuple[Any, ...], tail: Loop, _: object) -> Formula:
-    """Without the `ends` of its range, the activation takes an input of slopes."""
-
-    def body(*inputs: Any) -> Any:
-        total, slope = reduce(np.add, inputs[: 1 + sums]), (ends or inputs[-1:])[0]
-        if act == "clip":
-            return _bounded(np.greater, _bounded(np.less, total, ends[0]), ends[1])
-        if act == "relu":
-            return _bounded(np.less, total, 0)
-        return NONLINEARITIES[act].function(total, slope) if act else total
-
-    program, numbers = formula(body, 1 + sums + (not ends), _SINGLE)
-    return Formula(program.then(tail), numbers)
-
-
-def _bounded(is_past: np.ufunc, x: Any, number: float) -> Any:
-    """This is one instruction, where `np.maximum` takes four in case the number is NaN."""
-    end: Any = Symbol(_SINGLE, np.positive, [number])
-    return np.where(is_past(x, end), end, x)
-
-
 @lru_cache(maxsize=32)
 def _zeros(bits: int) -> Array:
     return np.zeros(1 << bits, np.uint8)
@@ -258,8 +205,11 @@ def prepare(*specs: Any, layer: Layer, program: Loop, side: int | None = None) -
     split = partial(_winograd, side) if side else _PARTS[layer.op]
     parts = [*split(data, weight, shape, **layer.attrs)]
     axis, ndim = parts[0].product.axis, len(shape)
-    epilogue, operands = _epilogue(layer, specs, axis, ndim, program)
-    loop_specs = [Spec(shape, _SINGLE), *(each.spec for each in operands)]
+    epilogue, operands = epilogue_of(layer, specs, axis, ndim, program)
+    loop_specs = [
+        Spec(shape, "i4" if parts[0].product.tile.pairs else "f4"),
+        *(each.spec for each in operands),
+    ]
     if reason := why_not(*loop_specs, program=epilogue):
         raise Unsupported(reason)
     order: Order = channels_last(ndim) if axis == 1 else row_major(ndim)
@@ -276,7 +226,7 @@ def prepare(*specs: Any, layer: Layer, program: Loop, side: int | None = None) -
         tile = part.product.tile
         geometry = [layer.attrs.get(name) for name in ("stride", "dilate", "pad", "target_shape")]
         phase = repr((part.region, geometry)) if part.region else None
-        kind = _PARTS[layer.op], layer.attrs.get("transpose_b"), side
+        kind = _PARTS.get(layer.op), layer.attrs.get("transpose_b"), side
         key = *kind, tile, part.product.blocks, phase
 
         def arrays(given: Sequence[Array]) -> list[Array]:
@@ -300,12 +250,15 @@ def prepare(*specs: Any, layer: Layer, program: Loop, side: int | None = None) -
     )
     if side:
         # A NaN would spread over its whole patch.
-        guards = {"needs_moderate": (0, 1), "tolerates": winograd.stays_finite}
-        return attrs.evolve(prepared, implementation=_winograd_name(side), **guards)
+        name, tolerates = _winograd_name(side), winograd.stays_finite
+        return attrs.evolve(
+            prepared, implementation=name, needs_moderate=(0, 1), tolerates=tolerates
+        )
 
     def candidates() -> dict[str, Callable[[], Prepared]]:
         again = partial(prepare, *specs, layer=layer, program=program)
-        sides = winograd.POINTS if _takes_winograd(data, weight, layer) else ()
+        is_fit = split is _convolution and weight.constant
+        sides = winograd.POINTS if is_fit and _takes_winograd(data, weight, **layer.attrs) else ()
         return {_winograd_name(each): partial(again, side=each) for each in sides}
 
     return attrs.evolve(prepared, candidates=candidates)
@@ -319,10 +272,24 @@ def _not_generated(*specs: Spec | None, layer: Layer, **_: Any) -> str | None:
     return not_float32(*specs[: layer.inputs]) if layer.op in _PARTS else f"has no {layer.op.name}"
 
 
-def _alone(op: Operator[..., Any], /, *specs: Spec | None, **given: Any) -> Prepared:
-    return prepare(*specs, layer=Layer(op, tuple(given.items())), program=Loop(1, (), [0]))
+def _alone(op: Operator[..., Any], side: int | None, /, *specs: Any, **given: Any) -> Prepared:
+    layer = Layer(op, tuple(given.items()))
+    return prepare(*specs, layer=layer, program=Loop(1, (), [0]), side=side)
+
+
+@llvm_kernel(int8_convolution)
+def _int8_convolution(*specs: Any, **given: Any) -> Prepared:
+    """F(2, 3) in 16-bit integers is exact. It beats a direct sum in 8 bits that lacks VNNI."""
+    data, weight = specs[:2]
+    if not _takes_winograd(data, weight, **given) or data.shape[1] % 2:
+        raise Unsupported("takes plain 3x3 convolutions of an even count of channels")
+    if 4 * math.prod(weight.shape[1:]) > MAX_PRODUCTS:
+        raise Unsupported("its sums could overflow 32 bits")
+    floats = tuple(at for at, spec in enumerate(specs) if spec and spec.dtype.kind == "f")
+    prepared = _alone(int8_convolution, 2, *specs, **given)
+    return attrs.evolve(prepared, needs_moderate=floats, tolerates=None)
 
 
 llvm_kernel(layer_loop, unless=_not_generated, slower=None)(prepare)
 for _op in _PARTS:
-    llvm_kernel(_op, unless=not_float32)(partial(_alone, _op))
+    llvm_kernel(_op, unless=not_float32)(partial(_alone, _op, None))

@@ -93,8 +93,10 @@ class Product(NamedTuple):
 
     @property
     def tile(self) -> Tile:
-        lanes = llvm().register_bytes // 4
-        return usual_tile(1) if self.is_depthwise else _best_tile(self.blocks[1], lanes)
+        if self.is_depthwise:
+            return usual_tile(1)
+        tile = _best_tile(self.blocks[1], llvm().register_bytes // 4)
+        return tile._replace(pairs=True) if self.patch and self.patch.dtype.kind != "f" else tile
 
 
 @lru_cache(maxsize=256)
@@ -117,7 +119,7 @@ def packed(weights: Array, tile: Tile) -> Array:
     """From (groups, columns, taps, depth) to panels of a tile's columns, filled up with zeros."""
     groups, columns, *rest = weights.shape
     shape = groups, -(-columns // tile.columns), *rest, tile.columns
-    panels = large_block(4 * math.prod(shape)).view(np.float32).reshape(shape)
+    panels = large_block(4 * math.prod(shape)).view(weights.dtype).reshape(shape)
     panels[:, -1] = 0
     # A few panels at a time, so that no temporary array is as large as the weights.
     count = max((1 << 16) // panels[:, 0].size, 1)
@@ -138,6 +140,7 @@ def accesses(
     strides: Sequence[Shape],
     axis: int,
     summed: int | None = None,
+    pairs: bool = False,
 ) -> tuple[tuple[Access, ...], tuple[Access, ...]]:
     """Of a loop on a product. `specs` are its other inputs and then its output."""
     values = [*range(1, program.inputs), *program.outputs]
@@ -148,7 +151,7 @@ def accesses(
         )
         for value, spec, own in zip(values, specs, strides, strict=True)
     )  # fmt: skip
-    first = Access(0, np.dtype(np.float32), 1, spans=summed is not None, fixed=False)
+    first = Access(0, np.dtype("i4" if pairs else "f4"), 1, spans=summed is not None, fixed=False)
     return (first, *sources), (sink._replace(step=1, fixed=False),)
 
 
@@ -161,7 +164,11 @@ def arrange_layer(product: Product, program: Loop, specs: Sequence[Spec]) -> Nes
     vectors = 2 if product.is_depthwise else 2 - tile.vectors % 2
     lanes = tile.lanes * (4 if is_costly and not columns % (4 * tile.lanes) else vectors)
     variant = Variant(
-        program, *accesses(program, specs, strides, axis), lanes, tile=tile, patch=patch
+        program,
+        *accesses(program, specs, strides, axis, pairs=tile.pairs),
+        lanes,
+        tile=tile,
+        patch=patch,
     )
 
     terms = len(patch.reads[0]) if patch and patch.reads else taps * product.depth

@@ -19,11 +19,15 @@ PANEL = 64
 
 
 class Tile(NamedTuple):
-    """The sums of a product that lie in registers at once: `vectors` of `lanes` in each row."""
+    """The sums of a product that lie in registers at once: `vectors` of `lanes` in each row.
+
+    With `pairs`, the sums are int32, and two int16 stand in the place of each float.
+    """
 
     rows: int
     vectors: int
     lanes: int
+    pairs: bool = False
 
     @property
     def columns(self) -> int:
@@ -34,12 +38,13 @@ class Patch(NamedTuple):
     """Neighbouring results that a convolution makes at once, from the pixels under them all.
 
     sides: how many lie along each spatial axis.
-    step: between the data's channels, as in `Access`.
+    dtype, step: those of the data along its channels, as in `Access`.
     reads: for each result of a depthwise layer, the pixel that each weight multiplies. A patch
         without these is Winograd's.
     """
 
     sides: tuple[int, ...]
+    dtype: DType
     step: int | None
     reads: tuple[tuple[int, ...], ...] = ()
 

@@ -43,14 +43,18 @@ def transforms(side: int) -> Transforms:
 
 
 def at_points(side: int, weight: Array) -> Array:
-    """From (filters, channels, 3, 3) to (1, filters, points, channels)."""
+    """From (filters, channels, 3, 3) to (1, filters, points, channels).
+
+    Integers are multiplied by 4, which keeps them whole in F(2, 3). They go in pairs, as int32.
+    """
     matrix, (filters, channels) = transforms(side).weights, weight.shape[:2]
     result = np.empty((len(matrix), len(matrix), filters, channels), np.float32)
     taps = np.ascontiguousarray(weight.transpose(2, 3, 0, 1), np.float64)
     # Not with BLAS, whose threads would spin on and spoil the times that tuning takes next.
     for row, factors in zip(result, matrix, strict=True):
         row[...] = np.einsum("pt,t...->p...", matrix, np.einsum("t,t...", factors, taps))
-    return result.reshape(1, -1, filters, channels).swapaxes(1, 2)
+    stored = result if weight.dtype.kind == "f" else (4 * result).astype(np.int16).view(np.int32)
+    return stored.reshape(1, len(matrix) ** 2, filters, -1).swapaxes(1, 2)
 
 
 def stays_finite(data: Bound, weight: Bound, *_: Any) -> bool:

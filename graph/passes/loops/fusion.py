@@ -13,7 +13,11 @@ from opswitch.dispatch.settings import Flags, current_flags
 from opswitch.graph.ir import Graph, Node, Slot
 from opswitch.graph.passes.loops.effort import WORTH_CALLING, Effort, effort_for
 from opswitch.graph.passes.loops.grouping import Group, Grouper, helper, is_fusable, nodes_of
-from opswitch.graph.passes.loops.networks import heavy_layers, needs_no_compiling, with_preferences
+from opswitch.graph.passes.loops.networks import (
+    needs_no_compiling,
+    with_heavy_layers_generated,
+    with_preferences,
+)
 from opswitch.graph.passes.loops.products import has_weights, with_products
 from opswitch.graph.passes.loops.recurrences import roll_recurrences
 from opswitch.graph.passes.loops.terms import Term, Terms, program_of
@@ -55,7 +59,7 @@ def fuse_loops(graph: Graph, also_alone: bool = False, is_tuned: bool = False) -
     grouper = Grouper(spliced, effort)
     if effort.is_network and needs_no_compiling(grouper.parts, backend):
         # Tuning finds the heavy layers by itself, and its files name the kernels of this graph.
-        return graph if is_tuned else with_preferences(graph, backend, heavy_layers(graph))
+        return graph if is_tuned else with_heavy_layers_generated(graph, backend)
     fused, alone = _with_loops(spliced, grouper, effort, backend)
     joined = with_products(fused, effort.is_network).nodes
     kept = joined if also_alone or flags.prefer else (alone.get(node, node) for node in joined)

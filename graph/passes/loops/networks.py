@@ -1,6 +1,6 @@
 """Which kernels the steps of a network prefer, so that neither Python nor NumPy's BLAS runs."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import attrs
 
@@ -8,8 +8,9 @@ from opswitch.dispatch.environment import Setting
 from opswitch.dispatch.settings import current_flags
 from opswitch.graph.ir import Graph, Node
 from opswitch.graph.passes.loops.grouping import Group, is_fusable, nodes_of
-from opswitch.graph.passes.loops.products import is_layer
+from opswitch.graph.passes.loops.products import has_weights, is_layer
 from opswitch.operators.dot import batch_dot, dot
+from opswitch.operators.int8 import NARROW_WEIGHT, int8_convolution, largest_weight
 from opswitch.operators.loop_layers import CONVOLUTIONS, LAYERS
 from opswitch.registry.modes import FCOMPUTE
 from opswitch.storage.lengths import in_a_family
@@ -29,27 +30,41 @@ def needs_no_compiling(parts: Sequence[Node | Group], generator: str) -> bool:
     )
 
 
-def heavy_layers(graph: Graph) -> set[Node]:
-    """Those that use each of many weights a few times, if there are enough to repay compiling.
+def with_preferences(graph: Graph, generator: str) -> Graph:
+    chosen = {node: _backend_for(graph, node, generator) for node in graph.nodes}
+    return _preferring(graph, chosen | dict.fromkeys(_large_int8_layers(graph), generator))
 
-    oneDNN waits for such weights, and generated code fetches them ahead.
-    """
-    sizes = {
-        node: weight.size
+
+def with_heavy_layers_generated(graph: Graph, generator: str) -> Graph:
+    """oneDNN waits for weights that it uses only a few times, and generated code fetches ahead."""
+    heavy = _if_many_weights(
+        node
         for node in graph.nodes
         if is_layer(graph, node) and node.op.operator in CONVOLUTIONS
         if (weight := node.reads()[1].spec).size >= _HEAVY_LAYER
         and node.outputs[0].spec.size <= _FEW_USES * weight.shape[0]
-    }
-    return set(sizes) if sum(sizes.values()) >= _HEAVY_NETWORK else set()
+    )
+    return _preferring(graph, dict.fromkeys(heavy + _large_int8_layers(graph), generator))
 
 
-def with_preferences(graph: Graph, generator: str, only: Container[Node] | None = None) -> Graph:
+def _large_int8_layers(graph: Graph) -> list[Node]:
+    """Without VNNI, the generated kernel is the faster one for those that it takes."""
+    layers = (x for x in graph.nodes if x.op.operator is int8_convolution and has_weights(graph, x))
+    large = _if_many_weights(layers)
+    return large if large and largest_weight() == NARROW_WEIGHT else []
+
+
+def _if_many_weights(layers: Iterable[Node]) -> list[Node]:
+    """The layers, if they are enough to repay compiling."""
+    sizes = {node: node.reads()[1].spec.size for node in layers}
+    return list(sizes) if sum(sizes.values()) >= _HEAVY_NETWORK else []
+
+
+def _preferring(graph: Graph, chosen: Mapping[Node, str | None]) -> Graph:
     def preferring(node: Node) -> Node:
-        is_asked = is_fusable(node) and (only is None or node in only)
-        backend = _backend_for(graph, node, generator) if is_asked else None
-        settings = {"prefer": Setting(backend, "a compiled network")}
-        return attrs.evolve(node, settings=settings) if backend else node
+        if not ((backend := chosen.get(node)) and is_fusable(node)):
+            return node
+        return attrs.evolve(node, settings={"prefer": Setting(backend, "a compiled network")})
 
     return attrs.evolve(graph, nodes=tuple(map(preferring, graph.nodes)))
 

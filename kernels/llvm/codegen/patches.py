@@ -22,7 +22,7 @@ class Patches(Layer):
         """The channels of one pixel under a patch, as the table has it."""
         b = self.b
         entry = b.offset(self.table, b.add(b.mul(tap, INT64(TABLE_PITCH)), row), INT64)
-        access = self.dense._replace(step=self.patch.step)
+        access = self.dense._replace(dtype=self.patch.dtype, step=self.patch.step)
         return Stream(access, b.load(entry, typ=POINTER), self.given.step)
 
     def finish_patch(self, corner: Value, sums: Value, per_line: int) -> None:

@@ -71,7 +71,7 @@ def generate(tile: Tile) -> Value:
 class _Multiplier:
     def __init__(self, builder: Builder, tile: Tile) -> None:
         self.b, self.tile, self.given = builder, tile, Operands(*builder.function.args)
-        self.vector = ir.VectorType(FLOAT, tile.lanes)
+        self.vector = ir.VectorType(INT32 if tile.pairs else FLOAT, tile.lanes)
         self.ahead = builder.variable(self.given.ahead)
         # Each tile fetches its share of the next panel.
         tiles = builder.udiv(builder.add(self.given.rows, INT64(tile.rows - 1)), INT64(tile.rows))
@@ -105,10 +105,10 @@ class _Multiplier:
             with b.counting(self._skipped(rows, panel), given.depth):
                 weights = [self._load(b.at(panel.get(), at, self.vector)) for at in parts]
                 for row, totals in zip(rows, sums, strict=True):
-                    number = b.load(b.offset(row, offset.get()), typ=FLOAT, align=1)
+                    number = b.load(b.offset(row, offset.get()), typ=self.vector.element, align=1)
                     factor = b.splat(number, self.tile.lanes)
                     for weight, total in zip(weights, totals, strict=True):
-                        total.set(b.intrinsic("fmuladd", factor, weight, total.get()))
+                        total.set(self._added(total.get(), factor, weight))
                 b.intrinsic("prefetch", b.at(self.ahead.get()), *_PREFETCH, result=VOID)
                 self.ahead.add(self.fetched)
                 panel.add(INT64(4 * self.tile.columns))
@@ -123,9 +123,18 @@ class _Multiplier:
         ]
         with b.if_then(b.icmp_signed("!=", given.adds, INT64(0))):
             for place, total in places:
-                total.set(b.fadd(total.get(), self._load(place)))
+                total.set((b.add if self.tile.pairs else b.fadd)(total.get(), self._load(place)))
         for place, total in places:
             b.store(total.get(), place, align=4)
+
+    def _added(self, total: Value, factor: Value, weight: Value) -> Value:
+        b, count = self.b, 2 * self.tile.lanes
+        if not self.tile.pairs:
+            return b.intrinsic("fmuladd", factor, weight, total)
+        # LLVM makes one `pmaddwd` of this.
+        halves, wide = (ir.VectorType(ir.IntType(bits), count) for bits in (16, 32))
+        products = b.mul(*(b.sext(b.bitcast(each, halves), wide) for each in (factor, weight)))
+        return b.add(total, b.add(*(b.pick(products, range(at, count, 2)) for at in (0, 1))))
 
     def _skipped(self, rows: list[Value], panel: Variable) -> Value:
         """How many floats of a tap to leave out: all, if every row lies in the padding."""

@@ -4,9 +4,12 @@ A row of the working memory has all the points of one patch, which are transform
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
+
+import numpy as np
 
 from opswitch.kernels.llvm.codegen.builder import INT64, Value, constant
+from opswitch.kernels.llvm.codegen.functions import convert
 from opswitch.kernels.llvm.codegen.memory import Stream, Window
 from opswitch.kernels.llvm.codegen.patches import Patches
 from opswitch.kernels.llvm.codegen.tasks import Worker
@@ -67,30 +70,35 @@ class Winograd(Patches):
         source: Callable[[Value], Stream] | None = None,
     ) -> None:  # fmt: skip
         """`matrix` down and then across a square of vectors, which may first come from `source`."""
-        b, span = self.b, self.span
+        b, span, is_paired = self.b, self.span, self.tile.pairs and source is not None
+        access = self.dense._replace(dtype=np.dtype(np.int16)) if is_paired else self.dense
+        lanes, count = self.tile.lanes << is_paired, b.shl(length, INT64(int(is_paired)))
 
         def own(point: Value) -> Stream:
-            return Stream(self.dense, b.at(start, b.mul(point, pitch)), INT64(4))
+            return Stream(access, b.at(start, b.mul(point, pitch)), None)
 
-        for read, lines, between, along in (
-            (source or own, span, 1, span),
-            (own, len(matrix), span, 1),
-        ):
+        passes = (source or own, span, 1, span), (own, len(matrix), span, 1)
+        for read, lines, between, along in passes:
             with b.counting(INT64(0), INT64(lines * between), between) as first:
                 points = [b.add(first, INT64(at * along)) for at in range(span)]
                 streams, targets = [*map(read, points)], [*map(own, points)]
-                with b.counting(INT64(0), length, self.tile.lanes) as index:
+                with b.counting(INT64(0), count, lanes) as index:
                     # The working memory has room for whole vectors.
-                    whole = Window(b, self.tile.lanes, index, None)
-                    window = whole if read is own else Window(b, self.tile.lanes, index, length)
-                    vectors = window.load(streams)
+                    loaded = Window(b, lanes, index, None if read is own else count).load(streams)
+                    vectors = [convert(b, x, streams[0].access.dtype, access.dtype) for x in loaded]
                     results = [self._combined(factors, vectors) for factors in matrix]
-                    whole.store(targets[: len(matrix)], results)
+                    if self.tile.pairs and not source:
+                        # Along each axis, the weights were doubled to make them whole.
+                        results = [b.ashr(each, constant(each.type, 1)) for each in results]
+                    Window(b, lanes, index, None).store(targets[: len(matrix)], results)
 
     def _combined(self, factors: Array, vectors: Sequence[Value]) -> Value:
-        terms = [(float(x), vector) for x, vector in zip(factors, vectors, strict=True) if x]
+        b, kind = self.b, vectors[0].type
+        terms = [(x, vector) for x, vector in zip(factors.tolist(), vectors, strict=True) if x]
+        if self.tile.pairs:
+            return reduce(b.add, [b.mul(vector, constant(kind, int(x))) for x, vector in terms])
         (first, total), *rest = sorted(terms, key=lambda term: term[0] != 1)
-        total = self.b.fmul(total, constant(total.type, first))
+        total = b.fmul(total, constant(kind, first))
         for factor, vector in rest:
-            total = self.b.intrinsic("fmuladd", vector, constant(vector.type, factor), total)
+            total = b.intrinsic("fmuladd", vector, constant(kind, factor), total)
         return total

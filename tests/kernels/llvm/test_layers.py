@@ -100,6 +100,43 @@ def test_winograd_is_right_at_the_edges_of_its_patches_and_blocks(
         assert_close(result, reference("_fused_Convolution", *precise, **attributes), 3e-6)
 
 
+def integers(dtype, *shape):
+    limits = np.iinfo(dtype)
+    return np.random.default_rng(shape).integers(limits.min, limits.max + 1, shape).astype(dtype)
+
+
+@pytest.mark.parametrize(
+    ("source", "dtype", "act"),
+    [("uint8", "uint8", "relu"), ("int8", "int8", None), ("uint8", "float32", "prelu")],
+)
+def test_an_int8_convolution_is_exact(any_cpu, source, dtype, act):
+    # With powers of two as factors, float32 rounds nothing.
+    x, weight = integers(source, 2, 38, 7, 10), integers("int8", 21, 38, 3, 3)
+    scale, half = np.full(21, 2.0**-10, "f4"), np.full(21, 0.5, "f4")
+    others = scale, 6 * half, half, half if act == "prelu" else None, integers("int8", 2, 21, 7, 10)
+    for data in (x, copy_in_order(x, channels_last(4))):
+        call, attributes = ("_int8_Convolution", data, weight, *others), {"pad": 1, "act": act}
+        np.testing.assert_array_equal(
+            run_on("llvm", *call, **attributes, dtype=dtype),
+            reference(*call, **attributes, dtype=dtype),
+            strict=True,
+        )
+
+
+def test_an_int8_convolution_takes_as_many_channels_as_32_bits_hold():
+    def largest_sum(channels):
+        x, weight = (
+            np.full((1, channels, 4, 4), 255, "u1"),
+            np.full((1, channels, 3, 3), -128, "i1"),
+        )
+        with osw.config(prefer="llvm"), osw.record() as calls:
+            result = osw.invoke("_int8_Convolution", x, weight, np.ones(1, "f4"), np.zeros(1, "f4"))
+        assert_close(result, np.full((1, 1, 2, 2), -255 * 128 * 9 * channels, "f4"), 1e-7)
+        return calls[0].backend
+
+    assert largest_sum(1826) == "llvm" != largest_sum(1828)
+
+
 def softmax_with(mask_count):
     def body(scores, *masks):
         x = sum(masks, scores)

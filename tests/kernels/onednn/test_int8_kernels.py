@@ -174,9 +174,9 @@ def test_weights_that_share_8_bits_in_pairs_are_exact_in_every_implementation(
     expected = reference(op, *inputs, **attrs)
     np.testing.assert_array_equal(run_on("onednn", op, *inputs, **attrs), expected)
     padded = [*inputs, *[None] * (len(definition_of(op).schema.inputs) - len(inputs))]
-    for make in candidates(plan_for(definition_of(op), padded, attrs)).values():
+    for name, make in candidates(plan_for(definition_of(op), padded, attrs)).items():
         (result,), decision = make().execute(padded)
-        assert decision.backend == "onednn"
+        assert decision.backend == name.partition("_")[0]
         np.testing.assert_array_equal(result, expected)
 
 
