@@ -12,6 +12,7 @@ from opswitch.kernels.llvm.library import llvm
 from opswitch.kernels.llvm.products import Product, arrange_layer, packed
 from opswitch.kernels.llvm.registration import llvm_kernel
 from opswitch.kernels.llvm.steps import Launch, Steps, filling, out_of_memory
+from opswitch.kernels.llvm.variant import Tile
 from opswitch.operators.checks import not_float32
 from opswitch.operators.formulas import Formula, formula
 from opswitch.operators.recurrent import GATES, Cell, cells_of, recurrent
@@ -32,6 +33,14 @@ _ORDER = 0, 2, 1, 3
 Call = tuple[Launch, list[Any]]
 # Calls that run in turn, so many times.
 Phase = tuple[int, list[Call]]
+
+
+class _Product(Product):
+    @property
+    def tile(self) -> Tile:
+        """The usual tile would spend most of its time on rows that a small batch lacks."""
+        usual = super().tile
+        return Tile(2, 4, usual.lanes) if math.prod(self.rows) <= 2 else usual
 
 
 class _Calls:
@@ -86,7 +95,7 @@ class _Calls:
     ) -> Call:
         others = [*([] if bias is None else [bias[rows]]), sums[..., rows]]
         moves = [(stride, 0, 0) for stride in (*data.strides[:-1], 0)]
-        product = Product(others[-1].shape, data.ndim - 1, moves, data.shape[-1], data.strides[-1])
+        product = _Product(others[-1].shape, data.ndim - 1, moves, data.shape[-1], data.strides[-1])
         key = product.shape, data.strides, *[each.strides for each in others]
         if key not in self._launches:
             program = (_COPY if bias is None else _BIASED).program

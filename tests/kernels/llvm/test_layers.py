@@ -164,6 +164,15 @@ def test_a_recurrent_layer_takes_all_its_inputs(any_cpu, cell):
     check("_recurrent", *inputs, cell=cell, direction="bidirectional")
 
 
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_recurrent_layer_gives_a_small_batch_the_bits_that_it_has_in_a_large_one(any_cpu, batch):
+    data, layer = normal(2, 5, 7), (normal(1, 210, 7) / 3, normal(1, 210, 70) / 8, normal(1, 420))
+    few, many = (
+        run_on("llvm", "_recurrent", x, *layer, cell="GRU") for x in (data[:, :batch], data)
+    )
+    np.testing.assert_array_equal(few[0], many[0][:, :, :batch])
+
+
 def test_a_row_has_the_same_bits_in_any_batch_and_on_any_number_of_threads():
     x, w = normal(300, 500), osw.constant(normal(100, 500))
     whole = run_on("llvm", "FullyConnected", x, w)
