@@ -175,3 +175,11 @@ def test_warp_ctc_is_a_softmax_without_its_label(tmp_path):
 def test_a_node_without_inputs_is_a_constant(op, attrs, expected, tmp_path):
     graph = Graph().add(op, "made", **attrs).add("broadcast_add", "sum", "made", "data")
     assert osw.load_mxnet(graph.save(tmp_path))(np.zeros(1)).tolist() == expected
+
+
+def test_the_operators_that_mxnet_has_for_sparse_tables_take_dense_ones(tmp_path):
+    attrs = {"input_dim": 2, "output_dim": 2, "deterministic": False}
+    graph = Graph().add("_contrib_SparseEmbedding", "rows", "data", "table", **attrs)
+    symbol = graph.add("_square_sum", "sums", "rows", axis=1).save(tmp_path)
+    model = osw.load_mxnet(symbol, {"table": np.float32([[1, 2], [3, 4]])})
+    assert model(np.array([1, 0])).tolist() == [25, 5]
