@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from opswitch.dispatch import cache, hooks, keys, outputs
 from opswitch.dispatch.decision import Decision
@@ -16,7 +15,7 @@ from opswitch.registry.records import Definition
 from opswitch.runtime.errors import DispatchError, InvalidValue, OpswitchError, Unsupported
 from opswitch.storage import DENSE, Device, Spec, Tensor
 from opswitch.storage.casts import map_buffers
-from opswitch.storage.csr import MANY_VALUES, has_plain_parts
+from opswitch.storage.csr import has_many_values, has_plain_parts
 from opswitch.storage.spec import require_numbers
 from opswitch.storage.tensors import as_tensor, buffers, may_overlap, spec_of, stype
 
@@ -60,7 +59,7 @@ def _checking_kernel(
     Whatever it hands on takes the general path, which alone refuses or tidies an array.
     """
     for each in given:
-        if type(each) is csr_array and getattr(each.data, "size", 0) >= MANY_VALUES:
+        if has_many_values(each):
             break
     else:
         return None  # Smaller calls would lose more by this look than they could gain.

@@ -14,6 +14,7 @@ import numpy as np
 
 from opswitch.storage import Spec, Tensor
 from opswitch.storage.constants import ConstantStore
+from opswitch.storage.csr import has_many_values
 from opswitch.storage.lengths import Length
 from opswitch.storage.tensors import spec_of
 
@@ -30,8 +31,8 @@ def tensor_key(tensor: Tensor) -> tuple[object, object, object, object]:
     if tensor is None:
         return None, None, None, None
     if isinstance(tensor, Spec) or hasattr(tensor, "__dlpack_device__"):
-        return spec_of(tensor), None, None, None
-    return tensor.shape, None, tensor.dtype, type(tensor)
+        return (spec := spec_of(tensor)), spec.many_values, None, None
+    return tensor.shape, has_many_values(tensor), tensor.dtype, type(tensor)
 
 
 def tensor_keys(tensors: Iterable[Tensor]) -> list[object]:

@@ -49,6 +49,10 @@ def _other_fields(shape: tuple[int, int]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if not isinstance(value, np.ndarray)}
 
 
+def has_many_values(tensor: object) -> bool:
+    return isinstance(tensor, csr_array) and getattr(tensor.data, "size", 0) >= MANY_VALUES
+
+
 def has_plain_parts(matrix: Any) -> bool:
     """Whether it is a canonical CSR array, as far as shows without a pass over its indices."""
     if type(matrix) is not csr_array:

@@ -72,6 +72,7 @@ class Spec:
 
     `strides` are in bytes, as in NumPy, and default to C order. `constant` says that the array
     comes from `opswitch.constant`. For `save_onnx`, a string in `shape` names a free length.
+    `many_values` says that a CSR array stores enough to repay a generated kernel.
     """
 
     shape: Shape
@@ -80,6 +81,7 @@ class Spec:
     device: Device
     _strides: tuple[int, ...] | None
     constant: bool
+    many_values: bool = attrs.field(eq=False)
 
     def __init__(
         self,
@@ -89,6 +91,7 @@ class Spec:
         device: Device = Device.CPU,
         strides: Iterable[SupportsIndex] | None = None,
         constant: bool = False,
+        many_values: bool = False,
     ) -> None:
         lengths = checked_shape(shape)  # type: ignore[arg-type]
         element, storage = numeric_dtype(dtype), StorageType(stype)
@@ -103,7 +106,8 @@ class Spec:
                 raise InvalidValue(f"strides must have one entry per axis of {lengths}: {steps}")
             if layout.has_order(lengths, steps, element.itemsize, layout.row_major(len(lengths))):
                 steps = None
-        self.__attrs_init__(lengths, element, storage, one_device(device), steps, bool(constant))
+        hints = bool(constant), bool(many_values)
+        self.__attrs_init__(lengths, element, storage, one_device(device), steps, *hints)
 
     @property
     def ndim(self) -> int:

@@ -7,7 +7,7 @@ from scipy.sparse import csr_array, issparse
 
 from opswitch.runtime.errors import InvalidType
 from opswitch.storage.constants import is_constant
-from opswitch.storage.csr import canonical_csr
+from opswitch.storage.csr import canonical_csr, has_many_values
 from opswitch.storage.kinds import CSR, DENSE, ROW_SPARSE, Device, StorageType
 from opswitch.storage.layout import Array
 from opswitch.storage.row_sparse import RowSparse, canonical_row_sparse
@@ -86,7 +86,7 @@ def spec_of(tensor: Tensor) -> Spec:
     if isinstance(tensor, Spec):
         return tensor
     if isinstance(tensor, csr_array | RowSparse):
-        return Spec(tensor.shape, tensor.dtype, stype(tensor))
+        return Spec(tensor.shape, tensor.dtype, stype(tensor), many_values=has_many_values(tensor))
     dtype = tensor.dtype
     if type(dtype).__module__ == "torch":
         dtype = str(dtype).removeprefix("torch.")

@@ -124,7 +124,8 @@ def _results(node: Node, plan: Plan) -> list[Spec]:
     for at, (slot, stype) in enumerate(zip(node.outputs, plan.decision.out_stypes, strict=True)):
         spec = slot.spec
         if stype is not DENSE or request.device is not Device.CPU:
-            specs.append(Spec(spec.shape, spec.dtype, stype, spec.device))
+            is_large = any(each.many_values for each in request.present)
+            specs.append(Spec(spec.shape, spec.dtype, stype, spec.device, many_values=is_large))
             continue
         # NumPy gives a result the order of inputs of its shape. One that differs is copied.
         orders = (each.order for each in like if each.shape == spec.shape)

@@ -21,11 +21,8 @@ from opswitch.registry import table
 from opswitch.registry.modes import FCOMPUTE_EX
 from opswitch.registry.records import BUILT_IN_PRIORITY, Function, Kernel, Prepared
 from opswitch.runtime.errors import Unsupported
-from opswitch.storage import CSR, DENSE, ROW_SPARSE, Array, Spec, Tensor
+from opswitch.storage import CSR, DENSE, ROW_SPARSE, Array, Spec
 from opswitch.storage.csr import IN_A_ROW, MANY_VALUES, Csr
-
-# A Spec does not say how much an array stores, so its rows decide whether it is worth a look.
-_MANY_ROWS = 1 << 12
 
 _SAME = Loop(1, (), [0])
 _NORMS = {1: Loop(1, [(np.absolute, [0], "d")], [1]), 2: Loop(1, [(np.square, [0], "d")], [1])}
@@ -37,9 +34,9 @@ def _another_is_preferred() -> str | None:
     return f"prefer={prefer!r} leaves sparse arrays to the other kernels" if prefer else None
 
 
-def _few_rows(*specs: Spec, **_: Any) -> str | None:
-    if max(spec.shape[0] for spec in specs if spec.stype is CSR) < _MANY_ROWS:
-        return f"compiling seldom pays below {_MANY_ROWS} rows"
+def _few_values(*specs: Spec, **_: Any) -> str | None:
+    if not any(spec.many_values for spec in specs):
+        return f"compiling does not pay below {MANY_VALUES} stored values"
     return _another_is_preferred()
 
 
@@ -47,17 +44,6 @@ def _small_result(first: Spec, *_: Spec, **__: Any) -> str | None:
     if first.size < 2 * MANY_VALUES:
         return f"compiling does not pay below {2 * MANY_VALUES} elements"
     return _another_is_preferred()
-
-
-def _require_many(*inputs: Tensor) -> None:
-    stored = sum([len(each.data) for each in inputs if hasattr(each, "indptr")])
-    if stored < MANY_VALUES and current_flags().prefer != "llvm":
-        raise Unsupported(f"compiling does not pay below {MANY_VALUES} stored values")
-
-
-def _if_many(function: Function, /, *inputs: Tensor, **attrs: Any) -> Any:
-    _require_many(*inputs)
-    return function(*inputs, **attrs)
 
 
 def _attach(
@@ -72,7 +58,7 @@ def _attach(
         return unless(first, *others, **attrs) if unless else None
 
     takes = tuple(frozenset(each if type(each) is tuple else [each]) for each in stypes)
-    fields = {"stypes": takes, "slower": _few_rows, "checks_indices": True, **fields}
+    fields = {"stypes": takes, "slower": _few_values, "checks_indices": True, **fields}
     name, priority = f"llvm_{op.__name__}_{variant}", BUILT_IN_PRIORITY + 1
     kernel = Kernel(name, function, FCOMPUTE_EX, "llvm", priority, unless=cannot, **fields)
     table.add_kernel(definition_of(op), kernel)
@@ -84,9 +70,9 @@ def _moves_zero(op: Operator[..., Any], data: Spec, **attrs: Any) -> str | None:
     return "does not keep zero at zero" if is_moved else None
 
 
-def _few_rows_or_extended(op: Operator[..., Any], data: Spec, **_: Any) -> str | None:
+def _few_values_or_extended(op: Operator[..., Any], data: Spec, **_: Any) -> str | None:
     has_own = definition_of(op).has_own_kernel
-    return "an extension's kernel may take the stored values" if has_own else _few_rows(data)
+    return "an extension's kernel may take the stored values" if has_own else _few_values(data)
 
 
 def _prepare_elementwise(op: Operator[..., Any], data: Spec, **attrs: Any) -> Prepared:
@@ -94,7 +80,6 @@ def _prepare_elementwise(op: Operator[..., Any], data: Spec, **attrs: Any) -> Pr
     numbers = np.array(given, data.dtype)
 
     def run(matrix: Csr, out: None) -> Csr:
-        _require_many(matrix)
         return routines.stacked([matrix], program, numbers, matrix.indices.dtype)
 
     return Prepared(run, implementation=llvm().code_path)
@@ -163,23 +148,23 @@ for _op in (
     *(scalar.mul_scalar, scalar.div_scalar, scalar.maximum_scalar, scalar.minimum_scalar),
     scalar.clip,
 ):
-    _unless, _slower = partial(_moves_zero, _op), partial(_few_rows_or_extended, _op)
+    _unless, _slower = partial(_moves_zero, _op), partial(_few_values_or_extended, _op)
     _prepare = partial(_prepare_elementwise, _op)
     _attach(_op, _prepare, CSR, unless=_unless, slower=_slower, prepared=True)
 
-_attach(concat, partial(_if_many, _concat), CSR)
+_attach(concat, _concat, CSR)
 
 for _op in (reductions.sum, reductions.mean, reductions.norm):
-    _kernel = partial(_if_many, partial(_reduce, _op is reductions.mean))
+    _kernel = partial(_reduce, _op is reductions.mean)
     _attach(_op, _kernel, CSR, unless=_cannot_reduce)
 
 # The usual product checks as it goes. The others share SciPy's steps, which need valid input.
-_attach(dot, partial(_if_many, _product), CSR, DENSE, unless=_cannot_multiply)
+_attach(dot, _product, CSR, DENSE, unless=_cannot_multiply)
 for _variant, _product_of, *_stypes in (
     ("lhs", csr_times, CSR, (DENSE, ROW_SPARSE)),
     ("rhs", dense_times, DENSE, CSR),
 ):
-    _kernel = partial(_if_many, partial(_product_of, routines.multiply))
+    _kernel = partial(_product_of, routines.multiply)
     _attach(dot, _kernel, *_stypes, variant=_variant, checks_indices=False)
 
 for _function, _ops in (
@@ -188,7 +173,7 @@ for _function, _ops in (
     (np.multiply, (binary.elemwise_mul, binary.broadcast_mul)),
 ):
     for _op in _ops:
-        _kernel = partial(_if_many, partial(_merge, _function))
+        _kernel = partial(_merge, _function)
         _attach(_op, _kernel, CSR, unless=_cannot_merge, checks_indices=False)
 
 _spreading = partial(_attach, unless=_cannot_spread, slower=_small_result)

@@ -14,8 +14,7 @@ SMALL = csr_array(np.eye(3, dtype=np.float32))
 @pytest.mark.parametrize("given", [HUGE, SMALL])
 def test_a_true_claim_about_arrays_or_specs_returns_the_decision(given, out_stypes):
     claim = {"mode": "FComputeEx", "backend": "sparse", "out_stypes": out_stypes}
-    with osw.config(prefer="sparse"):
-        assert assert_dispatch("sqrt", given, **claim) == osw.resolve(ops.sqrt, given)
+    assert assert_dispatch("sqrt", given, **claim) == osw.resolve(ops.sqrt, given)
 
 
 @pytest.mark.parametrize(

@@ -182,6 +182,18 @@ def test_another_preference_keeps_the_scipy_kernels(large, prefer):
         assert osw.resolve("tanh", large).backend == osw.resolve("sum", large).backend == "sparse"
 
 
+def test_resolve_and_a_plan_see_how_much_an_array_stores(large):
+    few, chain = (
+        csr_array(large.shape, dtype=large.dtype),
+        osw.compile(lambda x: ops.sum(ops.tanh(x))),
+    )
+    few_spec, large_spec = (osw.Spec(large.shape, "f", "csr", many_values=x) for x in (False, True))
+    for backend, *cases in (("sparse", few, few_spec), ("llvm", large, large_spec)):
+        for given in cases:
+            assert osw.resolve("tanh", given).backend == backend
+            assert [step.decision.backend for step in chain.plan(given).steps] == [backend] * 2
+
+
 def test_an_extensions_kernel_still_gets_the_stored_values(large):
     ops.sqrt.fcompute(lambda data: np.full_like(data, 7))
     assert (ops.sqrt(large).data == 7).all()
@@ -195,7 +207,7 @@ def test_llvmlite_loads_only_for_many_values_and_scipy_runs_if_that_fails():
                 assert osw.ops.sum(scipy.sparse.eye_array(rows, format="csr")) == rows
             assert calls[0].backend == "sparse"
             return calls[0].rejected["llvm_sum_csr"]
-        assert "rows" in total(100) and "stored values" in total(10_000)
+        assert "stored values" in total(10_000)
         assert "llvmlite" not in sys.modules
         sys.modules["llvmlite"] = None
         assert "llvmlite does not work" in total(1 << 18)

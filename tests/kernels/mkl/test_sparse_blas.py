@@ -53,7 +53,6 @@ def test_the_dense_operand_may_be_out():
 
 
 def test_mkl_takes_large_products_and_says_why_not_others():
-    osw.set_config(llvm=False)
     matrix, dense = osw.Spec((20_000, 20_000), "f", "csr"), osw.Spec((20_000, 64), "f")
     assert osw.resolve("dot", matrix, dense).backend == "mkl"
     small = osw.resolve("dot", holey("csr", 4, 5), normal(5, 3))
