@@ -26,8 +26,9 @@ Options: TypeAlias = dict[str, dict[str, Plan]]
 _LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS = 5, 60, 2.0
 # A candidate must beat the dispatcher's own choice by more than the noise.
 _MARGIN = 0.97
-# One that first takes this many times as long as the default is timed no further.
-_HOPELESS = 2.0
+# One that first takes this many times as long as the default is timed no further. A single
+# call can be a millisecond late, if it must wake a thread or touch new pages.
+_HOPELESS, _JITTER = 2.0, 1e-3
 
 
 def fastest(
@@ -92,7 +93,7 @@ def _passing(plan: Plan, inputs: list[Tensor], runtime: Mapping[str, Any]) -> di
     others = {name: other for name, make in candidates(plan).items() if (other := made(make))}
     if not others or (expected := timed(plan)[0]) is None:
         return {}
-    limit, passing = _HOPELESS * timed(plan)[1], {}
+    limit, passing = _HOPELESS * timed(plan)[1] + _JITTER, {}
     for name, other in others.items():
         results, seconds = timed(other)
         # The first call of a prepared kernel packs its weights.
