@@ -52,6 +52,7 @@ if TYPE_CHECKING:
     from opswitch.operators.recurrent import _recurrent as _recurrent
     from opswitch.operators.reduction_gradients import *
     from opswitch.operators.reductions import *
+    from opswitch.operators.repeating import *
     from opswitch.operators.reshaping import *
     from opswitch.operators.resizing import *
     from opswitch.operators.scalar import *

@@ -52,7 +52,7 @@ HEADLINES = (
     Headline("onnx_models", r"distilgpt2, .*, again"),
     Headline("networks", r"ResNet-50, batch 1, compiled"),
     Headline("int8", r"ResNet-50, int8, batch 1 .* \| ONNX Runtime"),
-    Headline("mobileface", r"MobileFace V3"),
+    Headline("checkpoints", r"`?bert_qa", "BERT from an MXNet checkpoint"),
     Headline("training", r"Matrix factorization"),
     Headline("calls", r".*a user's operator", "A call of a user's operator on 16 floats"),
 )
@@ -60,6 +60,7 @@ TITLES = {
     "networks": "Networks in float32",
     "onnx_models": "ONNX models",
     "mobileface": "MobileFace, from MXNet checkpoints",
+    "checkpoints": "Published MXNet graphs",
     "int8": "int8",
     "training": "Training",
     "formulas": "Users' formulas, on (1024, 1024) float32",

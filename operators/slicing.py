@@ -10,7 +10,8 @@ from opswitch.dispatch.operator import operator
 from opswitch.operators import checks
 from opswitch.operators.checks import with_axis
 from opswitch.operators.composite import composite
-from opswitch.operators.indexing import backward_take, take
+from opswitch.operators.indexing import backward_take
+from opswitch.operators.primitives.indexing import numpy_view
 from opswitch.operators.windows import Margin, Margins, per_axis
 from opswitch.registry.facts import largest_input
 from opswitch.registry.samples import Sample
@@ -264,16 +265,10 @@ def strided_slice(
     end: Sequence[int | None],
     step: Sequence[int | None] = (),
 ) -> Tensor:
-    """`data[begin[0]:end[0]:step[0], ...]`. It is a view where every step is 1."""
+    """`data[begin[0]:end[0]:step[0], ...]`, as a view."""
     if not len(step) <= len(begin) == len(end) <= data.ndim or 0 in step:
         raise InvalidOption(
             f"attributes 'begin' and 'end' must have one length, of at most {data.ndim}, and "
             f"'step' no 0, got {begin}, {end} and {step}"
         )
-    for axis, bounds in enumerate(itertools.zip_longest(begin, end, step)):
-        kept = range(data.shape[axis])[slice(*bounds)]
-        if kept.step != 1:
-            data = take(data, np.array(kept, np.int64), axis=axis)
-        elif len(kept) != data.shape[axis]:
-            data = slice_axis(data, axis=axis, begin=kept.start, end=kept.start + len(kept))
-    return data
+    return numpy_view(data, key=[*itertools.zip_longest(begin, end, step), ...])

@@ -83,7 +83,6 @@ _REDUCTIONS = ("max", "mean", "min", "prod", "sum")
 _TRANSLATIONS: dict[str, Function] = {
     **_LOSS_HEADS,
     **integers.ARITHMETIC,
-    **shapes.WITH_FREE_LENGTHS,
     **{name: partial(arrays.reduce, getattr(reductions, name)) for name in _REDUCTIONS},
     "BatchNorm": layers.batch_norm,
     "Cast": arrays.cast,
