@@ -30,6 +30,8 @@ def reverse(data: Tensor, *, axis: int | Sequence[int]) -> Tensor:
 
 
 def _spread(data: Tensor, axes: Sequence[int], lengths: Sequence[int]) -> Tensor:
+    if len(axes) != len(lengths):
+        raise InvalidOption(f"there must be a size for each of the axes {(*axes,)}, got {lengths}")
     shape = list(data.shape)
     for at, length in zip(axes, lengths, strict=True):
         if shape[checks.axis("axis", at, data.ndim)] not in (length, 1):
@@ -62,10 +64,7 @@ def broadcast_axis(
     data: Tensor, *, axis: int | Sequence[int] = (), size: Length | Sequence[Length] = ()
 ) -> Tensor:
     """Repeat each of the axes in `axis`, which have length 1, to its length in `size`."""
-    axis, size = checks.listed(axis), size if isinstance(size, Sequence) else (size,)
-    if len(axis) != len(size):
-        raise InvalidOption(f"attribute 'size' must have an entry for each of {axis}, got {size}")
-    return _spread(data, axis, size)
+    return _spread(data, checks.listed(axis), size if isinstance(size, Sequence) else (size,))
 
 
 @composite(Sample((3, 1), shape=(0, 4)))
@@ -86,9 +85,9 @@ def broadcast_like(
 ) -> Tensor:
     """Broadcast `lhs` to the shape of `rhs`, or its `lhs_axes` to the lengths of `rhs_axes`."""
     if not (lhs_axes and rhs_axes):
-        return broadcast_axis(lhs, axis=range(lhs.ndim), size=rhs.shape)
+        lhs_axes, rhs_axes = range(lhs.ndim), range(rhs.ndim)
     lengths = [rhs.shape[checks.axis("rhs_axes", at, rhs.ndim)] for at in rhs_axes]
-    return broadcast_axis(lhs, axis=lhs_axes, size=lengths)
+    return _spread(lhs, lhs_axes, lengths)
 
 
 def _filled_like(data: Tensor, value: int) -> Tensor:

@@ -16,6 +16,8 @@ T = TypeVar("T")
 # and one that happens to equal a fixed length is hard to tell from it.
 _FIRST_VALUES = ((7, 6), (2, 1), (37, 6), (64, 32), (224, 32), (13, 0), (64, 0), (1024, 256))
 _OTHER_VALUES = (*range(1, 34), *(2**power + more for power in range(6, 21) for more in (0, 1)))
+# A trace at such a length, as at the limit of an attribute, could fill the memory with constants.
+_PAST_ANY_MODEL = 1 << 30
 
 
 def for_all_lengths(
@@ -97,7 +99,8 @@ def _failures(family: Family, guard: Guard) -> Iterator[tuple[int, tuple[int, ..
         return True
 
     for at, value in enumerate(own):
-        near = {*_OTHER_VALUES, *(n + step for n in (value, *guard.edges) for step in (-1, 0, 1))}
+        edges = [each for each in guard.edges if each < _PAST_ANY_MODEL]
+        near = {*_OTHER_VALUES, *(n + step for n in (value, *edges) for step in (-1, 0, 1))}
         near = {value - 1, value + 1} if is_costly else near
         # Where the engine takes a short cut for the length 1, its general path is right too.
         below = sorted(
