@@ -50,9 +50,9 @@ HEADLINES = (
     Headline("onnx_models", r"MiniLM \(1, 128\), tuned", "MiniLM, 128 tokens, tuned"),
     Headline("onnx_models", r"MiniLM, \d+ sentences"),
     Headline("onnx_models", r"distilgpt2, .*, again"),
-    Headline("networks", r"ResNet-50, batch 1, compiled"),
+    Headline("networks", r"ResNet-50, batch 1, tuned"),
     Headline("int8", r"ResNet-50, int8, batch 1 .* \| ONNX Runtime"),
-    Headline("checkpoints", r"`?bert_qa", "BERT from an MXNet checkpoint"),
+    Headline("checkpoints", r"BERT for questions", "BERT from an MXNet checkpoint"),
     Headline("training", r"Matrix factorization"),
     Headline("calls", r".*a user's operator", "A call of a user's operator on 16 floats"),
 )

@@ -10,7 +10,7 @@ from opswitch.operators import checks
 from opswitch.operators.checks import Positive, with_axis
 from opswitch.operators.composite import composite
 from opswitch.operators.primitives.elementwise import numpy_astype, numpy_full_like
-from opswitch.operators.primitives.indexing import numpy_broadcast, numpy_view
+from opswitch.operators.primitives.indexing import numpy_broadcast, numpy_reshape, numpy_view
 from opswitch.operators.reshaping import expand_dims
 from opswitch.registry.hints import Must
 from opswitch.registry.samples import Sample
@@ -44,7 +44,7 @@ def _spread(data: Tensor, axes: Sequence[int], lengths: Sequence[int]) -> Tensor
 @composite(Sample((3, 4), repeats=2, axis=1), Sample((2, 2), repeats=3))
 def repeat(data: Tensor, *, repeats: Positive, axis: int | None = None) -> Tensor:
     """Repeat each element along `axis`, or in the flattened array."""
-    data, axis = (data.reshape(-1), 0) if axis is None else (data, axis)
+    data, axis = (numpy_reshape(data, shape=[data.size]), 0) if axis is None else (data, axis)
     axis = checks.axis("axis", axis, data.ndim)
     spread = _spread(expand_dims(data, axis=axis + 1), [axis + 1], [repeats])
     return spread.reshape(with_axis(data.shape, axis, data.shape[axis] * repeats))
@@ -55,7 +55,7 @@ def tile(data: Tensor, *, reps: Positive | Sequence[Positive]) -> Tensor:
     """Repeat the whole array `reps` times along its last axes, as `numpy.tile` does."""
     ndim = max(data.ndim, len(reps := checks.listed(reps)))
     counts, shape = ((*[1] * (ndim - len(each)), *each) for each in (reps, data.shape))
-    pairs = data.reshape([each for length in shape for each in (1, length)])
+    pairs = numpy_reshape(data, shape=[each for length in shape for each in (1, length)])
     return _spread(pairs, range(0, 2 * ndim, 2), counts).reshape([*map(mul, counts, shape)])
 
 

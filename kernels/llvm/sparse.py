@@ -173,8 +173,7 @@ for _function, _ops in (
     (np.multiply, (binary.elemwise_mul, binary.broadcast_mul)),
 ):
     for _op in _ops:
-        _kernel = partial(_merge, _function)
-        _attach(_op, _kernel, CSR, unless=_cannot_merge, checks_indices=False)
+        _attach(_op, partial(_merge, _function), CSR, unless=_cannot_merge, checks_indices=False)
 
 _spreading = partial(_attach, unless=_cannot_spread, slower=_small_result)
 _spreading(cast_storage, lambda data, stype: routines.spread(data), CSR)

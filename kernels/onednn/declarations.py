@@ -39,7 +39,6 @@ int dnnl_memory_desc_create_with_strides(dnnl_memory_desc_t *, int, {DIMS}, int,
 int dnnl_memory_desc_create_with_tag(dnnl_memory_desc_t *, int, {DIMS}, int, int);
 int dnnl_memory_desc_create_submemory(dnnl_memory_desc_t *, {MD}, {DIMS}, {DIMS});
 int dnnl_memory_desc_clone(dnnl_memory_desc_t *, {MD});
-int dnnl_memory_desc_query({MD}, int, void *);
 int dnnl_memory_desc_equal({MD}, {MD});
 size_t dnnl_memory_desc_get_size({MD});
 int dnnl_memory_desc_destroy(dnnl_memory_desc_t);
@@ -99,15 +98,8 @@ int dnnl_convolution_backward_data_primitive_desc_create(
     {NEW}, int, {MD}, {MD}, {MD}, {DIMS}, {DIMS}, {DIMS}, {DIMS}, {PD}, {ATTR});
 int dnnl_convolution_backward_weights_primitive_desc_create(
     {NEW}, int, {MD}, {MD}, {MD}, {MD}, {DIMS}, {DIMS}, {DIMS}, {DIMS}, {PD}, {ATTR});
-int dnnl_deconvolution_backward_data_primitive_desc_create(
-    {NEW}, int, {MD}, {MD}, {MD}, {DIMS}, {DIMS}, {DIMS}, {DIMS}, {PD}, {ATTR});
-int dnnl_deconvolution_backward_weights_primitive_desc_create(
-    {NEW}, int, {MD}, {MD}, {MD}, {MD}, {DIMS}, {DIMS}, {DIMS}, {DIMS}, {PD}, {ATTR});
 int dnnl_eltwise_backward_primitive_desc_create(
     {NEW}, int, {MD}, {MD}, {MD}, float, float, {PD}, {ATTR});
-int dnnl_inner_product_backward_data_primitive_desc_create({NEW}, {MD}, {MD}, {MD}, {PD}, {ATTR});
-int dnnl_inner_product_backward_weights_primitive_desc_create(
-    {NEW}, {MD}, {MD}, {MD}, {MD}, {PD}, {ATTR});
 int dnnl_lrn_backward_primitive_desc_create(
     {NEW}, int, {MD}, {MD}, {MD}, dnnl_dim_t, float, float, float, {PD}, {ATTR});
 int dnnl_pooling_backward_primitive_desc_create(
@@ -140,7 +132,6 @@ class C(IntEnum):
     forward_training = 64
     forward_inference = 96
     backward = 128
-    backward_data = 160
 
     convolution_direct = 1
     deconvolution_direct = 10
@@ -165,16 +156,11 @@ class C(IntEnum):
     binary_add = 131056
     binary_mul = 131057
     binary_max = 131058
-    binary_min = 131059
-    binary_sub = 131061
-    binary_gt = 131063
     reduction_max = 196594
     reduction_min = 196595
     reduction_sum = 196596
     reduction_mul = 196597
     reduction_mean = 196598
-    reduction_norm_lp_sum = 196600
-    reduction_norm_lp_power_p_sum = 196602
     softmax_accurate = 196608
     softmax_log = 196609
 
@@ -203,7 +189,6 @@ class Arg(IntEnum):
     DIFF_SRC = 129
     DIFF_DST = 145
     DIFF_WEIGHTS = 161
-    DIFF_BIAS = 169
     DIFF_SCALE = 255
     DIFF_SHIFT = 256
     MULTIPLE_SRC = 1024

@@ -161,6 +161,12 @@ def _concat(dice):
     return Sample(*(piece() for _ in range(dice.randint(1, 4))), dim=dim)
 
 
+def _embedding(dice):
+    rows = dice.channels()
+    ids = dice.numpy.integers(rows, size=dice.shape(0, 2))
+    return Sample(ids, (rows, dice.channels()), input_dim=rows, sparse_grad=dice.chance(0.5))
+
+
 def _softmax(dice):
     data = dice.shape(1)
     return Sample(data, axis=dice.axis(len(data)), **dice.some(temperature=[0.01, 1, 2.5, 1e10]))
@@ -195,6 +201,7 @@ RECIPES = {
     "LayerNorm": _layer_norm,
     "LRN": _lrn,
     "Concat": _concat,
+    "Embedding": _embedding,
     **dict.fromkeys(("softmax", "log_softmax"), _softmax),
     **dict.fromkeys(("sum", "mean", "prod", "max", "min", "norm"), _reduction),
     **{f"broadcast_{name}": _broadcast for name in ("add", "sub", "mul", "div")},
