@@ -85,6 +85,9 @@ def _rules(op: Definition, has_sparse_path: bool) -> dict[str, Any]:
 def _derive_users(op: Definition, options: OperatorOptions) -> None:
     if op.built_in:
         return
+    # Any call of it needs the tracer, and its first call should not also wait for that import.
+    for module in ("rules", "generated", "sparse"):
+        import_module(f"opswitch.graph.derivation.{module}")
     _derive(
         op,
         _rules(op, True)
