@@ -7,14 +7,13 @@ from functools import partial
 import numpy as np
 
 import opswitch as osw
-from benchmarks.timing import Result
+from benchmarks.timing import Result, race
 from opswitch import ops
-from opswitch.graph.tuning import timing
 
 GOAL = 3.0
 # After a product, the threads of NumPy's BLAS spin for about this long and hold up oneDNN's.
 _BLAS_SPIN = 0.15
-_race = partial(timing, tolerance=None, rounds=3, burst=0.004)
+_race = partial(race, tolerance=None, rounds=3, burst=0.004)
 
 
 def _normal(*shape: int) -> np.ndarray:
