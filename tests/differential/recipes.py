@@ -162,9 +162,18 @@ def _concat(dice):
 
 
 def _embedding(dice):
-    rows = dice.channels()
+    rows = max(dice.channels(), 1)
     ids = dice.numpy.integers(rows, size=dice.shape(0, 2))
     return Sample(ids, (rows, dice.channels()), input_dim=rows, sparse_grad=dice.chance(0.5))
+
+
+def _roi_pool(dice):
+    """The boxes name two images, so only the other lengths are free."""
+    (sample,) = table.find("_roi_pool").samples
+    maps = 2, dice.length(), dice.randint(1, 9), dice.randint(1, 9)
+    return Sample(
+        maps, *sample.inputs[1:], size=(dice.randint(1, 4), 3), scale=dice.pick(0.5, 1.25)
+    )
 
 
 def _softmax(dice):
@@ -202,6 +211,7 @@ RECIPES = {
     "LRN": _lrn,
     "Concat": _concat,
     "Embedding": _embedding,
+    "_roi_pool": _roi_pool,
     **dict.fromkeys(("softmax", "log_softmax"), _softmax),
     **dict.fromkeys(("sum", "mean", "prod", "max", "min", "norm"), _reduction),
     **{f"broadcast_{name}": _broadcast for name in ("add", "sub", "mul", "div")},

@@ -59,6 +59,8 @@ def at_other_lengths(seed, smooth=True):
     free, outcomes = dice.sample(own, min(len(own), dice.pick(1, 1, 2))), Counter()
     for call in range(7):
         lengths = {n: dice.pick(1, 2, n - 1, n + 1, n + 2, 2 * n, 6, 12) for n in free if call}
+        if 1 in lengths.values() and "ii->i" in str(program):
+            continue  # NumPy's einsum reads the diagonal of a (0, 1) array from outside it.
         ours, theirs = (stretched(program.arguments(), lengths) for _ in range(2))
         try:
             expected = plain(*theirs)
