@@ -81,12 +81,12 @@ def at_other_lengths(seed, smooth=True):
 def test_a_random_program_gives_what_the_plain_call_gives_at_other_lengths(pytestconfig):
     is_long = pytestconfig.getoption("--long")
     first = random.SystemRandom().randrange(10**6, 10**12) if is_long else 0
-    outcomes = Counter()
-    for seed in range(first, first + (5000 if is_long else 200)):
+    outcomes, count = Counter(), 5000 if is_long else 200
+    for seed in range(first, first + count):
         try:
             with quietly():
                 outcomes += at_other_lengths(seed)
         except Exception:
             pytest.fail(str(generate(seed, smooth=True)))
     COUNTS.update({f"programs at other lengths: {name}": n for name, n in outcomes.items()})
-    assert outcomes["compared"] > 100 > 10 * outcomes["refused"], outcomes
+    assert outcomes["compared"] > count / 2 > 10 * outcomes["refused"], outcomes
