@@ -171,9 +171,9 @@ def _roi_pool(dice):
     """The boxes name two images, so only the other lengths are free."""
     (sample,) = table.find("_roi_pool").samples
     maps = 2, dice.length(), dice.randint(1, 9), dice.randint(1, 9)
-    return Sample(
-        maps, *sample.inputs[1:], size=(dice.randint(1, 4), 3), scale=dice.pick(0.5, 1.25)
-    )
+    # No corner lands on a half, where a nudge would move the box and so excuse a wrong result.
+    scale = dice.pick(0.625, 1.375)
+    return Sample(maps, *sample.inputs[1:], size=(dice.randint(1, 4), 3), scale=scale)
 
 
 def _softmax(dice):
