@@ -37,7 +37,8 @@ def _factorizations() -> Iterator[Result | Figure]:
     peer = {"PyTorch with `SparseAdam`": training_steps.torch_factorization(ROWS)}
     yield _after_the_same_steps(work, {"opswitch": ours, **peer}, 0.5)
     del peer
-    work, needed = "That step at ten times the rows", 6 * 10 * ROWS * training_steps.FACTORS * 4
+    work = "Lazy Adam's step at ten times the rows"
+    needed = 6 * 10 * ROWS * training_steps.FACTORS * 4
     if available_memory() < 1.1 * needed:
         yield Figure(work, f"not run, as it needs {format_bytes(needed)}")
         return
