@@ -18,6 +18,7 @@ from opswitch.storage.tensors import (
     buffers,
     device_of,
     host_view,
+    is_dense_array,
     is_lazy_view,
     may_overlap,
     stype,
@@ -119,7 +120,7 @@ def writable(given: Any, name: str) -> Tensor:
     if isinstance(given, RowSparse | csr_array | csr_matrix):
         array: Tensor = given
         as_tensor(array)
-    elif hasattr(given, "__dlpack__"):
+    elif is_dense_array(given):
         if is_lazy_view(given):
             raise InvalidValue(f"{name} is a negated or conjugated view; pass an ordinary tensor")
         array = host_view(given)

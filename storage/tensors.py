@@ -51,6 +51,11 @@ def as_tensor(value: object) -> Tensor:
     return array.astype(numeric_dtype(array.dtype), copy=False)
 
 
+def is_dense_array(value: object) -> bool:
+    """Whether this is a dense array of any library. From NumPy 2.6, scalars offer DLPack too."""
+    return hasattr(value, "__dlpack__") and not isinstance(value, np.generic)
+
+
 def is_lazy_view(value: Any) -> bool:
     """Whether this is a PyTorch tensor whose memory holds the negative or conjugate of it."""
     return hasattr(value, "resolve_neg") and (value.is_neg() or value.is_conj())
@@ -64,7 +69,7 @@ def host_view(value: Any) -> Array:
         # NumPy would stack them, which is seldom what `concat([a, b])` means.
         raise InvalidType("expected an array, got a list of arrays; unpack it with * or stack it")
     try:
-        if not hasattr(value, "__dlpack__") or isinstance(value, np.ndarray):
+        if not is_dense_array(value) or isinstance(value, np.ndarray):
             return plain_array(value)
         if is_lazy_view(value):
             value = value.resolve_conj().resolve_neg()

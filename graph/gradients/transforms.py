@@ -28,7 +28,7 @@ from opswitch.runtime.errors import InvalidOption, InvalidType, InvalidValue, ci
 from opswitch.storage import CSR, DENSE, Spec, Tensor
 from opswitch.storage.casts import map_buffers
 from opswitch.storage.row_sparse import RowSparse
-from opswitch.storage.tensors import buffers
+from opswitch.storage.tensors import buffers, is_dense_array
 
 Function = Callable[..., Any]
 
@@ -255,7 +255,7 @@ def _callable(fn: Function | str) -> Function:
 
 
 def _is_array(value: object) -> bool:
-    return isinstance(value, Value | RowSparse) or issparse(value) or hasattr(value, "__dlpack__")
+    return isinstance(value, Value | RowSparse) or issparse(value) or is_dense_array(value)
 
 
 def _spec(value: Any) -> Spec:

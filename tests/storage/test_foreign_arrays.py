@@ -6,6 +6,7 @@ from scipy.sparse import csr_array
 
 import opswitch as osw
 from opswitch import ops
+from opswitch.storage.tensors import as_tensor
 
 MASKED = np.ma.array([[1.0, 2.0]], mask=[[False, True]])
 
@@ -62,6 +63,26 @@ def test_a_tensor_can_be_written_whatever_dlpack_says():
     out = OldTensor(np.zeros(2))
     assert ops.negative(OldTensor(np.ones(2), negated=True), out=out) is out
     assert out.memory.tolist() == [1, 1]
+
+
+class NewScalar(np.float32):
+    """Like the scalars of NumPy 2.6, which give read-only views through DLPack."""
+
+    def __dlpack__(self, **options):
+        return np.broadcast_to(np.float32(self), ()).__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return np.empty(0).__dlpack_device__()
+
+
+@pytest.mark.parametrize("kind", [np.float32, NewScalar])
+def test_a_scalar_is_a_number_whether_or_not_it_offers_dlpack(kind):
+    assert as_tensor(kind(2)).flags.writeable
+    with pytest.raises(TypeError, match="must be an ndarray"):
+        ops.negative(np.ones((), "f4"), out=kind(2))
+    _, pullback = osw.vjp(lambda x, scale: x * scale, np.ones(2, "f4"), kind(2))
+    dx, d_scale = pullback(np.ones(2, "f4"))
+    assert dx.tolist() == [2, 2] and d_scale is None
 
 
 @pytest.mark.peers
