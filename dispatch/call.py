@@ -17,7 +17,7 @@ from opswitch.storage import DENSE, Device, Spec, Tensor
 from opswitch.storage.casts import map_buffers
 from opswitch.storage.csr import has_many_values, has_plain_parts
 from opswitch.storage.spec import require_numbers
-from opswitch.storage.tensors import as_tensor, buffers, may_overlap, spec_of, stype
+from opswitch.storage.tensors import as_tensor, buffers, mark_written, may_overlap, spec_of, stype
 
 
 def call(
@@ -151,6 +151,7 @@ def protect_mutated(plan: Plan, given: Sequence[Any], inputs: Sequence[Tensor]) 
                 f"{name} would have to be copied first; pass it in the machine's byte order and, "
                 "if it is sparse, with sorted, distinct indices"
             )
+        mark_written(given[position])
     changed = [inputs[position] for position in request.mutated]
     hooks.announce_writes(changed, request.op.name)
     if request.op.takes_overlaps:
@@ -183,6 +184,8 @@ def _run_into(
         return [each.given for each in destinations]
     written = [each.array for each in wanted if each.array is not None]
     hooks.announce_writes(written, plan.request.op.name)
+    for each in wanted:
+        mark_written(each.given)
     targets = [each.target(inputs) for each in destinations] if plan.prepared else None
     results = list(run(plan, inputs, targets, runtime)[0])
     for position, (destination, result) in enumerate(zip(destinations, results, strict=True)):

@@ -59,11 +59,34 @@ def numeric_dtype(dtype: DTypeLike) -> np.dtype[Any]:
 
 
 def plain_array(value: Any) -> Array:
-    """`numpy.asarray`, but for an array that has a mask, which that would drop."""
+    """`numpy.asarray`, but it refuses an array with a mask or units, which that would drop."""
+    if type(value) is np.ndarray:
+        return value
+    require_no_units(value)
     array = np.asanyarray(value)
-    if type(array) is not np.ndarray and hasattr(array, "mask"):
-        raise InvalidType("a masked array would lose its mask; pass `array.filled(...)`")
+    if type(array) is not np.ndarray:
+        require_no_units(array)
+        if hasattr(array, "mask"):
+            raise InvalidType("a masked array would lose its mask; pass `array.filled(...)`")
     return np.asarray(array)
+
+
+def require_no_units(value: Any) -> None:
+    """astropy calls them `unit`, and pint, unyt and quantities call them `units`."""
+    if isinstance(value, list | tuple):
+        for item in value:
+            if type(item) not in (int, float, bool):
+                require_no_units(item)
+    for name in ("unit", "units"):
+        # A table offers its columns as attributes too, and those are no units.
+        is_declared = hasattr(type(value), name) or name in getattr(value, "__dict__", ())
+        if is_declared and (units := getattr(value, name)) is not None:
+            raise InvalidType(
+                f"a {type(value).__name__} would lose its units ({units}); convert the inputs to "
+                "the same units and strip those, as with `.to_value(unit)` or `.m_as(unit)`"
+            )
+    if hasattr(type(value), "dims") and hasattr(type(value), "data"):
+        require_no_units(value.data)  # xarray's arrays may hold a quantity.
 
 
 @attrs.frozen(init=False, repr=False)

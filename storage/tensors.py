@@ -1,5 +1,6 @@
 """Turning whatever a caller passes into a validated array, and describing it."""
 
+import sys
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,7 +12,7 @@ from opswitch.storage.csr import canonical_csr, has_many_values
 from opswitch.storage.kinds import CSR, DENSE, ROW_SPARSE, Device, StorageType
 from opswitch.storage.layout import Array
 from opswitch.storage.row_sparse import RowSparse, canonical_row_sparse
-from opswitch.storage.spec import Spec, numeric_dtype, plain_array
+from opswitch.storage.spec import Spec, numeric_dtype, plain_array, require_no_units
 
 # Dense, CSR, row-sparse, another library's array or a traced value: no static type covers these.
 Tensor: TypeAlias = Any
@@ -61,6 +62,13 @@ def is_lazy_view(value: Any) -> bool:
     return hasattr(value, "resolve_neg") and (value.is_neg() or value.is_conj())
 
 
+def mark_written(value: Any) -> None:
+    """Tell PyTorch of a write into its tensor, so that autograd refuses a stale saved value."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, torch.Tensor):
+        torch.autograd.graph.increment_version(value)
+
+
 def host_view(value: Any) -> Array:
     """`value` as a plain ndarray, sharing its memory if that holds its values."""
     if value is None or isinstance(value, Spec | str | bytes | dict):
@@ -71,6 +79,7 @@ def host_view(value: Any) -> Array:
     try:
         if not is_dense_array(value) or isinstance(value, np.ndarray):
             return plain_array(value)
+        require_no_units(value)
         if is_lazy_view(value):
             value = value.resolve_conj().resolve_neg()
         view = np.from_dlpack(value)

@@ -28,7 +28,7 @@ from opswitch.storage import Array, Device, Spec, Tensor
 from opswitch.storage.casts import map_buffers
 from opswitch.storage.layout import address_of
 from opswitch.storage.magnitude import magnitude
-from opswitch.storage.tensors import may_overlap, spec_of
+from opswitch.storage.tensors import mark_written, may_overlap, spec_of
 
 # What the objects of one bound step are taken to weigh.
 _STEP_BYTES = 4096
@@ -84,6 +84,7 @@ class Program:
         for position in self._written_inputs:
             _require_in_place(given[position], arguments[position], position)
             hooks.announce_writes([arguments[position]], "a compiled function")
+            mark_written(given[position])
         if self.schedule.graph.numbers:
             arguments = self.schedule.graph.with_numbers(arguments)
         # After an error or an interrupt the arena is dropped, with whatever it still holds.

@@ -31,6 +31,64 @@ def test_a_mask_is_never_dropped(make):
         ops.sum(make())
 
 
+class Lengths(np.ndarray):
+    """Like astropy's quantities."""
+
+    unit = "km"
+
+
+class Wrapped:
+    """Like pint's quantities, which hand every other attribute on to their numbers."""
+
+    units = "km"
+
+    def __init__(self, numbers):
+        self.numbers = numbers
+
+    def __array__(self, dtype=None, copy=None):
+        return self.numbers
+
+    def __getitem__(self, key):
+        return Wrapped(self.numbers[key])
+
+    def __getattr__(self, name):
+        return getattr(self.numbers, name)
+
+
+class Table:
+    """Like a data frame, whose columns are attributes too."""
+
+    def __array__(self, dtype=None, copy=None):
+        return np.ones(2)
+
+    def __getattr__(self, name):
+        if name != "unit":
+            raise AttributeError(name)
+        return np.ones(2)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: ops.broadcast_add(np.ones(2), x),
+        lambda x: ops.negative(np.ones(2), out=x),
+        lambda x: ops.negative([x[0, ...]]),
+        lambda x: osw.compile(lambda x: x + 1)(x),
+        lambda x: osw.compile(lambda y: ops.broadcast_add(y, x))(np.ones(2)),
+        lambda x: osw.RowSparse(x, [0, 1], (3,)),
+        osw.constant,
+    ],
+)
+@pytest.mark.parametrize("make", [lambda x: x.view(Lengths), Wrapped])
+def test_units_are_never_dropped(make, use):
+    with pytest.raises(osw.OpswitchError, match="would lose its units .km.; .* strip those"):
+        use(make(np.ones(2)))
+
+
+def test_a_column_named_unit_is_no_unit():
+    assert ops.negative(Table()).tolist() == [-1, -1]
+
+
 class OldTensor:
     """Like a PyTorch tensor from which DLPack gives a read-only view, as NumPy 2.0's does."""
 
@@ -95,3 +153,33 @@ def test_pytorchs_negative_and_conjugate_bits_count():
     assert ops.transpose(z.conj()).tolist() == [1 - 2j, 3 + 4j]
     with pytest.raises(osw.OpswitchError, match="negated or conjugated view"):
         ops.relu(np.ones(2, np.float32), out=z.conj().imag)
+
+
+def add_one(x):
+    x += 1
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: ops.negative(np.ones(3, "f4"), out=x),
+        lambda x: ops.negative(np.ones(3, "f4"), out=x, req="add"),
+        lambda x: ops.negative(np.ones(2, "f4"), out=x[1:]),
+        lambda x: ops.sgd_update(x, np.ones(3, "f4"), lr=1.0),
+        osw.compile(add_one),
+        osw.compile(lambda x: ops.relu(x, out=x)),
+    ],
+)
+def test_autograd_learns_of_a_write_into_a_tensor_that_it_saved(write):
+    import torch
+
+    weight, saved = torch.ones(3, requires_grad=True), torch.ones(3)
+    total = (weight * saved).sum()
+    osw.resolve(ops.negative, saved, out=saved)
+    ops.negative(saved, out=saved, req="null")
+    total.backward(retain_graph=True)
+    assert weight.grad.tolist() == [1, 1, 1]
+    write(saved)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        total.backward()
