@@ -8,6 +8,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -40,14 +41,16 @@ def fastest(
     """
     from tqdm import tqdm  # Here, so that only those who tune pay for importing it.
 
-    with tqdm(total=len(wanted), desc="Checking candidates", unit="step", leave=False) as bar:
+    # With `disable=None`, the bars show only on a terminal.
+    progress = partial(tqdm, leave=False, disable=None)
+    with progress(total=len(wanted), desc="Checking candidates", unit="step") as bar:
         options = _accurate_candidates(plain, arguments, wanted, bar.update)
-    count = max(map(len, options.values()))
+    count = max(map(len, options.values()), default=0)
     trials = [_Trial(plain, leaves, options, number) for number in range(count if count > 1 else 0)]
     times: dict[tuple[str, str], list[float]] = defaultdict(list)
     seconds = [trial.run(arguments, defaultdict(list)) for trial in trials * 2][len(trials) :]
     rounds = min(max(int(_SECONDS / max(sum(seconds), 1e-6)), _LEAST_ROUNDS), _MOST_ROUNDS)
-    for trial in tqdm(trials * rounds, desc="Timing candidates", unit="run", leave=False):
+    for trial in progress(trials * rounds, desc="Timing candidates", unit="run"):
         trial.run(arguments, times)
     # The losers' packed weights would otherwise live as long as the constants do.
     for array in plain.graph.constants.values():

@@ -4,6 +4,7 @@ import os
 from collections.abc import Hashable, Sequence
 from typing import Any, TypeAlias
 
+import attrs
 import numpy as np
 
 from opswitch.dispatch import hooks
@@ -40,11 +41,10 @@ class Tuner:
             self._machine, self._choices, self._saves = here, stored or {}, stored is not None
             self._nearby = {}
         plain = schedule(graph, leaves)
-        steps = [step for step in plain.steps if not step.node.op.primitive]
+        steps = [x for x in plain.steps if x.node.op.pure and not x.node.op.primitive]
         unknown = {signature(x.plan) for x in steps if self._choice(x.node, x.plan) is None}
         if unknown and all(slot.spec.device is Device.CPU for slot in graph.inputs.values()):
-            with hooks.unwatched(), np.errstate(all="ignore"):
-                self._choices |= fastest(plain, leaves, _stand_ins(plain, leaves), unknown)
+            self._choices |= _timed(plain, leaves, unknown)
             if self._path and self._saves:
                 store.save(self._path, self._choices)
         return schedule(graph, leaves, self._chosen)
@@ -60,6 +60,33 @@ class Tuner:
         if (choice := self._choices.get(signature(plan))) is not None:
             self._nearby[alike] = choice
         return self._nearby.get(alike)
+
+
+def _timed(plain: Schedule, leaves: Sequence[Any], wanted: set[str]) -> dict[str, str]:
+    """Timing runs the graph many times, so it must leave out the steps that draw or have effects.
+
+    Their results become inputs, for which noise stands in.
+    """
+    graph = plain.graph
+    made_up = [slot for node in graph.nodes if not node.op.pure for slot in node.outputs]
+    # The graph's arithmetic on numbers is done first, so that the new inputs can come after it.
+    leaves = graph.with_numbers(leaves)
+    quiet = attrs.evolve(
+        graph,
+        inputs={**graph.inputs, **dict(enumerate(made_up, len(leaves)))},
+        nodes=tuple(node for node in graph.nodes if node.op.pure),
+        numbers=(),
+    )
+    leaves = [*leaves, *(plain.specs[slot] for slot in made_up)]
+    trial = schedule(quiet, leaves)
+    try:
+        with hooks.unwatched(), np.errstate(all="ignore"):
+            return fastest(trial, leaves, _stand_ins(trial, leaves), wanted)
+    except Exception as error:
+        if len(quiet.nodes) == len(graph.nodes):
+            raise
+        store.logger.warning("Not tuned: a step refuses made-up random values: %s", error)
+        return {}
 
 
 def _stand_ins(plain: Schedule, leaves: Sequence[Any]) -> list[Any]:

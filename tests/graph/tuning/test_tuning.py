@@ -1,4 +1,5 @@
 import json
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -68,7 +69,56 @@ def test_nothing_is_timed_or_written_unless_asked(ran, tmp_path, monkeypatch):
 def test_the_fastest_accurate_candidate_of_an_extension_wins(ran, capsys, x):
     assert chosen(True, x) == "quick"
     assert {"sloppy", "shy", "body"} <= set(ran)
+    assert not capsys.readouterr().err
+
+
+def test_progress_shows_on_a_terminal(ran, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    chosen(True)
     assert "Timing candidates" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("plans_first", [False, True])
+def test_tuning_repeats_no_effect_and_takes_no_random_draw(ran, plans_first):
+    seen = []
+
+    @osw.operator(pure=False)
+    def noted(x: Tensor) -> Tensor:
+        seen.append(x.copy())
+        return x + 1
+
+    noted.infer_shape(lambda x: x)
+
+    def step(x, scale):
+        return ops.twice(ops.dropout(noted(x * (scale + 1)), training=True))
+
+    np.random.seed(3)
+    expected, next_draw = osw.compile(step)(X, 2.0), np.random.random()
+    seen.clear()
+    tuned = osw.compile(step, tune=True)
+    np.random.seed(3)
+    if plans_first:
+        tuned.plan(X, 2.0)
+    np.testing.assert_array_equal(tuned(X, 2.0), expected)
+    np.testing.assert_array_equal(seen, [3 * X])
+    assert np.random.random() == next_draw
+    assert tuned.plan(X, 2.0).steps[-1].decision.implementation == "quick"
+
+
+def test_a_step_that_refuses_made_up_draws_runs_untuned(caplog):
+    @osw.operator(pure=False)
+    def count(x: Tensor) -> Tensor:
+        return np.full_like(x, 7)
+
+    @osw.operator
+    def whole(x: Tensor) -> Tensor:
+        if (x % 1).any():
+            raise ValueError("no whole number")
+        return x + 1
+
+    count.infer_shape(lambda x: x)
+    assert (osw.compile(lambda x: whole(count(x)), tune=True)(X) == 8).all()
+    assert "no whole number" in caplog.text
 
 
 def test_tuning_leaves_the_callers_arrays_alone(ran):
@@ -133,13 +183,14 @@ def test_a_wrong_value_is_refused_before_any_timing(tune):
         osw.compile(ops.exp, tune=tune)
 
 
-def test_the_command_tunes_a_checkpoint_for_load_mxnet(tmp_path, capsys):
+def test_the_command_tunes_a_checkpoint_for_load_mxnet(tmp_path, capsys, monkeypatch):
     stem, path = DATA / "graphs" / "net_residual", tmp_path / "tuned.json"
     files = f"{stem}-symbol.json", f"{stem}-0000.params"
     with np.load(f"{stem}.npz") as arrays:
         x, expected = arrays["data"], arrays["output0"]
     assert main(["tune", *files, "x".join(map(str, x.shape)), "-o", str(path), "--json"]) == 0
     printed = json.loads(capsys.readouterr().out)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     model = osw.load_mxnet(*files, tune=path)
     assert_close(model(x)[0], expected)
     assert model.plan(x).to_dict()["steps"] == printed["steps"]
