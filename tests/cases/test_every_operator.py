@@ -2,6 +2,9 @@
 
 import contextlib
 import itertools
+import json
+from collections import Counter
+from pathlib import Path
 
 import attrs
 import numpy as np
@@ -15,6 +18,8 @@ from tests.differential.dice import DENSE_FORMS, WRITABLE_FORMS
 from tests.differential.recipes import accepted_values
 
 CALLS = [Call.of_sample(op, sample) for op in OPERATORS for sample in op.samples]
+# By test and then by operator, how many of the calls are rightly refused.
+REFUSALS = json.loads(Path(__file__).with_name("refusals.json").read_text())
 
 
 def by_backend(call):
@@ -27,23 +32,23 @@ def by_backend(call):
 
 
 @pytest.fixture
-def for_every(subtests):
-    """Runs a check on each call and backend. A call that the operator refuses is left out."""
+def for_every(subtests, request):
+    """Runs a check on each call and backend. `refusals.json` lists the calls that are refused."""
 
     def run(check, calls=CALLS):
-        checked = 0
+        refused = Counter()
         with np.errstate(all="ignore"), osw.config(fallback="ignore"):
             for call in calls:
                 try:
                     backends, expected = by_backend(call), call.expected()
                 except osw.OpswitchError:
+                    refused[call.op.name] += 1
                     continue
-                checked += 1
                 with subtests.test(str(call)):
                     for backend in backends:
                         with osw.config(prefer=backend):
                             check(call, expected)
-        assert checked > len(OPERATORS) / 2
+        assert dict(refused) == REFUSALS.get(request.node.name, {})
 
     return run
 
