@@ -6,11 +6,11 @@ from typing import Any
 
 import attrs
 import numpy as np
-from scipy import special
 
 from opswitch.operators.checks import DType
 from opswitch.operators.primitives.chain import chain
 from opswitch.operators.summation import Axes, total
+from opswitch.runtime import special
 from opswitch.runtime.errors import InvalidValue
 from opswitch.storage import Array
 

@@ -6,14 +6,13 @@ from typing import Any
 
 import attrs
 import numpy as np
-from scipy import special
-from scipy.special import psi
 
 from opswitch.dispatch.operator import Operator, definition_of, operator
 from opswitch.operators import checks, signatures
 from opswitch.operators.nonlinearities import NONLINEARITIES
 from opswitch.registry.rules import keeps_zero_rule
 from opswitch.registry.samples import Sample, Uniform
+from opswitch.runtime import special
 from opswitch.runtime.errors import InvalidOption
 from opswitch.storage import Array, Spec, Tensor
 
@@ -150,8 +149,8 @@ erfinv = _unary("erfinv", special.erfinv, _erfinv_slope, UNIT)
 exp = _unary("exp", np.exp, lambda x, y: y)
 expm1 = _unary("expm1", np.expm1, lambda x, y: np.exp(x))
 floor = _unary("floor", np.floor, _flat)
-gamma = _unary("gamma", special.gamma, lambda x, y: y * psi(x), POSITIVE)
-gammaln = _unary("gammaln", special.gammaln, lambda x, y: psi(x), POSITIVE)
+gamma = _unary("gamma", special.gamma, lambda x, y: y * special.psi(x), POSITIVE)
+gammaln = _unary("gammaln", special.gammaln, lambda x, y: special.psi(x), POSITIVE)
 log = _unary("log", np.log, lambda x, y: 1 / x, POSITIVE)
 log10 = _unary("log10", np.log10, lambda x, y: 1 / (x * _LN10), POSITIVE)
 log1p = _unary("log1p", np.log1p, lambda x, y: 1 / (1 + x), FROM_MINUS_ONE)

@@ -10,6 +10,9 @@ from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
+#: A system that cannot fork, such as Windows, has nothing to prepare for.
+register_at_fork: Callable[..., None] = getattr(os, "register_at_fork", lambda **_: None)
+
 
 def held_across_forks() -> threading.RLock:
     """A lock that a fork waits for, so that no child inherits work half done.
@@ -17,9 +20,7 @@ def held_across_forks() -> threading.RLock:
     A fork takes these from the newest to the oldest, and whoever nests them must do the same.
     """
     lock = threading.RLock()
-    os.register_at_fork(
-        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
-    )
+    register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
     return lock
 
 
@@ -52,7 +53,7 @@ def _allow_native_calls() -> None:
         _taken_by_a_fork.pop().release()
 
 
-os.register_at_fork(
+register_at_fork(
     before=_wait_for_native_calls,
     after_in_parent=_allow_native_calls,
     after_in_child=_allow_native_calls,

@@ -1,9 +1,15 @@
 """How much memory this process may use."""
 
+import mmap
 import os
-import resource
+import sys
 from functools import cache
 from pathlib import Path
+
+try:
+    import resource
+except ImportError:  # Windows sets a process no such limits.
+    resource = None  # type: ignore[assignment]
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _USAGE = Path("/proc/self/statm")
@@ -11,18 +17,19 @@ _USAGE = Path("/proc/self/statm")
 
 @cache
 def _machine_memory() -> int:
+    if not hasattr(os, "sysconf"):
+        return sys.maxsize  # Windows promises no memory that it lacks, so NumPy will raise.
     limits = [path.read_text().strip() for path in map(Path, _CGROUP_LIMITS) if path.is_file()]
-    installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    installed = mmap.PAGESIZE * os.sysconf("SC_PHYS_PAGES")
     return min([installed, *(int(limit) for limit in limits if limit.isdigit())])
 
 
 def available_memory() -> int:
     """The least of the machine's memory, the container's limit and the address space left."""
-    cap = resource.getrlimit(resource.RLIMIT_AS)[0]
-    if cap == resource.RLIM_INFINITY:
+    if not resource or (cap := resource.getrlimit(resource.RLIMIT_AS)[0]) == resource.RLIM_INFINITY:
         return _machine_memory()
     mapped = int(_USAGE.read_text().split()[0]) if _USAGE.exists() else 0
-    return min(max(cap - mapped * resource.getpagesize(), 0), _machine_memory())
+    return min(max(cap - mapped * mmap.PAGESIZE, 0), _machine_memory())
 
 
 def format_bytes(count: int) -> str:

@@ -8,6 +8,8 @@ import os
 import threading
 from contextlib import suppress
 
+from opswitch.runtime.locks import register_at_fork
+
 RUNTIME = "libgomp.so.1"
 UNLIMITED = 2**31 - 1
 
@@ -94,4 +96,4 @@ def _note_lost_pool() -> None:
     _without_a_pool = None if _ended_every_pool else threading.get_ident()
 
 
-os.register_at_fork(before=_end_pools, after_in_child=_note_lost_pool)
+register_at_fork(before=_end_pools, after_in_child=_note_lost_pool)

@@ -1,13 +1,10 @@
 """The file of tuned choices: JSON, with one entry for each machine that has used it."""
 
-import fcntl
 import json
 import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -70,26 +67,15 @@ def load(path: Path) -> dict[str, str] | None:
     return {}
 
 
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    """Wait for other processes that are saving. Each replaces the file, and its lock with it."""
-    while True:
-        with path.open("a") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            try:
-                if os.path.samestat(os.fstat(file.fileno()), path.stat()):
-                    yield
-                    return
-            finally:
-                # A child that was forked meanwhile would keep it locked.
-                fcntl.flock(file, fcntl.LOCK_UN)
-
-
 def save(path: Path, choices: dict[str, str]) -> None:
     """Add these choices to the file, and keep those of other machines and other models."""
+    from filelock import FileLock  # It imports asyncio, which only those who save need wait for.
+
     here, target = machine(), Path(os.path.realpath(path))
+    lock = FileLock(target.with_name(f".{target.name}.lock"))
     try:
-        with _locked(target), tempfile.TemporaryDirectory(dir=target.parent) as folder:
+        with lock, tempfile.TemporaryDirectory(dir=target.parent) as folder:
+            target.touch()
             entries = _entries(target)
             kept: dict[str, str] = next(
                 (entry["choices"] for entry in entries if entry["machine"] == here), {}
