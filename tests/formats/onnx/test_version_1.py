@@ -1,0 +1,29 @@
+"""Files that the release of format version 1 saved. Their notes name operators that are gone."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import opswitch as osw
+from tests.support import assert_close
+
+FILES = Path(__file__).with_name("version_1")
+
+
+@pytest.mark.parametrize("name", ["arrays", "gradients", "int8"])
+def test_a_file_opens_with_the_same_values_and_int8_steps(name):
+    with np.load(FILES / "answers.npz") as answers:
+        inputs, expected = (
+            [answers[key] for key in answers if key.startswith(f"{name} {side}")]
+            for side in ("input", "output")
+        )
+    model = osw.load_onnx(FILES / f"{name}.onnx")
+    results = model(*inputs)
+    for result, wanted in zip(results if len(expected) > 1 else [results], expected, strict=True):
+        assert result.dtype == wanted.dtype
+        assert_close(result, wanted, 1e-5)
+    ran = [step.decision.op for step in model.plan(*inputs).steps]
+    in_int8 = json.loads((FILES / "int8_steps.json").read_text())[name]
+    assert [each for each in ran if each.startswith("_int8")] == in_int8
