@@ -22,7 +22,7 @@ from opswitch.operators.loop import (
     output_specs,
     steps_of,
 )
-from opswitch.operators.loop_functions import cast
+from opswitch.operators.loop_functions import Reduce, cast
 from opswitch.registry.records import Prepared
 from opswitch.runtime.errors import DispatchError, InvalidValue, Unsupported
 from opswitch.runtime.locks import lazy
@@ -34,6 +34,8 @@ from opswitch.storage.tensors import spec_of
 
 _MOST_LAYOUTS, _MOST_CLASHES = 16, 4096
 _MUCH_SMALLER = 4
+# Values that find no register lie on the stack, and a thread's stack may be small.
+_MOST_AT_ONCE = 256
 # How hard NumPy may try to prove that two views have no element in common.
 _OVERLAP_EFFORT: Any = 1000
 
@@ -79,7 +81,21 @@ def _cannot_generate(program: Loop, *inputs: DType) -> str | None:
         operands = [dtypes[at] for at in each.operands]
         if not can_generate(each.function, operands, each.dtype):
             return f"cannot generate {each} of {', '.join(map(str, operands))}"
+    if _values_at_once(program) > _MOST_AT_ONCE:
+        return f"takes loops that hold up to {_MOST_AT_ONCE} values at once"
     return None
+
+
+def _values_at_once(program: Loop) -> int:
+    """The arrays and reductions, and the most other values that wait for their last use."""
+    reductions = sum(isinstance(each.function, Reduce) for each in program.instructions)
+    stored = [*program.outputs, *(value for _, value in program.writes)]
+    waiting, most = set[int](), 0
+    for number, each in reversed([*program.numbered()]):
+        waiting.discard(number)
+        waiting.update(at for at in each.operands if at >= program.inputs)
+        most = max(most, len(waiting))
+    return program.inputs + len(stored) + reductions + most
 
 
 def too_small(*specs: Spec, program: Loop) -> str | None:

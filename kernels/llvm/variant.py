@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from opswitch.operators.checks import DType
 from opswitch.operators.loop import Loop
 
-# Buffers on a thread's stack hold a value for each element of a tile, or of a row that fits.
+# A thread's buffers hold a value for each element of a tile, or of a row that fits.
 LONGEST_TILE = 1024
 LONGEST_SAVED_ROW = 4096
 # The threads share a flag for each.

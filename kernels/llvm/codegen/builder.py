@@ -27,6 +27,12 @@ def vector_type(dtype: DType, lanes: int) -> Type:
     return ir.VectorType(BIT if dtype.kind == "b" else stored_type(dtype), lanes)
 
 
+def size_of(vector: Type) -> int:
+    """The bytes from one vector of this type to the next."""
+    bits: int = {FLOAT: 32, DOUBLE: 64}.get(vector.element) or vector.element.width
+    return -(-vector.count * bits // 8)
+
+
 def like(value: Value, element: Type) -> Type:
     return ir.VectorType(element, value.type.count)
 
@@ -79,8 +85,9 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         super().__init__(function.append_basic_block())
         self._slots.position_before(self._slots.branch(self.block))
 
-    def slot(self, kind: Type, count: int | None = None) -> Value:
-        slot = self._slots.alloca(kind, count)
+    def slot(self, kind: Type) -> Value:
+        """Room on the stack for one value. An array belongs in `Worker.scratch`."""
+        slot = self._slots.alloca(kind)
         slot.type, slot.align = POINTER, 64
         return slot
 

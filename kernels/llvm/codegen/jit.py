@@ -100,7 +100,8 @@ def compiled(variant: Variant | Tile | Routine) -> Machine:
         code = _translate(variant, _compiler().emit_object)
         # An engine frees its code only as a whole, so each kernel gets one.
         with binding.parse_assembly("") as empty:
-            engine = binding.create_mcjit_compiler(empty, _target_machine())
+            # LLVM's own memory manager maps constants apart, and aborts if they land 2 GiB away.
+            engine = binding.create_mcjit_compiler(empty, _target_machine(), use_lmm=True)
             engine.remove_module(empty)
         engine.add_object_file(binding.ObjectFileRef.from_data(code))
         engine.finalize_object()

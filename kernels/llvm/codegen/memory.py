@@ -19,10 +19,13 @@ from opswitch.kernels.llvm.codegen.builder import (
     constant,
     integers,
     like,
+    size_of,
     stored_type,
 )
+from opswitch.kernels.llvm.codegen.tasks import Worker
 from opswitch.kernels.llvm.library import llvm
 from opswitch.kernels.llvm.variant import Access
+from opswitch.runtime.pool import CACHE_LINE
 
 # NumPy's arrays need not be aligned.
 _ALIGNMENT = INT32(1)
@@ -185,20 +188,26 @@ def _has_masks(stream: Stream) -> bool:
 
 
 class Buffer:
-    """A vector for each window of `length` elements, on the stack. Without a length, just one."""
+    """A vector for each window of `length` elements, in the scratch.
 
-    def __init__(self, builder: Builder, kind: Type, length: int | None) -> None:
-        self.b, self._kind, self._length = builder, kind, length
-        self._slot = builder.slot(kind, length and length // kind.count)
+    Without a length it is just one, which LLVM keeps in registers.
+    """
+
+    def __init__(self, worker: Worker, kind: Type, length: int | None) -> None:
+        self._worker, self.b, self._kind = worker, worker.b, kind
+        self._slot = None if length else self.b.slot(kind)
+        self._offset = worker.reserve((length or 0) // kind.count * size_of(kind))
+        self._alignment = min(size_of(kind), CACHE_LINE)
 
     def _address(self, window: Window | None) -> Value:
-        if not (window and self._length):
+        if self._slot:
             return self._slot
+        assert window is not None
         count = self.b.udiv(window.index, INT64(window.lanes), flags=["exact"])
-        return self.b.offset(self._slot, count, self._kind)
+        return self.b.offset(self._worker.reserved(self._offset), count, self._kind)
 
     def load(self, window: Window | None) -> Value:
-        return self.b.load(self._address(window), typ=self._kind)
+        return self.b.load(self._address(window), typ=self._kind, align=self._alignment)
 
     def store(self, window: Window | None, vector: Value) -> None:
-        self.b.store(vector, self._address(window))
+        self.b.store(vector, self._address(window), align=self._alignment)

@@ -16,7 +16,7 @@ from opswitch.kernels.llvm.codegen.tasks import Worker
 from opswitch.kernels.llvm.variant import LONGEST_SAVED_ROW, LONGEST_TILE, TERM, Field, Variant
 from opswitch.operators.loop_functions import TRANSCENDENTAL, Reduce
 
-# Each takes up to 32 KiB of the stack.
+# Each takes up to 32 KiB of the cache.
 _MOST_SAVED_ROWS = 4
 
 
@@ -34,7 +34,11 @@ class Passes:
         reduced = [at for at in sinks if at not in full]
         ends = [before[n] for n in reductions] + [before[n] + 1 for n in sweeps.values_of(full)]
         count = max(ends, default=0)
-        with self.worker.items() as cursors:
+        has_buffers = self.variant.saves_rows or (count and not self.variant.by_rows)
+        with (
+            self.worker.scratch() if has_buffers else nullcontext(),
+            self.worker.items() as cursors,
+        ):
             if self.variant.indexed:
                 cursors = self.worker.at_row(cursors, self.variant.arrays - 1)
             for done in range(1, count + 1):
@@ -83,7 +87,7 @@ class Passes:
         variant, ufunc = self.variant, self.sweeps.function(number).ufunc
         dtype, length = self.sweeps.dtypes[number], None if variant.by_rows else LONGEST_TILE
         made = accumulator(self.b, ufunc, dtype, variant.lanes, variant.long_sums)
-        state = [Buffer(self.b, part.type, length) for part in made.start()]
+        state = [Buffer(self.worker, part.type, length) for part in made.start()]
         with self._states(cursors) as place:
             for buffer, part in zip(state, made.start(), strict=True):
                 buffer.store(place, part)
@@ -110,7 +114,7 @@ class Passes:
     def _save(self, window: Window, values: Values, numbers: Iterable[int]) -> None:
         length = LONGEST_SAVED_ROW if self.variant.by_rows else LONGEST_TILE
         for number in numbers:
-            self.sweeps.saved[number] = Buffer(self.b, values[number].type, length)
+            self.sweeps.saved[number] = Buffer(self.worker, values[number].type, length)
             self.sweeps.saved[number].store(window, values[number])
 
     @contextmanager

@@ -39,8 +39,17 @@ class Layer:
         self.taps_at = first + len(LayerFields._fields)
         self.given = LayerFields(*map(worker.argument, range(first, self.taps_at)))
         self.zeros = self.b.lane(worker.origin, self.own + 1)
-        self.table = self.b.slot(INT64, MOST_TAPS * TABLE_PITCH)
-        self.places = [self.b.slot(INT64, TABLE_PITCH) for _ in range(3)]
+        self._table = worker.reserve(8 * MOST_TAPS * TABLE_PITCH)
+        self._places = [worker.reserve(8 * TABLE_PITCH) for _ in range(3)]
+
+    @property
+    def table(self) -> Value:
+        return self.worker.reserved(self._table)
+
+    @property
+    def places(self) -> list[Value]:
+        """Each row's address, and where it lies down and across the image."""
+        return [*map(self.worker.reserved, self._places)]
 
     def emit(self) -> None:
         b, given = self.b, self.given

@@ -30,6 +30,7 @@ ENTRY = "run"
 _DATA_AT = object.__basicsize__
 # What the threads share, as int64s. From `_TAKEN` on there is a byte for each task.
 _ARGUMENTS, _ARRAYS, _THREADS, _FAILED, _TAKEN = 0, 1, 2, 3, 8
+_NOTHING = INT64(0)
 
 
 def _call_runtime(b: Builder, table: Value, field: Field, result: Type, *operands: Value) -> Value:
@@ -46,7 +47,7 @@ def define_entry(worker: Value) -> None:
     kind = ir.FunctionType(INT64, [POINTER, POINTER, INT64])
     b = Builder(ir.Function(worker.module, kind, ENTRY))
     arguments, arrays, threads = b.function.args
-    shared = b.slot(INT64, _TAKEN + MOST_TASKS // 8)
+    shared = b.slot(ir.ArrayType(INT64, _TAKEN + MOST_TASKS // 8))
     head = {_ARGUMENTS: arguments, _ARRAYS: arrays, _THREADS: threads, _FAILED: INT64(0)}
     for at, value in (*head.items(), (_TAKEN, constant(ir.VectorType(INT64, MOST_TASKS // 8), 0))):
         b.store(value, b.offset(shared, at, INT64), align=8)
@@ -65,6 +66,7 @@ class Worker:
     def __init__(self, module: Value, variant: Variant | Routine) -> None:
         self.b = b = Builder(ir.Function(module, ir.FunctionType(VOID, [POINTER]), "work"))
         (self._shared,) = b.function.args
+        self._reserved = 0
         self._arguments, arrays = (
             b.load(b.offset(self._shared, at, INT64), typ=POINTER) for at in (_ARGUMENTS, _ARRAYS)
         )
@@ -99,18 +101,34 @@ class Worker:
         return b.add(cursors, b.mul(b.load(moves, typ=kind, align=8), b.splat(row, kind.count)))
 
     @contextmanager
-    def scratch(self, size: Value) -> Iterator[Value]:
-        """Around code that gets the address of this many bytes, perhaps too many for a stack."""
+    def scratch(self, size: Value = _NOTHING) -> Iterator[Value]:
+        """Around code that gets the address of this many bytes, and may `reserve` more.
+
+        They come from the heap, since a thread's stack may be very small.
+        """
         b = self.b
         allocate = ir.Function(b.module, ir.FunctionType(INT64, [INT64]), "malloc")
         free = ir.Function(b.module, ir.FunctionType(VOID, [INT64]), "free")
-        block = b.call(allocate, [b.add(size, INT64(CACHE_LINE))])
+        # Its operand is filled in below, once all has been reserved.
+        reserved = b.add(_NOTHING, _NOTHING)
+        block = b.call(allocate, [b.add(b.add(reserved, size), INT64(CACHE_LINE))])
         with b.if_else(b.icmp_unsigned("==", block, INT64(0))) as (refused, granted):
             with refused:
                 self.fail(Failure.NO_MEMORY)
             with granted:
-                yield b.and_(b.add(block, INT64(CACHE_LINE)), INT64(-CACHE_LINE))
+                start = b.and_(b.add(block, INT64(CACHE_LINE)), INT64(-CACHE_LINE))
+                self._scratch = b.at(start, reserved)
+                yield b.ptrtoint(self._scratch, INT64)
                 b.call(free, [block])
+        reserved.operands = INT64(self._reserved), _NOTHING
+
+    def reserve(self, size: int) -> int:
+        """Set this many bytes aside below the scratch, and give their offset for `reserved`."""
+        self._reserved += size + -size % CACHE_LINE
+        return -self._reserved
+
+    def reserved(self, offset: int) -> Value:
+        return self.b.offset(self._scratch, offset)
 
     @contextmanager
     def items(self) -> Iterator[Value]:
