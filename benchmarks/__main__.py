@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
@@ -26,6 +27,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"there is no suite {', '.join(unknown)}")
+    # First calls are to include compiling, and the user's own kernels are to be left alone.
+    os.environ["OPSWITCH_DISK_CACHE"] = "0"
     RESULTS.mkdir(parents=True, exist_ok=True)
     worker = importlib.import_module("benchmarks.__main__").run_suite
     for name in arguments.suites or SUITES:

@@ -98,5 +98,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    with osw.config(fallback="ignore"):
+    with osw.config(fallback="ignore", disk_cache=False):
         main()

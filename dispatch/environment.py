@@ -56,6 +56,7 @@ VARIABLES = (
     ("OPSWITCH_MAX_FALLBACK_BYTES", "max_fallback_bytes", _COUNT),
     ("OPSWITCH_PREFER", "prefer", _Format("a backend", str)),
     ("OPSWITCH_CACHE_SIZE", "cache_size", _COUNT),
+    ("OPSWITCH_DISK_CACHE", "disk_cache", _SWITCH),
 )
 
 

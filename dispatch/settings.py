@@ -34,6 +34,7 @@ class Changes(TypedDict, total=False):
     fuse_conv_sum: bool
     conv_opt: bool
     cache_size: Count
+    disk_cache: bool
 
 
 # Equal settings share one object, so that a plan's key hashes them by identity.
@@ -48,6 +49,7 @@ class Flags:
     fuse_conv_sum: bool = True
     conv_opt: bool = True
     cache_size: int = 1024
+    disk_cache: bool = True
 
     def __getattr__(self, name: str) -> Any:
         if not backends.find(name).probe:

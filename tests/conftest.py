@@ -1,4 +1,7 @@
+import os
 import platform
+import tempfile
+import uuid
 from collections import Counter
 
 import hypothesis
@@ -32,6 +35,11 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # Subprocesses inherit the variable, so nothing reaches the user's own kernels.
+    kernels = tempfile.TemporaryDirectory(prefix="opswitch-kernels-", ignore_cleanup_errors=True)
+    config.add_cleanup(kernels.cleanup)
+    os.environ["OPSWITCH_CACHE_DIR"] = kernels.name
+
     quick = hypothesis.settings(
         max_examples=100,
         derandomize=True,
@@ -83,7 +91,9 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def _isolated():
-    """No test leaves operators, kernels, settings or spent warnings behind."""
+    """No test leaves operators, kernels, settings or spent warnings for the next to find."""
     osw.reset_warnings()
-    with scratch_settings(), table.scratch():
+    with scratch_settings(), table.scratch(), pytest.MonkeyPatch.context() as patch:
+        own = os.path.join(os.environ["OPSWITCH_CACHE_DIR"], uuid.uuid4().hex)
+        patch.setenv("OPSWITCH_CACHE_DIR", own)
         yield

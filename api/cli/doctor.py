@@ -4,7 +4,7 @@ import os
 import platform
 import re
 from argparse import ArgumentParser, Namespace
-from importlib import import_module, metadata
+from importlib import import_module, metadata, util
 from typing import Any, TypeAlias
 
 from opswitch import __version__
@@ -12,6 +12,7 @@ from opswitch._tables import aligned
 from opswitch.cli import PROBLEM, Report
 from opswitch.runtime.cpu import cpu_name
 from opswitch.runtime.errors import InvalidOption, NativeError
+from opswitch.runtime.memory import format_bytes
 
 # The engine is imported inside the functions, once the variables that would stop it are set aside.
 
@@ -21,6 +22,7 @@ _NATIVE_VARIABLES = (
     "OPSWITCH_ONEDNN_LIBRARY",
     "OPSWITCH_MKL_LIBRARY",
     "OPSWITCH_LLVM_MAX_ISA",
+    "OPSWITCH_CACHE_DIR",
     "OMP_NUM_THREADS",
     "OMP_THREAD_LIMIT",
     "MKL_NUM_THREADS",
@@ -45,6 +47,7 @@ def run(arguments: Namespace) -> Report:
         "scipy": metadata.version("scipy"),
         "cpu": _cpu(),
         "libraries": {each.name: _library(each.name, problems) for each in _backends()},
+        "disk_cache": _disk_cache(),
         "settings": _settings(),
         "environment": {name: os.environ[name] for name in _NATIVE_VARIABLES if name in os.environ},
         "plugins": _plugins(problems),
@@ -111,6 +114,16 @@ def _library(backend: str, problems: list[Data]) -> Data:
     return {"available": False, "enabled": enabled, "reason": found.problem}
 
 
+def _disk_cache() -> Data | None:
+    from opswitch.dispatch.settings import current_flags
+
+    if not util.find_spec("opswitch.kernels"):
+        return None
+    from opswitch.kernels.llvm import disk
+
+    return {"enabled": current_flags().disk_cache, **disk.usage()._asdict()}
+
+
 def _settings() -> Data:
     from opswitch.dispatch.settings import current_flags, current_settings
 
@@ -152,6 +165,11 @@ def _text(data: Data) -> str:
             machine += [(titles[backend], facts + off), ("", found["path"])]
         else:
             machine.append((titles[backend], f"not available{off}: {found['reason']}"))
+    if kept := data["disk_cache"]:
+        off = "" if kept["enabled"] else " (switched off)"
+        size = f"{format_bytes(kept['bytes'])}, kernels: {kept['kernels']}"
+        facts = f"not used: {kept['reason']}" if kept["reason"] else size
+        machine += [("Disk cache", facts + off), ("", kept["folder"])]
     settings = [(f"  {name}", *found.values()) for name, found in data["settings"].items()]
     settings += [(f"  {name}", value, "environment") for name, value in data["environment"].items()]
     plugins = [

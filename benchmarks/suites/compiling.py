@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 import opswitch as osw
+from benchmarks import restarts
 from benchmarks.timing import Figure, Result, duration, race
 from opswitch import ops
 
@@ -21,6 +22,17 @@ import numpy as np
 from opswitch import ops
 x = np.ones(16, "float32")
 ops.log(ops.elemwise_add(x, x))
+"""
+DERIVED = """
+import numpy as np
+import opswitch as osw
+from opswitch import ops
+
+@osw.operator(derive=True)
+def swish(x: osw.Tensor) -> osw.Tensor:
+    return x / (1 + np.exp(-x))
+
+x = np.ones(1 << 20, "float32")
 """
 
 
@@ -71,8 +83,19 @@ def new_process() -> Result:
     return race(work, partial(python, FIRST_CALLS), peers, goal=1.9, tolerance=None, rounds=9)
 
 
+def first_derived_call() -> Figure:
+    calls = {"kept": "swish(x)", "compiled": "with osw.config(disk_cache=False): swish(x)"}
+    kept, compiled = (float(np.median(x)) for x in restarts.seconds(DERIVED, calls).values())
+    verdict = f"goal 40 ms, {'met' if kept <= 0.04 else 'missed'}"
+    return Figure(
+        "A derived operator's first large call in a new process, after the import",
+        f"{duration(kept)} with kernels on disk ({verdict}), {duration(compiled)} without",
+    )
+
+
 def run() -> Iterator[Result | Figure]:
     yield new_process()
+    yield first_derived_call()
     for title, case in (("A training step", training_step), ("Fused layers", inference)):
         first_call(*case(10))
         for nodes, goal in ((1250, None), (5000, 2), (20_000, 10)):

@@ -8,6 +8,7 @@ import numpy as np
 from opswitch.dispatch.operator import Operator
 from opswitch.kernels.llvm import steps
 from opswitch.kernels.llvm.library import llvm
+from opswitch.kernels.llvm.machine import load_jit
 from opswitch.kernels.llvm.variant import Variant
 from opswitch.registry.records import BUILT_IN_PRIORITY, Prepared
 from opswitch.runtime.errors import DispatchError
@@ -86,7 +87,7 @@ class Listing(NamedTuple):
     variant: Variant
 
     def ir(self) -> str:
-        return str(steps.load_jit().listing(self.variant, False))
+        return str(load_jit().listing(self.variant, False))
 
     def assembly(self) -> str:
-        return str(steps.load_jit().listing(self.variant, True))
+        return str(load_jit().listing(self.variant, True))

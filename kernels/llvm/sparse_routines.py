@@ -14,7 +14,7 @@ import numpy as np
 
 from opswitch.dispatch.settings import current_flags
 from opswitch.kernels.llvm.library import llvm
-from opswitch.kernels.llvm.steps import load_jit
+from opswitch.kernels.llvm.machine import Machine, compiled
 from opswitch.kernels.llvm.variant import PANEL, Routine
 from opswitch.operators.loop import Loop
 from opswitch.runtime.errors import NativeError, Unsupported
@@ -31,11 +31,8 @@ _checked: set[tuple[np.dtype[Any], ...]] = set()
 
 
 @lru_cache(maxsize=64)
-def _machine(name: str, option: object, *dtypes: np.dtype[Any]) -> Any:
-    try:
-        return load_jit().compiled(Routine(name, option, dtypes))
-    except (ImportError, OSError) as error:
-        raise Unsupported(f"llvmlite does not work here: {error}") from None
+def _machine(name: str, option: object, *dtypes: np.dtype[Any]) -> Machine:
+    return compiled(Routine(name, option, dtypes))
 
 
 def _run(

@@ -6,18 +6,18 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from operator import itemgetter
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from opswitch.kernels.llvm.library import compiling, llvm
+from opswitch.kernels.llvm.library import llvm
+from opswitch.kernels.llvm.machine import compiled
 from opswitch.kernels.llvm.nest import Nest, arrange, loop_strides
 from opswitch.kernels.llvm.variant import Failure, Field
 from opswitch.operators import checks
 from opswitch.operators.loop import Extent, Loop, Reduce, gather, interpret
 from opswitch.operators.loop_functions import finite
-from opswitch.runtime.errors import LimitError, Unsupported
+from opswitch.runtime.errors import LimitError
 from opswitch.runtime.locks import lazy
 from opswitch.runtime.native import NativeCall
 from opswitch.runtime.pool import recycled_bytes
@@ -33,13 +33,6 @@ _ENOUGH_ITEMS = 8
 # As many as NumPy's pairwise sum adds one after another.
 _MOST_PARTS = 16
 _LEAST_PART, _LEAST_TERMS = 1 << 15, 128
-
-
-def load_jit() -> ModuleType:
-    """It imports llvmlite, which only a call that compiles should wait for."""
-    with compiling:
-        from opswitch.kernels.llvm.codegen import jit
-    return jit
 
 
 class Job(NamedTuple):
@@ -84,10 +77,7 @@ class Launch:
     def _code(self) -> tuple[Any, bytes, list[Any]]:
         """The function, its table of arguments, and the machines that must outlive it."""
         variant, table = self.variant, list(self._table)
-        try:
-            machines = [load_jit().compiled(each) for each in (variant, variant.tile) if each]
-        except (ImportError, OSError) as error:
-            raise Unsupported(f"llvmlite does not work here: {error}") from None
+        machines = [compiled(each) for each in (variant, variant.tile) if each]
         for tile in machines[1:]:
             table[Field.STRIDES + len(variant.sources) + len(variant.sinks)] = tile.address
         return machines[0].function, struct.pack(f"{len(table)}q", *table), machines

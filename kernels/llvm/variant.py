@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from opswitch.operators.checks import DType
 from opswitch.operators.loop import Loop
 
+# The name of a kernel's function in its object file.
+ENTRY = "run"
 # A thread's buffers hold a value for each element of a tile, or of a row that fits.
 LONGEST_TILE = 1024
 LONGEST_SAVED_ROW = 4096

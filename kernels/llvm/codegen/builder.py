@@ -29,8 +29,8 @@ def vector_type(dtype: DType, lanes: int) -> Type:
 
 def size_of(vector: Type) -> int:
     """The bytes from one vector of this type to the next."""
-    bits: int = {FLOAT: 32, DOUBLE: 64}.get(vector.element) or vector.element.width
-    return -(-vector.count * bits // 8)
+    bits = {FLOAT: 32, DOUBLE: 64}.get(vector.element) or vector.element.width
+    return -(-int(vector.count * bits) // 8)
 
 
 def like(value: Value, element: Type) -> Type:

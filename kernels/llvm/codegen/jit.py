@@ -1,10 +1,9 @@
-"""Compiling kernels, and keeping their code for as long as something uses it."""
+"""Compiling a kernel to an object file."""
 
 import weakref
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any
 
-from cffi import FFI
 from llvmlite import binding, ir
 
 from opswitch.kernels.llvm.codegen import sparse, tiles
@@ -12,40 +11,37 @@ from opswitch.kernels.llvm.codegen.attention import Attention
 from opswitch.kernels.llvm.codegen.passes import Passes
 from opswitch.kernels.llvm.codegen.patches import Depthwise
 from opswitch.kernels.llvm.codegen.products import Layer
-from opswitch.kernels.llvm.codegen.tasks import ENTRY, Worker, define_entry
+from opswitch.kernels.llvm.codegen.tasks import Worker, define_entry
 from opswitch.kernels.llvm.codegen.winograd import Winograd
 from opswitch.kernels.llvm.library import compiling, llvm
 from opswitch.kernels.llvm.variant import Routine, Tile, Variant
 
-MAX_KERNELS = 256
-
-_ffi: Any = FFI()
-_SIGNATURE = _ffi.typeof("int64_t (*)(const char *, const char *, int64_t)")
-
-# A kernel may be dropped on any thread at any time, so the next compilation frees its code.
+# A kernel may be dropped on any thread at any time, so the next `load` frees its code.
 _retired: list[Any] = []
 
 
-class Machine:
-    """A compiled kernel. `function` can be called for as long as this object lives."""
+class _Lease:
+    """An engine's code lives for as long as this does."""
 
     def __init__(self, engine: Any) -> None:
-        self.address: int = engine.get_function_address(ENTRY)
-        self.function = _ffi.cast(_SIGNATURE, self.address)
         weakref.finalize(self, _retired.append, engine).atexit = False
+
+
+def host_cpu() -> tuple[str, str]:
+    """Its name and its features."""
+    return binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
 
 
 def _target_machine() -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    model = llvm().model
-    features = [] if model else [binding.get_host_cpu_features().flatten()]
+    limited = llvm().model
+    model, *features = (limited,) if limited else host_cpu()
     if llvm().register_bytes > 16:
         # These instructions gain nothing on AMD, and recent microcode slows them on Intel.
         features += ["+prefer-no-gather", "+prefer-no-scatter"]
-    cpu = model or binding.get_host_cpu_name(), ",".join(features)
     target = binding.Target.from_triple(binding.get_process_triple())
-    return target.create_target_machine(*cpu, 2, "pic", "small", jit=True)
+    return target.create_target_machine(model, ",".join(features), 2, "pic", "small", jit=True)
 
 
 # It keeps LLVM's tables for the CPU, which take long to make.
@@ -91,21 +87,24 @@ def _translate(variant: Variant | Tile | Routine, emit: Any) -> Any:
         return emit(parsed)
 
 
-@lru_cache(maxsize=MAX_KERNELS)
-def compiled(variant: Variant | Tile | Routine) -> Machine:
+def object_code(variant: Variant | Tile | Routine) -> bytes:
     with compiling:
-        while _retired:
-            _retired.pop().close()
-        binding.check_jit_execution()
-        code = _translate(variant, _compiler().emit_object)
-        # An engine frees its code only as a whole, so each kernel gets one.
-        with binding.parse_assembly("") as empty:
-            # LLVM's own memory manager maps constants apart, and aborts if they land 2 GiB away.
-            engine = binding.create_mcjit_compiler(empty, _target_machine(), use_lmm=True)
-            engine.remove_module(empty)
-        engine.add_object_file(binding.ObjectFileRef.from_data(code))
-        engine.finalize_object()
-        return Machine(engine)
+        return bytes(_translate(variant, _compiler().emit_object))
+
+
+def load(code: bytes, entry: str) -> tuple[int, object]:
+    """As `linker.load`, for the code that it cannot load."""
+    while _retired:
+        _retired.pop().close()
+    binding.check_jit_execution()
+    # An engine frees its code only as a whole, so each kernel gets one.
+    with binding.parse_assembly("") as empty:
+        # LLVM's own memory manager maps constants apart, and aborts if they land 2 GiB away.
+        engine = binding.create_mcjit_compiler(empty, _target_machine(), use_lmm=True)
+        engine.remove_module(empty)
+    engine.add_object_file(binding.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return engine.get_function_address(entry), _Lease(engine)
 
 
 def listing(variant: Variant, assembled: bool) -> str:

@@ -21,10 +21,16 @@ from opswitch.kernels.llvm.codegen.builder import (
     Value,
     constant,
 )
-from opswitch.kernels.llvm.variant import MOST_TASKS, POSITION, Failure, Field, Routine, Variant
+from opswitch.kernels.llvm.variant import (
+    ENTRY,
+    MOST_TASKS,
+    POSITION,
+    Failure,
+    Field,
+    Routine,
+    Variant,
+)
 from opswitch.runtime.pool import CACHE_LINE
-
-ENTRY = "run"
 
 # The address of its data is an ndarray's first field, which NumPy's C interface fixes.
 _DATA_AT = object.__basicsize__

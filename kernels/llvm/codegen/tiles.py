@@ -16,8 +16,7 @@ from opswitch.kernels.llvm.codegen.builder import (
     Variable,
     constant,
 )
-from opswitch.kernels.llvm.codegen.tasks import ENTRY
-from opswitch.kernels.llvm.variant import TABLE_PITCH, Tile
+from opswitch.kernels.llvm.variant import ENTRY, TABLE_PITCH, Tile
 from opswitch.runtime.pool import CACHE_LINE
 
 # Two units that each take four cycles need this many independent sums to stay busy.

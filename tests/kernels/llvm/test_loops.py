@@ -3,11 +3,13 @@
 import math
 import mmap
 import pickle
+import weakref
 
 import numpy as np
 import pytest
 
 import opswitch as osw
+from opswitch.kernels.llvm import linker, machine
 from opswitch.kernels.llvm.codegen import jit
 from opswitch.kernels.llvm.kernel import prepare
 from opswitch.operators.loop import Loop, Reduce, cast, gather, loop
@@ -193,23 +195,43 @@ def test_new_lengths_offsets_and_numbers_need_no_compilation():
         assert_agrees(ADD, u[length % 3 :, 2:-1], np.array(length / 7))
 
     run(200)
-    before = jit.compiled.cache_info().misses
+    before = machine.compiled.cache_info().misses
     for length in range(201, 700, 53):
         run(length)
-    assert jit.compiled.cache_info().misses == before
+    assert machine.compiled.cache_info().misses == before
 
 
 def test_the_code_of_a_dropped_kernel_is_freed(monkeypatch):
+    loaded, load = [], machine.Machine.__init__
+
+    def watched(self, code):
+        load(self, code)
+        loaded.append(weakref.ref(self._memory))
+
+    monkeypatch.setattr(machine.Machine, "__init__", watched)
+    machine.compiled.cache_clear()
+    kernel = prepared(single(np.subtract, 2, np.int16), *[x := np.ones(3, np.int16)] * 2)
+    kernel.run(x, x, x.copy())
+    machine.compiled.cache_clear()
+    (memory,) = loaded
+    assert memory() is not None
+    del kernel
+    assert memory() is None
+
+
+def test_llvm_loads_and_frees_the_code_where_our_linker_does_not_work(monkeypatch):
     closed = []
+    monkeypatch.setattr(linker, "WORKS_HERE", False)
+    machine.compiled.cache_clear()
     monkeypatch.setattr(jit, "_retired", closed)
     kernel = prepared(single(np.subtract, 2, np.int16), *[x := np.ones(3, np.int16)] * 2)
     kernel.run(x, x, x.copy())
-    jit.compiled.cache_clear()
+    machine.compiled.cache_clear()
     before = list(closed)
     kernel.run(x, x, x.copy())
     del kernel
     (engine,) = [each for each in closed if each not in before]
-    generated(single(np.bitwise_or, 2, np.int16), x, x)
+    assert_agrees(single(np.tanh, 1, F8), normal(99, dtype=F8))
     assert engine.closed
 
 

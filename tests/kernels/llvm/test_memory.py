@@ -9,6 +9,7 @@ import pytest
 
 import opswitch as osw
 from opswitch import ops
+from opswitch.kernels.llvm import linker
 from opswitch.operators.loop import Loop, Reduce, loop
 from tests.kernels.llvm.loops import F8, assert_agrees
 from tests.support import assert_close, normal, reference, run_python
@@ -103,10 +104,13 @@ def test_a_loop_that_would_spill_too_many_values_runs_on_numpy():
     np.testing.assert_array_equal(result, reference(loop, x, program=program))
 
 
-def test_code_finds_its_constants_when_free_pages_lie_gigabytes_apart():
-    run_python("""
+@pytest.mark.parametrize("is_own", sorted({linker.WORKS_HERE, False}), ids="own linker: {}".format)
+def test_code_finds_its_constants_when_free_pages_lie_gigabytes_apart(is_own):
+    run_python(f"""
         import ctypes, mmap, numpy as np, opswitch as osw
+        from opswitch.kernels.llvm import linker
         from tests.support import run_on
+        linker.WORKS_HERE = {is_own}
 
         def address(block):
             return ctypes.addressof(ctypes.c_char.from_buffer(block))
