@@ -8,10 +8,10 @@ special values. On a CPU with fused multiply-add, nothing calls the C library.
 from collections.abc import Callable
 
 import numpy as np
-import scipy.special
 
-from opswitch.kernels.llvm.math import exponential, logarithm, power, special, trigonometric
+from opswitch.kernels.llvm.math import exponential, logarithm, power, sigmoidal, trigonometric
 from opswitch.kernels.llvm.math.vector import Builder, Floats, Value
+from opswitch.runtime import special
 
 
 def _emitter(function: Callable[..., Floats]) -> Callable[..., Value]:
@@ -43,9 +43,9 @@ FUNCTIONS: dict[Callable[..., object], Callable[..., Value]] = {
     np.arccos: _emitter(trigonometric.arccos),
     np.arctan: _emitter(trigonometric.arctan),
     np.arctan2: _emitter(trigonometric.arctan2),
-    scipy.special.expit: _emitter(special.expit),
-    scipy.special.erf: _emitter(special.erf),
-    scipy.special.erfc: _emitter(special.erfc),
-    scipy.special.ndtr: _emitter(special.ndtr),
+    special.expit: _emitter(sigmoidal.expit),
+    special.erf: _emitter(sigmoidal.erf),
+    special.erfc: _emitter(sigmoidal.erfc),
+    special.ndtr: _emitter(sigmoidal.ndtr),
 }
 exp_of_nonpositive = _emitter(exponential.exp_nonpositive)
