@@ -117,15 +117,22 @@ def _erfinv_slope(x: Array, y: Array) -> Any:
     return _ROOT_PI / 2 * np.exp(y * y)
 
 
+def _sigmoid_slope(x: Array, y: Array) -> Any:
+    """`y * (1 - y)` would be zero as soon as `y` rounds to 1."""
+    return y * sigmoid(-x.astype(y.dtype, copy=False))
+
+
 def _rsqrt(x: Array) -> Array:
     return 1 / np.sqrt(x)
 
 
 @signatures.unary
-def _nonlinearity(name: str, ufunc: np.ufunc | None = None) -> Operator[[Tensor], Tensor]:
+def _nonlinearity(
+    name: str, derivative: Derivative, ufunc: np.ufunc | None = None
+) -> Operator[[Tensor], Tensor]:
     """Another spelling of `Activation`, with NumPy's dtypes and a sparse kernel."""
     kind = NONLINEARITIES[name]
-    op = _unary(name, ufunc or (lambda x: kind.function(x, 0)), lambda x, y: kind.derivative(y, 0))
+    op = _unary(name, ufunc or (lambda x: kind.function(x, 0)), derivative)
     op.infer_bound(lambda data: kind.bound(data, 0))
     return op
 
@@ -157,14 +164,14 @@ log1p = _unary("log1p", np.log1p, lambda x, y: 1 / (1 + x), FROM_MINUS_ONE)
 log2 = _unary("log2", np.log2, lambda x, y: 1 / (x * _LN2), POSITIVE)
 negative = _unary("negative", np.negative, lambda x, y: -1)
 reciprocal = _unary("reciprocal", _reciprocal, lambda x, y: -y * y)
-relu = _nonlinearity("relu")
+relu = _nonlinearity("relu", lambda x, y: NONLINEARITIES["relu"].derivative(y, 0))
 rsqrt = _unary("rsqrt", _rsqrt, lambda x, y: -y / (2 * x), POSITIVE)
-sigmoid = _nonlinearity("sigmoid", special.expit)
+sigmoid = _nonlinearity("sigmoid", _sigmoid_slope, special.expit)
 sign = _unary("sign", np.sign, _flat)
 sin = _unary("sin", np.sin, lambda x, y: np.cos(x))
 sinh = _unary("sinh", np.sinh, lambda x, y: np.cosh(x))
 sqrt = _unary("sqrt", np.sqrt, lambda x, y: 1 / (2 * y), POSITIVE)
 square = _unary("square", np.square, lambda x, y: 2 * x)
 tan = _unary("tan", np.tan, lambda x, y: 1 + y * y)
-tanh = _nonlinearity("tanh", np.tanh)
+tanh = _nonlinearity("tanh", lambda x, y: 1 - y * y, np.tanh)
 trunc = _unary("trunc", np.trunc, _flat)

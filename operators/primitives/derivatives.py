@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from scipy import special
 
 from opswitch.operators.binary import summed_for, times
+from opswitch.operators.primitives import special_slopes
 from opswitch.operators.primitives.chain import chain
 from opswitch.operators.primitives.elementwise import (
     NUMBER,
@@ -18,7 +20,8 @@ from opswitch.operators.primitives.elementwise import (
     numpy_elementwise,
     operands_of,
 )
-from opswitch.operators.unary import TABLE, negative
+from opswitch.operators.primitives.special_slopes import bessel, hurwitz_zeta, widened
+from opswitch.operators.unary import TABLE, negative, sigmoid
 from opswitch.registry.facts import Reads, reading
 from opswitch.registry.records import Attrs
 from opswitch.runtime.errors import GradientError
@@ -55,8 +58,29 @@ _CLIP = (
 )
 
 
-def _hurwitz_zeta(s: Any, x: Any) -> Any:
-    return special.zeta(s, x).astype(x.dtype)
+def _lead(a: Any, b: Any) -> Any:
+    """`a - b`, which is zero for equal infinities too."""
+    return np.where((a == b) & np.isinf(a), 0, a - b)
+
+
+def _over_squares(top: Any, a: Any, b: Any) -> Any:
+    """`top / (a² + b²)`, without squares that overflow or underflow."""
+    length = np.hypot(a, b)
+    return top / length / length
+
+
+def _quotient(a: Any, b: Any) -> Any:
+    """Zero where both are."""
+    return a / np.where((a == 0) & (b == 0), 1, b)
+
+
+def _log_ratio(a: Any, b: Any) -> Any:
+    return np.where(np.abs(a - b) < b / 2, np.log1p((a - b) / b), np.log(a) - np.log(b))
+
+
+def _both_ways(slope: Slope) -> tuple[Slope, Slope]:
+    """For a function that is symmetric in its operands."""
+    return slope, lambda y, a, b: slope(y, b, a)
 
 
 def _density(x: Any) -> Any:
@@ -87,10 +111,10 @@ SLOPES: dict[Function, Sequence[Slope | None]] = {
     np.floor_divide: (_flat, _flat),
     np.remainder: (lambda *_: 1, lambda y, a, b: -(a // b)),
     np.fmod: (lambda *_: 1, lambda y, a, b: -np.rint((a - y) / b)),
-    np.arctan2: (lambda y, a, b: b / (a * a + b * b), lambda y, a, b: -a / (a * a + b * b)),
-    np.hypot: (lambda y, a, b: apply(chain, a, 1 / y), lambda y, a, b: apply(chain, b, 1 / y)),
-    np.logaddexp: (lambda y, a, b: np.exp(a - y), lambda y, a, b: np.exp(b - y)),
-    np.logaddexp2: (lambda y, a, b: np.exp2(a - y), lambda y, a, b: np.exp2(b - y)),
+    np.arctan2: (lambda y, a, b: _over_squares(b, a, b), lambda y, a, b: _over_squares(-a, a, b)),
+    np.hypot: _both_ways(lambda y, a, b: _quotient(a, y)),
+    np.logaddexp: _both_ways(lambda y, a, b: sigmoid(_lead(a, b))),
+    np.logaddexp2: _both_ways(lambda y, a, b: sigmoid(_lead(a, b) * _LN2)),
     np.copysign: (lambda y, a, b: np.sign(a) * np.sign(y), _flat),
     np.heaviside: (_flat, lambda y, a, b: a == 0),
     np.nextafter: (lambda *_: 1, _flat),
@@ -101,51 +125,45 @@ SLOPES: dict[Function, Sequence[Slope | None]] = {
     special.log1p: _of_row("log1p"),
     special.exp10: (lambda y, x: y * _LN10,),
     special.erfc: (lambda y, x: -2 / _ROOT_PI * np.exp(-x * x),),
-    special.erfcx: (lambda y, x: 2 * x * y - 2 / _ROOT_PI,),
+    special.erfcx: (widened(special_slopes.erfcx),),
     special.erfcinv: (lambda y, x: -_ROOT_PI / 2 * np.exp(y * y),),
     special.ndtr: (lambda y, x: _density(x),),
     special.ndtri: (lambda y, x: 1 / _density(y),),
-    special.log_ndtr: (lambda y, x: np.exp(-x * x / 2 - y) / math.sqrt(2 * math.pi),),
+    special.log_ndtr: (widened(special_slopes.log_ndtr),),
     special.logit: (lambda y, x: 1 / (x * (1 - x)),),
     special.log_expit: (lambda y, x: special.expit(-x),),
     special.loggamma: _of_row("gammaln"),
-    special.rgamma: (lambda y, x: -y * special.psi(x),),
-    special.psi: (lambda y, x: apply(_hurwitz_zeta, 2, x),),
-    _hurwitz_zeta: (_flat, lambda y, s, x: -s * apply(_hurwitz_zeta, s + 1, x)),
-    special.betaln: (
-        lambda y, a, b: special.psi(a) - special.psi(a + b),
-        lambda y, a, b: special.psi(b) - special.psi(a + b),
+    special.rgamma: (widened(special_slopes.rgamma),),
+    special.psi: (widened(special_slopes.trigamma),),
+    hurwitz_zeta: (_flat, lambda y, s, x: -s * apply(hurwitz_zeta, s + 1, x)),
+    special.betaln: _both_ways(widened(special_slopes.betaln)),
+    special.beta: _both_ways(widened(special_slopes.beta)),
+    special.xlogy: (lambda y, a, b: np.log(b), lambda y, a, b: _quotient(a, b)),
+    special.xlog1py: (lambda y, a, b: np.log1p(b), lambda y, a, b: _quotient(a, 1 + b)),
+    special.entr: (widened(lambda x: -np.log(x) - 1),),
+    special.rel_entr: (
+        widened(lambda a, b: _log_ratio(a, b) + 1),
+        lambda y, a, b: -_quotient(a, b),
     ),
-    special.beta: (
-        lambda y, a, b: y * (special.psi(a) - special.psi(a + b)),
-        lambda y, a, b: y * (special.psi(b) - special.psi(a + b)),
+    special.kl_div: (
+        widened(_log_ratio),
+        lambda y, a, b: np.where(b == 0, 1 - _quotient(a, b), (b - a) / b),
     ),
-    special.xlogy: (lambda y, a, b: np.log(b), lambda y, a, b: apply(chain, a, 1 / b)),
-    special.xlog1py: (lambda y, a, b: np.log1p(b), lambda y, a, b: apply(chain, a, 1 / (1 + b))),
-    special.entr: (lambda y, x: -np.log(x) - 1,),
-    special.rel_entr: (lambda y, a, b: np.log(a / b) + 1, lambda y, a, b: -a / b),
-    special.kl_div: (lambda y, a, b: np.log(a / b), lambda y, a, b: 1 - a / b),
     special.huber: (
         lambda y, delta, r: np.maximum(np.abs(r) - delta, 0),
         lambda y, delta, r: np.clip(r, -delta, delta),
     ),
     special.i0: (lambda y, x: special.i1(x),),
-    special.i1: (lambda y, x: (special.i0(x) + special.iv(2, x)) / 2,),
-    special.i0e: (lambda y, x: special.i1e(x) - np.sign(x) * y,),
-    special.i1e: (lambda y, x: (special.i0e(x) + special.ive(2, x)) / 2 - np.sign(x) * y,),
+    special.i1: (widened(special_slopes.i1),),
+    special.i0e: (widened(special_slopes.i0e),),
+    special.i1e: (widened(special_slopes.i1e),),
     special.j0: (lambda y, x: -special.j1(x),),
-    special.j1: (lambda y, x: (special.j0(x) - special.jv(2, x)) / 2,),
-    special.iv: (None, lambda y, v, x: (special.iv(v - 1, x) + special.iv(v + 1, x)) / 2),
-    special.ive: (
-        None,
-        lambda y, v, x: (special.ive(v - 1, x) + special.ive(v + 1, x)) / 2 - np.sign(x) * y,
-    ),
-    special.jv: (None, lambda y, v, x: (special.jv(v - 1, x) - special.jv(v + 1, x)) / 2),
-    special.gammainc: (None, lambda y, a, x: np.exp((a - 1) * np.log(x) - x - special.gammaln(a))),
-    special.gammaincc: (
-        None,
-        lambda y, a, x: -np.exp((a - 1) * np.log(x) - x - special.gammaln(a)),
-    ),
+    special.j1: (widened(special_slopes.j1),),
+    special.iv: (None, widened(partial(bessel, special.iv, 1))),
+    special.ive: (None, widened(special_slopes.ive)),
+    special.jv: (None, widened(partial(bessel, special.jv, -1))),
+    special.gammainc: (None, widened(special_slopes.gammainc)),
+    special.gammaincc: (None, widened(lambda a, x: -special_slopes.gammainc(a, x))),
 }
 
 

@@ -1,0 +1,124 @@
+"""Slopes of SciPy's special functions, whose textbook formulas cancel or give 0 * infinity."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from opswitch.operators.primitives.chain import chain
+from opswitch.operators.primitives.elementwise import apply
+
+_ROOT_PI = math.sqrt(math.pi)
+
+
+def widened(slope: Callable[..., Any]) -> Callable[..., Any]:
+    """A slope of the operands alone, in float64, in which SciPy computes every dtype anyway."""
+
+    def in_float64(y: Any, *operands: Any) -> Any:
+        return slope(*(each.astype(np.float64) for each in operands)).astype(y.dtype)
+
+    return in_float64
+
+
+def hurwitz_zeta(s: Any, x: Any) -> Any:
+    return special.zeta(s, x).astype(x.dtype)
+
+
+def half_turns(x: Any) -> tuple[Any, Any]:
+    """sin(πx) and cos(πx), exact at the integers."""
+    whole = np.rint(x)
+    sign, angle = 1 - 2 * (whole % 2), math.pi * (x - whole)
+    return sign * np.sin(angle), sign * np.cos(angle)
+
+
+def trigamma(x: Any) -> Any:
+    """By reflection below zero, where SciPy adds a term for each integer on the way up."""
+    zeta = apply(hurwitz_zeta, 2, np.where(x < 0, 1 - x, x))
+    return np.where(x < 0, (math.pi / half_turns(x)[0]) ** 2 - zeta, zeta)
+
+
+def rgamma(x: Any) -> Any:
+    """By reflection on the left, where the function is zero at the poles of `psi`."""
+    sin, cos = half_turns(x)
+    reflected = special.gamma(1 - x) * (cos - sin * special.psi(1 - x) / math.pi)
+    return np.where(x < 0.5, reflected, -apply(chain, special.rgamma(x), special.psi(x)))
+
+
+def betaln(a: Any, b: Any) -> Any:
+    """psi(a) - psi(a + b). Over a short way, that is Gauss's rule for the integral of its slope."""
+    is_short = np.abs(b) < 1e-3 * a
+    nodes = (np.where(is_short, a + b * (0.5 + side / math.sqrt(12)), 1) for side in (-1, 1))
+    first, second = (apply(hurwitz_zeta, 2, each) for each in nodes)
+    return np.where(is_short, -b / 2 * (first + second), special.psi(a) - special.psi(a + b))
+
+
+def beta(a: Any, b: Any) -> Any:
+    value = special.beta(a, b)
+    at_a_zero = special.gamma(a) * special.gamma(b) * rgamma(a + b)
+    return np.where((value == 0) & (a + b <= 0), at_a_zero, value * betaln(a, b))
+
+
+def erfcx(x: Any) -> Any:
+    """By the asymptotic series on the right."""
+    small, series = 0.5 / x / x, 1
+    for odd in (11, 9, 7, 5, 3):
+        series = 1 - odd * small * series
+    return np.where(x > 50, -small * series, _ROOT_PI * x * special.erfcx(x) - 1) * (2 / _ROOT_PI)
+
+
+def log_ndtr(x: Any) -> Any:
+    return math.sqrt(2 / math.pi) / special.erfcx(x / -math.sqrt(2))
+
+
+def _scaled_bessel(v: Any, x: Any, value: Any, unscaled_slope: Any) -> Any:
+    """Far out, the logarithmic derivative of the asymptotic series."""
+    term, total, weighted = 1.0, 1.0, 0.5
+    for k in range(1, 5):
+        term = term * ((2 * k - 1) ** 2 - 4 * v * v) / (8 * k * np.abs(x))
+        total, weighted = total + term, weighted + (k + 0.5) * term
+    is_far = np.abs(x) > 1000 * (1 + v * v)
+    return np.where(is_far, -value * weighted / total / x, unscaled_slope - np.sign(x) * value)
+
+
+def i0e(x: Any) -> Any:
+    return _scaled_bessel(0, x, special.i0e(x), special.i1e(x))
+
+
+def i1e(x: Any) -> Any:
+    value = special.i1e(x)
+    return _scaled_bessel(1, x, value, special.i0e(x) - _over_x(value, x, special.ive, 1))
+
+
+def ive(v: Any, x: Any) -> Any:
+    return _scaled_bessel(v, x, special.ive(v, x), bessel(special.ive, 1, v, x))
+
+
+def i1(x: Any) -> Any:
+    return special.i0(x) / 2 + special.iv(2, x) / 2
+
+
+def j1(x: Any) -> Any:
+    return special.j0(x) - _over_x(special.j1(x), x, special.jv, -1)
+
+
+def _over_x(value: Any, x: Any, function: Any, sign: int) -> Any:
+    """A Bessel function of order 1 over its argument. Near zero, its neighbours give that."""
+    return np.where(np.abs(x) < 1, (function(0, x) - sign * function(2, x)) / 2, value / x)
+
+
+def bessel(function: Any, sign: int, v: Any, x: Any) -> Any:
+    """The first form loses a tiny order in `v - 1`, and the second divides by zero."""
+    above = sign * function(v + 1, x)
+    is_tiny = (np.abs(v) < 0.5) & (x != 0)
+    return np.where(is_tiny, v * function(v, x) / x + above, (function(v - 1, x) + above) / 2)
+
+
+def gammainc(a: Any, x: Any) -> Any:
+    """The density. For a large `a`, Stirling's series cancels its large terms in advance."""
+    plain = special.xlogy(a - 1, x) - x - special.gammaln(a)
+    excess = (x - a) / a
+    stirling = a * (np.log1p(excess) - excess) + np.log(a / (2 * math.pi)) / 2 - 1 / (12 * a)
+    density = np.exp(np.where((a > 1e4) & (x > 0), stirling - np.log(x), plain))
+    return np.where(x == np.inf, 0, density)
