@@ -12,6 +12,7 @@ from scipy.sparse import csr_array
 from opswitch.dispatch import hooks
 from opswitch.dispatch.hooks import described
 from opswitch.dispatch.request import blaming
+from opswitch.graph.gradients.moves import memory_order, sources_of
 from opswitch.graph.tracing.errors import add_line
 from opswitch.graph.tracing.lowering.table import leaves_of
 from opswitch.graph.tracing.tracer import labelled
@@ -169,6 +170,15 @@ def _through(array: Tensor, views: Sequence[View], change: Callable[[Tensor], Te
     if not views:
         return change(array)
     (entry, position), *rest = views
+    if entry.op.primitive and memory_order(entry.attrs):
+        # The view followed the layout of the value, which its gradient does not have.
+        at = sources_of(entry.outputs[position], entry.inputs, entry.attrs) - 1
+        flat = array.flatten()
+        part = flat[at]
+        result = _through(part, rest, change)
+        flat[at] = part
+        array[...] = flat.reshape(array.shape)
+        return result
     if entry.op.may_copy:
         part = array.copy().reshape(entry.outputs[position].shape)
         result = _through(part, rest, change)
@@ -202,10 +212,13 @@ def _by_rule(entry: Entry, arrived: Sequence[Tensor]) -> Sequence[Tensor]:
     keywords = dict(entry.attrs)
     if _takes_wanted(op.gradient) and "wanted" not in keywords:
         keywords["wanted"] = tuple(source is not None for source in entry.sources)
-    dy = [
-        np.zeros(output.shape, output.dtype) if found is None and output is not None else found
-        for found, output in zip(arrived, entry.outputs, strict=True)
-    ]
+    dy = list(arrived)
+    # A derived rule skips the unused outputs, which may have no gradient.
+    if "gradient" not in op.derived_rules:
+        dy = [
+            np.zeros(output.shape, output.dtype) if found is None and output is not None else found
+            for found, output in zip(arrived, entry.outputs, strict=True)
+        ]
     if op.primitive and op.operator is not numpy_elementwise:
         dy = [each if stype(each) is DENSE else numpy_astype(each) for each in dy]
     dy_and_y = (tuple(dy), tuple(entry.outputs)) if op.returns_tuple else (dy[0], entry.outputs[0])

@@ -10,9 +10,10 @@ import numpy as np
 from opswitch.graph.tracing.lowering.arrays import along
 from opswitch.graph.tracing.lowering.table import as_array
 from opswitch.operators.binary import summed_for
+from opswitch.operators.primitives.calls import NumPyCall, Operand, numpy_call
 from opswitch.operators.primitives.chain import chain
 from opswitch.operators.primitives.elementwise import apply
-from opswitch.storage import Tensor
+from opswitch.storage import Array, Spec, Tensor
 
 Thunks = Sequence[Callable[[], Tensor] | None]
 
@@ -24,7 +25,13 @@ def _cumsum(dy: Tensor, y: Tensor, a: Tensor, axis: int | None = None, dtype: An
 
 
 def _cumulative_sum(
-    dy: Tensor, y: Tensor, x: Tensor, *, axis: int | None = None, include_initial: bool = False
+    dy: Tensor,
+    y: Tensor,
+    x: Tensor,
+    *,
+    axis: int | None = None,
+    dtype: Any = None,
+    include_initial: bool = False,
 ) -> Thunks:
     return _cumsum(along(dy, axis or 0, slice(int(include_initial), None)), y, x, axis)
 
@@ -41,9 +48,22 @@ def _subscripts(text: str, ranks: Sequence[int]) -> tuple[list[str], str]:
     return terms, result.replace("...", spare)
 
 
-def _einsum(dy: Tensor, y: Tensor, text: str, *given: Any, optimize: Any = False) -> Thunks:
-    if not isinstance(text, str):
-        raise TypeError
+def _einsum(dy: Tensor, y: Tensor, *given: Any, optimize: Any = False, **_: Any) -> Thunks:
+    if isinstance(given[0], str):
+        return [None, *_of_product(dy, given[0], given[1:], optimize)]
+    # Each operand is followed by a list of numbers for its axes, and the result's may come last.
+    text = ",".join(map(_as_letters, given[1::2]))
+    text += f"->{_as_letters(given[-1])}" if len(given) % 2 else ""
+    thunks = _of_product(dy, text, given[:-1:2], optimize)
+    return [each for thunk in thunks for each in (thunk, None)]
+
+
+def _as_letters(axes: Sequence[Any]) -> str:
+    letters = string.ascii_uppercase + string.ascii_lowercase
+    return "".join("..." if axis is ... else letters[axis] for axis in axes)
+
+
+def _of_product(dy: Tensor, text: str, given: Sequence[Any], optimize: Any) -> Thunks:
     arrays = [as_array(each) for each in given]
     terms, result = _subscripts(text, [each.ndim for each in arrays])
 
@@ -68,7 +88,7 @@ def _einsum(dy: Tensor, y: Tensor, text: str, *given: Any, optimize: Any = False
         operands = (array for _, array in others)
         return summed_for(arrays[position], np.einsum(product, *operands, optimize=bool(optimize)))
 
-    return [None, *(partial(of, position) for position in range(len(arrays)))]
+    return [partial(of, position) for position in range(len(arrays))]
 
 
 def _solve(dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Thunks:
@@ -81,28 +101,59 @@ def _solve(dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Thunks:
     ]
 
 
-def _of_lower_half(gradient: Tensor) -> Tensor:
-    """For a function that reads only the lower triangle of a symmetric matrix."""
-    size = gradient.shape[-1]
-    return (gradient + gradient.mT) * (np.tri(size) - np.eye(size) / 2).astype(gradient.dtype)
+def _of_triangle(gradient: Tensor, is_upper: bool) -> Tensor:
+    """For a function that reads only one triangle of a symmetric matrix."""
+    half = _lower_half(gradient)
+    return (gradient + gradient.mT) * (half.T if is_upper else half)
 
 
-def _cholesky(dy: Tensor, y: Tensor, a: Tensor) -> Thunks:
-    size, inverse = a.shape[-1], np.linalg.inv(y)
-    lower = (y.mT @ dy) * (np.tri(size) - np.eye(size) / 2).astype(y.dtype)
-    return [lambda: _of_lower_half(inverse.mT @ lower @ inverse)]
+def _lower_half(like: Tensor) -> Tensor:
+    size = like.shape[-1]
+    return (np.tri(size) - np.eye(size) / 2).astype(like.dtype)
 
 
-def _eigvalsh(dy: Tensor, y: Tensor, a: Tensor) -> Thunks:
-    vectors = np.linalg.eigh(a)[1]
-    return [lambda: _of_lower_half((vectors * dy[..., None, :]) @ vectors.mT)]
+def _cholesky(dy: Tensor, y: Tensor, a: Tensor, *, upper: bool = False) -> Thunks:
+    dy, y = (dy.mT, y.mT) if upper else (dy, y)
+    inverse, lower = np.linalg.inv(y), (y.mT @ dy) * _lower_half(y)
+    return [lambda: _of_triangle(inverse.mT @ lower @ inverse, upper)]
 
 
-def _eigh(dy: Sequence[Tensor], y: Sequence[Tensor], a: Tensor) -> Thunks:
+def _eigvalsh(dy: Tensor, y: Tensor, a: Tensor, UPLO: str = "L") -> Thunks:
+    vectors = np.linalg.eigh(a, UPLO)[1]  # type: ignore[call-overload]
+    return [lambda: _of_triangle((vectors * dy[..., None, :]) @ vectors.mT, UPLO in "Uu")]
+
+
+def _eigh(dy: Sequence[Tensor], y: Sequence[Tensor], a: Tensor, UPLO: str = "L") -> Thunks:
     (values, vectors), eye = y, np.eye(a.shape[-1], dtype=a.dtype)
     gaps = values[..., None, :] - values[..., None] + eye
     inner = apply(chain, vectors.mT @ dy[1], (1 - eye) / gaps) + eye * dy[0][..., None]
-    return [lambda: _of_lower_half(vectors @ inner @ vectors.mT)]
+    return [lambda: _of_triangle(vectors @ inner @ vectors.mT, UPLO in "Uu")]
+
+
+def _det(dy: Tensor, y: Tensor, a: Tensor) -> Thunks:
+    call, results = NumPyCall(_cofactors, (Operand(0),), {}), [Spec(a.shape, a.dtype)]
+    return [lambda: dy[..., None, None] * numpy_call(a, calls=[call], results=results)[0]]
+
+
+def _cofactors(a: Array) -> Array:
+    """`det(a) * inv(a).mT`, also where the determinant is zero or out of range."""
+    with np.errstate(all="ignore"):
+        det = np.linalg.det(a)
+        is_regular = (np.abs(det) >= np.finfo(a.dtype).tiny) & np.isfinite(det)
+        is_singular = ~is_regular & np.isfinite(a).all((-2, -1))
+        result = np.empty_like(a)
+        result[~is_singular] = det[~is_singular, None, None] * np.linalg.inv(a[~is_singular]).mT
+        if is_singular.any():
+            left, values, right = np.linalg.svd(a[is_singular].astype(float))
+            others = np.where(np.eye(a.shape[-1], dtype=bool), 1, values[:, None]).prod(-1)
+            signs = np.sign(np.linalg.det(left @ right))[:, None, None]
+            result[is_singular] = signs * (left * others[:, None]) @ right
+    return result
+
+
+def _of_cofactors(dy: Tensor, y: Tensor, a: Tensor) -> Thunks:
+    inverse = np.linalg.inv(a).mT
+    return [lambda: (dy * y).sum((-2, -1), keepdims=True) * inverse - y @ dy.mT @ inverse]
 
 
 #: From (dy, y, *arguments) to a function for each argument that gives its gradient.
@@ -112,7 +163,8 @@ PULLBACKS: dict[Any, Callable[..., Thunks]] = {
     np.einsum: _einsum,
     np.linalg.solve: _solve,
     np.linalg.inv: lambda dy, y, a: [lambda: -y.mT @ dy @ y.mT],
-    np.linalg.det: lambda dy, y, a: [lambda: (dy * y)[..., None, None] * np.linalg.inv(a).mT],
+    np.linalg.det: _det,
+    _cofactors: _of_cofactors,
     np.linalg.slogdet: lambda dy, y, a: [lambda: dy[1][..., None, None] * np.linalg.inv(a).mT],
     np.linalg.cholesky: _cholesky,
     np.linalg.eigh: _eigh,

@@ -1,76 +1,52 @@
 """NumPy functions that run as one step, written again in functions that have gradients."""
 
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
+from scipy import special
 
+from opswitch.graph.gradients.reductions import REDUCTIONS
 from opswitch.graph.tracing.lowering.arrays import along
-from opswitch.graph.tracing.lowering.table import as_array
+from opswitch.graph.tracing.lowering.table import as_array, leaves_of
+from opswitch.operators.checks import with_axis
 from opswitch.operators.primitives.indexing import ARRAY, numpy_gather
+from opswitch.operators.primitives.special_slopes import half_turns
 from opswitch.storage import Tensor
 
 
-def _scanned(ufunc: np.ufunc, array: Tensor, axis: int = 0, dtype: Any = None) -> Tensor:
-    """In doubling steps, as holds for an associative function."""
-    if ufunc.identity is None and ufunc not in (np.maximum, np.minimum, np.fmax, np.fmin):
-        raise TypeError
-    step = 1
-    while step < array.shape[axis]:
-        joined = ufunc(along(array, axis, slice(-step)), along(array, axis, slice(step, None)))
-        array, step = np.concatenate([along(array, axis, slice(step)), joined], axis), 2 * step
-    return array
-
-
-def _cumulative(ufunc: np.ufunc, a: Tensor, axis: int | None = None, dtype: Any = None) -> Tensor:
-    return _scanned(ufunc, a.ravel() if axis is None or not a.ndim else a, axis or 0)
-
-
-def _in_rows(a: Tensor, axis: Any) -> tuple[Tensor, Callable[[Tensor, bool], Tensor]]:
-    """With the axes to reduce as one last axis, and a function that gives a result its shape."""
-    axes = normalize_axis_tuple(range(a.ndim) if axis is None else axis, a.ndim)
-    kept = [length for at, length in enumerate(a.shape) if at not in axes]
-    rows = np.moveaxis(a, axes, range(len(kept), a.ndim)).reshape(*kept, -1)
-    return rows, lambda result, keepdims: np.expand_dims(result, axes) if keepdims else result
-
-
-def _reduced(ufunc: np.ufunc, a: Tensor, axis: Any = 0, *, keepdims: bool = False) -> Tensor:
-    rows, shaped = _in_rows(a, axis)
-    return shaped(_scanned(ufunc, rows, -1)[..., -1], keepdims)
-
-
-def _sort(a: Tensor, axis: int | None = -1, kind: Any = None, stable: Any = None) -> Tensor:
-    a, axis = (a.ravel(), 0) if axis is None else (a, axis)
-    return np.take_along_axis(a, np.argsort(a, axis, stable=True), axis)
-
-
-def _median(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
-    rows, shaped = _in_rows(a, axis)
-    ranked, count = _sort(rows), rows.shape[-1]
-    return shaped((ranked[..., (count - 1) // 2] + ranked[..., count // 2]) / 2, keepdims)
-
-
-def _average(a: Tensor, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Any:
-    a = as_array(a)
-    weights = np.ones(a.shape, a.dtype) if weights is None else as_array(weights)
-    if weights.shape != a.shape:
-        weights = np.moveaxis(weights[(..., *[None] * (a.ndim - 1))], 0, axis)
-    return (a * weights).sum(axis, keepdims=keepdims) / weights.sum(axis, keepdims=keepdims)
-
-
 def _trapezoid(y: Tensor, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
-    y = np.moveaxis(y, axis, -1)
-    if x is not None:
-        dx = np.diff(x if np.ndim(x) == 1 else np.moveaxis(x, axis, -1))
-    return (dx * (y[..., 1:] + y[..., :-1]) / 2).sum(-1)
+    y = as_array(y)
+    if x is not None and (x := as_array(x)).ndim == 1:
+        dx = np.moveaxis(np.diff(x)[(..., *[None] * (y.ndim - 1))], 0, axis)
+    elif x is not None:
+        dx = np.diff(x, axis=axis)
+    return (dx * (along(y, axis, slice(1, None)) + along(y, axis, slice(-1))) / 2).sum(axis)
 
 
-def _cross(a: Tensor, b: Tensor, *, axis: int = -1) -> Tensor:
-    a, b = np.moveaxis(as_array(a), axis, -1), np.moveaxis(as_array(b), axis, -1)
+def _cross(
+    a: Tensor, b: Tensor, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
+) -> Tensor:
+    axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis,) * 3
+    a, b = np.moveaxis(as_array(a), axisa, -1), np.moveaxis(as_array(b), axisb, -1)
+    if a.shape[-1] == b.shape[-1] == 2:
+        return a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0]
+    a, b = (
+        x if x.shape[-1] == 3 else np.concatenate([x, np.zeros_like(x[..., :1])], -1)
+        for x in (a, b)
+    )
     after, before = [1, 2, 0], [2, 0, 1]
-    return np.moveaxis(a[..., after] * b[..., before] - a[..., before] * b[..., after], -1, axis)
+    return np.moveaxis(a[..., after] * b[..., before] - a[..., before] * b[..., after], -1, axisc)
+
+
+def _vecdot(a: Tensor, b: Tensor, *, axis: int = -1, keepdims: bool = False) -> Tensor:
+    total = (np.moveaxis(as_array(a), axis, -1) * np.moveaxis(as_array(b), axis, -1)).sum(-1)
+    return np.expand_dims(total, axis) if keepdims else total
+
+
+def _inner(a: Tensor, b: Tensor) -> Tensor:
+    return np.tensordot(a, b, (-1, -1)) if np.ndim(a) and np.ndim(b) else np.multiply(a, b)
 
 
 def _kron(a: Tensor, b: Tensor) -> Tensor:
@@ -82,52 +58,107 @@ def _kron(a: Tensor, b: Tensor) -> Tensor:
     return spread.reshape(np.multiply(a.shape, b.shape))
 
 
-def _convolve(a: Tensor, v: Tensor, mode: str = "full") -> Tensor:
-    a, v = sorted(map(as_array, (a, v)), key=len, reverse=True)
+def _convolve(a: Tensor, v: Tensor, mode: Any = "full") -> Tensor:
+    a, v = sorted((np.atleast_1d(as_array(x)) for x in (a, v)), key=len, reverse=True)
     width = len(v)
     full = np.lib.stride_tricks.sliding_window_view(np.pad(a, width - 1), width) @ v[::-1]
-    first = {"full": 0, "same": (width - 1) // 2, "valid": width - 1}[mode]
-    return full[first : first + len(a) if mode == "same" else len(full) - first]
+    mode = mode[0].lower() if isinstance(mode, str) else "vsf"[mode]
+    first = {"f": 0, "s": (width - 1) // 2, "v": width - 1}[mode]
+    return full[first : first + len(a) if mode == "s" else len(full) - first]
 
 
-def _interp(x: Tensor, xp: Tensor, fp: Tensor) -> Tensor:
+def _correlate(a: Tensor, v: Tensor, mode: Any = "valid") -> Tensor:
+    """NumPy slides the shorter array, which decides where the middle of "same" lies."""
+    a, v = as_array(a), as_array(v)
+    return _convolve(a, v[::-1], mode) if len(a) >= len(v) else _convolve(v, a[::-1], mode)[::-1]
+
+
+def _interp(
+    x: Tensor, xp: Tensor, fp: Tensor, left: Any = None, right: Any = None, period: Any = None
+) -> Tensor:
     x, xp, fp = map(as_array, (x, xp, fp))
-    right = np.clip(np.searchsorted(xp, x, "right"), 1, len(xp) - 1)
+    if period is not None:
+        x, xp, left, right = x % abs(period), xp % abs(period), None, None
+        order = np.argsort(xp)
+        xp, fp = (numpy_gather(each, order, key=(ARRAY,)) for each in (xp, fp))
+        xp = np.concatenate([xp[-1:] - abs(period), xp, xp[:1] + abs(period)])
+        fp = np.concatenate([fp[-1:], fp, fp[:1]])
+    after = np.minimum(np.maximum(np.searchsorted(xp, x, "right"), 1), len(xp) - 1)
     x0, x1, f0, f1 = (
-        numpy_gather(each, at, key=(ARRAY,)) for each in (xp, fp) for at in (right - 1, right)
+        numpy_gather(each, at, key=(ARRAY,)) for each in (xp, fp) for at in (after - 1, after)
     )
-    return f0 + np.clip((x - x0) / (x1 - x0), 0, 1) * (f1 - f0)
+    inside = np.where(x0 == x1, f1, f0 + (x - x0) / (x1 - x0) * (f1 - f0))
+    left, right = fp[0] if left is None else left, fp[-1] if right is None else right
+    return np.where(x < xp[0], left, np.where(x > xp[-1], right, inside))
 
 
 def _sinc(x: Tensor) -> Tensor:
-    angle = np.pi * x
-    return np.where(np.abs(x) < 1e-4, 1 - angle * angle / 6, np.sin(angle) / angle)
+    """By its series near zero, where the two terms of the quotient's slope cancel."""
+    angle, series = np.pi * x, 1
+    for n in range(16, 0, -2):
+        series = 1 - angle * angle / (n * (n + 1)) * series
+    return np.where(np.abs(angle) < 1, series, half_turns(x)[0] / angle)
+
+
+def _nan_to_num(
+    x: Tensor, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Tensor:
+    """The stand-ins may be differentiated too. Those that NumPy chooses are constants."""
+    above, below = (0 if each is None else each for each in (posinf, neginf))
+    return np.where(np.isfinite(x), x, np.where(x > 0, above, np.where(x < 0, below, nan)))
+
+
+def _pad(array: Tensor, pad_width: Any, mode: str = "constant", constant_values: Any = 0) -> Tensor:
+    if mode != "constant":
+        raise TypeError
+    array = as_array(array)
+    widths = np.broadcast_to(pad_width, (array.ndim, 2))
+    values = np.broadcast_to(as_array(constant_values), (array.ndim, 2))
+    for axis in range(array.ndim):
+        before, after = (
+            np.broadcast_to(values[axis, side], with_axis(array.shape, axis, widths[axis, side]))
+            for side in range(2)
+        )
+        array = np.concatenate([before, array, after], axis)
+    return array
 
 
 def _polyval(p: Any, x: Tensor) -> Tensor:
-    result = np.zeros_like(x)
+    result = np.zeros_like(x := as_array(x))
     for coefficient in p:
         result = result * x + coefficient
     return result
 
 
-def _linspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True) -> Tensor:
-    return start + np.multiply.outer(np.linspace(0, 1, num, endpoint), stop - start)
+def _linspace(
+    start: Any,
+    stop: Any,
+    num: int = 50,
+    endpoint: bool = True,
+    retstep: bool = False,
+    dtype: Any = None,
+    axis: int = 0,
+) -> Any:
+    span = as_array(stop) - as_array(start)
+    points = np.moveaxis(start + np.multiply.outer(np.linspace(0, 1, num, endpoint), span), 0, axis)
+    return (points, span / (num - endpoint)) if retstep else points
 
 
 def _flat(a: Tensor, decimals: int = 0) -> Tensor:
     return np.zeros_like(a)
 
 
-def _trace(a: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+def _trace(a: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Tensor:
     return np.diagonal(a, offset, axis1, axis2).sum(-1)
 
 
 def _matrix_power(a: Tensor, n: int) -> Tensor:
-    base, result = a if n >= 0 else np.linalg.inv(a), np.zeros_like(a) + np.eye(a.shape[-1])
-    for _ in range(abs(n)):
-        result = result @ base
-    return result
+    if n < 0:
+        return _matrix_power(np.linalg.inv(a), -n)
+    if n < 2:
+        return a if n else np.zeros_like(a) + np.eye(a.shape[-1], dtype=a.dtype)
+    half = _matrix_power(a, n // 2)
+    return half @ half @ a if n % 2 else half @ half
 
 
 def _bincount(x: Tensor, weights: Tensor, minlength: int = 0) -> Tensor:
@@ -137,59 +168,58 @@ def _bincount(x: Tensor, weights: Tensor, minlength: int = 0) -> Tensor:
 
 
 def _block(arrays: Any) -> Tensor:
-    if not isinstance(arrays[0], list):
-        return np.concatenate([np.atleast_1d(each) for each in arrays], -1)
-    if isinstance(arrays[0][0], list):
-        raise TypeError
-    return np.concatenate([_block([*map(np.atleast_2d, row)]) for row in arrays], -2)
+    depth, first = 0, arrays
+    while type(first) is list:
+        depth, first = depth + 1, first[0]
+    ndim = max(depth, *map(np.ndim, leaves_of(arrays)))
+
+    def joined(part: Any, axis: int) -> Tensor:
+        if axis:
+            return np.concatenate([joined(each, axis + 1) for each in part], axis)
+        return as_array(part)[(*[None] * (ndim - np.ndim(part)), ...)]
+
+    return joined(arrays, -depth)
 
 
 def _in_float32(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For float16, which NumPy's statistics treat in ways of their own."""
+    """For float16, which NumPy's norms treat in ways of their own."""
 
-    def widened(a: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if a.dtype != np.float16:
+    def widened(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if x.dtype != np.float16:
             raise TypeError
-        return function(a.astype(np.float32), *args, **kwargs)
+        return function(x.astype(np.float32), *args, **kwargs)
 
     return widened
 
 
 #: The same function, written again. A call that does not fit the parameters has no gradient.
 REWRITES: dict[Any, Callable[..., Any]] = {
-    "ufunc.accumulate": _scanned,
-    "ufunc.reduce": _reduced,
-    np.cumprod: partial(_cumulative, np.multiply),
-    np.sort: _sort,
-    np.median: _median,
-    np.average: _average,
+    **REDUCTIONS,
     np.trapezoid: _trapezoid,
     np.kron: _kron,
+    np.inner: _inner,
     np.bincount: _bincount,
     np.block: _block,
     np.linalg.multi_dot: lambda arrays: reduce(np.matmul, arrays),
     np.convolve: _convolve,
-    np.correlate: lambda a, v, mode="valid": _convolve(a, as_array(v)[::-1], mode),
+    np.correlate: _correlate,
     np.interp: _interp,
     np.sinc: _sinc,
     np.polyval: _polyval,
     np.linspace: _linspace,
     np.trace: _trace,
-    np.linalg.trace: lambda x, offset=0: _trace(x, offset, -2, -1),
+    np.linalg.trace: lambda x, offset=0, dtype=None: _trace(x, offset, -2, -1),
     np.linalg.matrix_power: _matrix_power,
     np.modf: lambda x: (x - np.trunc(x), np.trunc(x)),
-    np.nan_to_num: lambda x, **_: np.where(np.isfinite(x), x, 0),
-    np.nanmax: lambda a, *args, **kwargs: np.where(a == a, a, -np.inf).max(*args, **kwargs),
-    np.nanmin: lambda a, *args, **kwargs: np.where(a == a, a, np.inf).min(*args, **kwargs),
+    np.nan_to_num: _nan_to_num,
+    np.pad: _pad,
+    np.i0: lambda x: special.i0(x),
+    "astype": lambda a, *_, **__: a,
     **dict.fromkeys((np.round, np.around, np.fix, np.imag), _flat),
     **dict.fromkeys((np.cross, np.linalg.cross), _cross),
-    **dict.fromkeys(
-        (np.vecdot, np.linalg.vecdot),
-        lambda a, b, *, axis=-1: (np.moveaxis(a, axis, -1) * np.moveaxis(b, axis, -1)).sum(-1),
-    ),
-    **{function: _in_float32(function) for function in (np.mean, np.var, np.std, np.linalg.norm)},
+    **dict.fromkeys((np.vecdot, np.linalg.vecdot), _vecdot),
+    **{function: _in_float32(function) for function in (np.linalg.norm, np.linalg.vector_norm)},
     # These are newer than NumPy 2.0.
     getattr(np, "matvec", None): lambda a, v: (a * v[..., None, :]).sum(-1),
     getattr(np, "vecmat", None): lambda v, a: (v[..., None] * a).sum(-2),
-    getattr(np, "cumulative_prod", None): lambda x, *, axis=None: _cumulative(np.multiply, x, axis),
 }

@@ -1,7 +1,7 @@
 """Gradients of the reductions, and of the NumPy functions that run as one step."""
 
+import inspect
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,9 +9,10 @@ import numpy as np
 import optree
 
 from opswitch.dispatch.hooks import described
+from opswitch.graph.gradients.moves import moved_back, moved_input, sources_of
 from opswitch.graph.gradients.pullbacks import PULLBACKS
 from opswitch.graph.gradients.rewrites import REWRITES
-from opswitch.graph.gradients.transforms import vjp
+from opswitch.graph.gradients.transforms import pulled_at_once
 from opswitch.graph.tracing.lowering.steps import changed_copy
 from opswitch.graph.tracing.tracer import without_layout
 from opswitch.operators.primitives.calls import (
@@ -24,16 +25,10 @@ from opswitch.operators.primitives.derivatives import no_gradient
 from opswitch.operators.reduction_gradients import backward_sum
 from opswitch.operators.reductions import reduced_shape
 from opswitch.runtime.errors import GradientError
-from opswitch.storage import Spec, Tensor
+from opswitch.storage import Tensor
 
-# Each element of their results is an element of the first argument, or zero.
-_MOVES = {
-    *(operator.getitem, np.take, np.compress, "compress", np.extract, np.delete, np.resize),
-    *(np.tile, np.repeat, np.roll, np.rot90, np.fliplr, np.flipud, np.tril, np.triu, np.pad),
-    *(np.diag, np.diagflat, np.diagonal, np.linalg.diagonal, np.take_along_axis),
-    *(np.reshape, "reshape", np.ravel, "flatten", "copy", np.fft.fftshift, np.fft.ifftshift),
-    np.lib.stride_tricks.sliding_window_view,
-}
+# Unless a step moves elements, these change its float result by no more than rounding.
+_ABOUT_STORAGE = ("casting", "device", "dtype", "order", "signature", "subok")
 
 
 def reduce_gradient(
@@ -72,55 +67,51 @@ def step_gradient(
     wanted, call = tuple(wanted or [True] * len(inputs)), calls[0]
     if len(calls) > 1 or call.function in (changed_copy, _pulled_back):
         return _when_shapes_are_known(dy, inputs, Calls(calls), wanted)
-    args, kwargs = call.arguments(inputs)
-    if moves_elements(call, args, kwargs) and not any(wanted[1:]):
-        return _moved_back(dy[0], inputs, call), *[None] * len(inputs[1:])
+    moved = moved_input({"calls": calls})
+    if moved is not None:
+        # Its other inputs only choose elements.
+        sources = sources_of(dy[0], inputs, {"calls": calls})
+        gradient = moved_back(dy[0], inputs[moved], sources)
+        return [gradient if at == moved else None for at in range(len(inputs))]
     try:
         if call.function in PULLBACKS:
             return _by_pullback(dy, y, call, inputs, wanted)
-        if isinstance(owner := getattr(call.function, "__self__", None), np.ufunc):
-            call = NumPyCall(
-                f"ufunc.{call.name.partition('.')[2]}", (owner, *call.args), call.kwargs
-            )
-        if call.function in REWRITES:
-            rewritten = Calls([call._replace(function=REWRITES[call.function])])
-            return _pulled_back(rewritten, wanted, dy, *inputs)
+        if rewritten := _rewritten(call):
+            # The forward pass has given its warnings, and branches that are not taken have none.
+            with np.errstate(all="ignore"):
+                return _pulled_back(Calls([rewritten]), wanted, dy, *inputs)
     except TypeError as error:
-        raise GradientError(no_gradient(calls[0].name)) from error
-    raise GradientError(no_gradient(calls[0].name))
+        raise GradientError(no_gradient(call.name)) from error
+    raise GradientError(no_gradient(call.name))
+
+
+def _rewritten(call: NumPyCall) -> NumPyCall | None:
+    """A call with the same values, which is nearer to functions that have gradients."""
+    function, args, kwargs = call
+    if isinstance(owner := getattr(function, "__self__", None), np.ufunc):
+        function, args = f"ufunc.{call.name.partition('.')[2]}", (owner, *args)
+    if not kwargs.keys().isdisjoint(_ABOUT_STORAGE):
+        return call._replace(kwargs={k: v for k, v in kwargs.items() if k not in _ABOUT_STORAGE})
+    return NumPyCall(REWRITES[function], args, kwargs) if function in REWRITES else None
 
 
 def _by_pullback(
     dy: Any, y: Any, call: NumPyCall, inputs: Sequence[Tensor], wanted: Sequence[bool]
 ) -> list[Tensor]:
-    args, kwargs = call.arguments(inputs)
-    thunks = PULLBACKS[call.function](*((dy[0], y[0]) if len(y) == 1 else (dy, y)), *args, **kwargs)
+    (args, kwargs), pullback = call.arguments(inputs), PULLBACKS[call.function]
+    thunks = pullback(*((dy[0], y[0]) if len(y) == 1 else (dy, y)), *args, **kwargs)
+    operands = inspect.signature(pullback).bind(dy, y, *call.args, **call.kwargs).args[2:]
     found: dict[int, Tensor] = {}
-    for operand, thunk in zip(call.args, thunks, strict=False):
+    for operand, thunk in zip(operands, thunks, strict=False):
         if thunk and type(operand) is Operand and wanted[at := operand.position]:
             found[at] = found[at] + thunk() if at in found else thunk()
     if len(found) < sum(wanted):
-        raise TypeError("an array was given by keyword or in a list")
+        raise TypeError("an array was given in a list")
     return [found.get(at) for at in range(len(inputs))]
 
 
-def moves_elements(call: NumPyCall, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    if call.function is np.pad:
-        mode = (*args, kwargs.get("mode"))[2]
-        return mode in ("edge", "reflect", "symmetric", "wrap") and "reflect_type" not in kwargs
-    return call.function in _MOVES and bool(call.args) and isinstance(call.args[0], Operand)
-
-
-def _moved_back(dy: Tensor, inputs: Sequence[Tensor], call: NumPyCall) -> Tensor:
-    """The same call on the positions, counted from 1, shows where each element came from."""
-    data = inputs[0]
-    positions = np.arange(1, data.size + 1).reshape(data.shape)
-    (sources,) = numpy_call(
-        positions, *inputs[1:], calls=[call], results=[Spec(dy.shape, positions.dtype)]
-    )
-    total = np.zeros_like(dy, shape=data.size + 1)
-    np.add.at(total, sources, dy)
-    return total[1:].reshape(data.shape)
+def moves_elements(call: NumPyCall, *_: Any) -> bool:
+    return moved_input({"calls": [call]}) == 0
 
 
 def _pulled_back(
@@ -132,7 +123,7 @@ def _pulled_back(
         return optree.tree_leaves(function(*given))
 
     chosen = [x for x, w in zip(inputs, wanted, strict=True) if w]
-    found = iter(vjp(of_wanted, *chosen)[1](list(dy)))
+    found = iter(pulled_at_once(of_wanted, chosen, list(dy)))
     return [next(found) if w else None for w in wanted]
 
 

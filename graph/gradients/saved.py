@@ -1,63 +1,141 @@
 """The values that gradients will read, kept from being overwritten."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
+import attrs
 import numpy as np
 
 from opswitch.dispatch import hooks
 from opswitch.graph.gradients.backward import Entry
+from opswitch.graph.gradients.moves import moved_input
+from opswitch.graph.tracing.captures import same_contents
 from opswitch.graph.tracing.values import Value
 from opswitch.operators.primitives.elementwise import numpy_astype, numpy_full_like
 from opswitch.operators.primitives.indexing import numpy_gather
 from opswitch.registry.facts import reads_of
-from opswitch.storage import DENSE, Tensor
+from opswitch.runtime.pool import recycled_bytes
+from opswitch.storage import DENSE, Array, Tensor
+from opswitch.storage.casts import map_buffers
+from opswitch.storage.constants import is_constant
+from opswitch.storage.layout import address_of, allocator, nearest_order
 from opswitch.storage.tensors import buffers, stype
 
 # Their gradients need only the shapes of the first input and of the result.
 _MOVES = (numpy_astype, numpy_full_like, numpy_gather)
 _LARGE = 1 << 16
+_SAMPLE_SIZE = 256
 
 
-class _Saved(NamedTuple):
-    """`values[position]`, in the inputs or the outputs of `entry`."""
+@attrs.define
+class _Saved:
+    """`values[position]`, in the inputs or the outputs of `entry`, is `original` or a copy."""
 
     entry: Entry
     values: list[Tensor]
     position: int
+    original: Tensor
+    sample: list[bytes] | None = None
 
     @property
-    def name(self) -> str:
-        if self.values is self.entry.outputs:
-            return "the result"
-        return f"input {self.entry.op.schema.input_name(self.position)!r}"
+    def is_copied(self) -> bool:
+        return self.values[self.position] is not self.original
+
+    def spoil(self, writer: str) -> None:
+        name = "the result"
+        if self.values is not self.entry.outputs:
+            name = f"input {self.entry.op.schema.input_name(self.position)!r}"
+        self.entry.spoiled = self.entry.spoiled or f"{name} was changed in place by {writer}"
+
+
+class Copies:
+    """One copy serves every call that reads the same memory, while that holds the same values."""
+
+    def __init__(self) -> None:
+        self._latest: dict[object, Array] = {}
+
+    def of(self, value: Tensor) -> Tensor:
+        return map_buffers(value, self._of_dense)
+
+    def _of_dense(self, array: Array) -> Array:
+        copy = self._latest.get(key := (address_of(array), array.shape, array.strides))
+        if copy is None or not same_contents(copy, array):
+            order = nearest_order(array.shape, array.strides, array.itemsize)
+            copy = self._latest[key] = allocator(array.shape, array.dtype, order, recycled_bytes)()
+            copy[...] = array
+        return copy
 
 
 class SavedValues:
-    """While the function runs, a value is copied before it is written. Later, that is an error."""
+    """While the function runs, a value is copied before it is written. Later, that is an error.
 
-    def __init__(self) -> None:
+    Only operators and traced values announce their writes. So an array that plain NumPy code can
+    reach is replaced by `copy_of(array)`. Without that function, a sample of it is compared.
+    """
+
+    def __init__(self, copy_of: Callable[[Tensor], Tensor] | None) -> None:
         self.is_recording = True
+        self._copy_of = copy_of
+        self._exposed: set[int] = set()
         self._by_owner: dict[object, list[_Saved]] = defaultdict(list)
         hooks.listen_to_writes(self)
 
-    def add(self, entry: Entry) -> None:
+    def expose(self, arrays: Iterable[Any]) -> None:
+        """The caller holds these, and may write to them unannounced."""
+        self._exposed.update(*map(memory_owners, arrays))
+
+    def add(self, entry: Entry, are_traced: Sequence[bool]) -> None:
         op, reads = entry.op, reads_of(entry.op.gradient, entry.attrs)
         entry.inputs = entry.inputs if reads.inputs else [*map(_only_shape, entry.inputs)]
         entry.outputs = entry.outputs if reads.result else [*map(_only_shape, entry.outputs)]
         # What the call itself changes, such as moving statistics, is state and not an operand.
-        unread, outputs = set(op.mutated_positions(entry.attrs)), entry.outputs
+        unread, reads_result = set(op.mutated_positions(entry.attrs)), reads.result
         if entry.views is not None:
             unread.add(1)
+        elif op.primitive and (moved := moved_input(entry.attrs)) is not None:
+            unread, reads_result = {moved}, False
         elif op.operator in _MOVES or (op.returns_view and op.built_in):
-            unread, outputs = {0}, []
-        inputs = [
-            _Saved(entry, entry.inputs, at) for at in range(len(entry.inputs)) if at not in unread
-        ]
-        for saved in (*inputs, *(_Saved(entry, outputs, at) for at in range(len(outputs)))):
-            if (value := saved.values[saved.position]) is not None:
-                self._by_owner[_owner(innermost(value))].append(saved)
+            unread, reads_result = {0}, False
+        for at in range(len(entry.inputs) if reads.inputs else 0):
+            if at not in unread:
+                self._save(entry, entry.inputs, at, are_traced[at])
+        for at in range(len(entry.outputs) if reads_result else 0):
+            self._save(entry, entry.outputs, at, True)
+
+    def _save(self, entry: Entry, values: list[Tensor], at: int, is_traced: bool) -> None:
+        if (value := values[at]) is not None:
+            saved = _Saved(entry, values, at, value)
+            self._by_owner[_owner(innermost(value))].append(saved)
+            if not is_traced or self._is_exposed(value):
+                self._protect(saved)
+
+    def _is_exposed(self, value: Tensor) -> bool:
+        return not self._exposed.isdisjoint(memory_owners(value))
+
+    def _protect(self, saved: _Saved) -> None:
+        value = saved.original
+        if isinstance(value, Value) or all(map(is_constant, buffers(value))):
+            return
+        if self._copy_of is None:
+            saved.sample = _sample(value)
+        elif type(value) is np.ndarray and 0 in value.strides and value.size:
+            stored = value[tuple(slice(None if step else 1) for step in value.strides)]
+            saved.values[saved.position] = np.broadcast_to(self._copy_of(stored), value.shape)
+        else:
+            saved.values[saved.position] = self._copy_of(value)
+
+    def hand_over(self, results: Iterable[Any]) -> None:
+        """The function has returned, and its caller gets these."""
+        if self._copy_of is not None:
+            self.expose(results)
+        for group in self._by_owner.values():
+            for saved in group:
+                if saved.sample is not None and saved.sample != _sample(saved.original):
+                    saved.spoil("NumPy")
+                elif self._copy_of and not saved.is_copied and self._is_exposed(saved.original):
+                    self._protect(saved)
+        self._copy_of = None
 
     def written(self, array: Tensor, operator: str) -> None:
         owner, copies = _owner(array), dict[int, tuple[Tensor, Tensor]]()
@@ -65,23 +143,29 @@ class SavedValues:
             # Copying all of an owner's at once keeps a loop of writes from searching them again.
             is_hit = self.is_recording and key is not None and key == owner
             for saved in self._by_owner.pop(key, ()):
-                value = saved.values[saved.position]
+                value = saved.original
                 if not (is_hit or overlap(innermost(value), array)):
                     self._by_owner[key].append(saved)
+                elif self.is_recording and saved.is_copied:
+                    continue
+                elif saved.sample is not None and saved.sample != _sample(value):
+                    saved.spoil("NumPy")
                 elif self.is_recording and stype(value) is DENSE:
                     if id(value) not in copies:
                         copies[id(value)] = value, numpy_astype(value)
                     saved.values[saved.position] = copies[id(value)][1]
                 else:
-                    saved.entry.spoiled = (
-                        saved.entry.spoiled or f"{saved.name} was changed in place by {operator}"
-                    )
+                    saved.spoil(operator)
 
     def clear(self) -> None:
         self._by_owner.clear()
 
     def __iter__(self) -> Iterator[Tensor]:
         return (each.values[each.position] for group in self._by_owner.values() for each in group)
+
+
+def _sample(value: Tensor) -> list[bytes]:
+    return [part.flat[:: part.size // _SAMPLE_SIZE | 1].tobytes() for part in buffers(value)]
 
 
 def _only_shape(value: Tensor) -> Tensor:
@@ -104,6 +188,21 @@ def _owner(value: Tensor) -> object:
     while type(getattr(value, "base", None)) is np.ndarray:
         value = value.base
     return id(value) if type(value) is np.ndarray and value.base is None else None
+
+
+def memory_owners(value: Any) -> set[int]:
+    """The identities of whatever owns the value's memory."""
+    value = innermost(value)
+    if isinstance(value, Value):
+        return {id(value.owner)}
+    owners = {id(value)}
+    # An operator gets a sparse array of another format as a copy.
+    parts: Sequence[Any] = buffers(value) if getattr(value, "format", "csr") == "csr" else ()
+    for part in parts:
+        while getattr(part, "base", None) is not None:
+            part = part.base
+        owners.add(id(part))
+    return owners
 
 
 def overlap(first: Tensor, second: Tensor) -> bool:

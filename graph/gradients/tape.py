@@ -13,7 +13,7 @@ from opswitch.dispatch.keys import snapshot
 from opswitch.dispatch.operator import definition_of
 from opswitch.dispatch.outputs import Destination, per_output
 from opswitch.graph.gradients.backward import Entry, Gradients, ValueId, View, usable
-from opswitch.graph.gradients.saved import SavedValues, innermost, overlap
+from opswitch.graph.gradients.saved import Copies, SavedValues, innermost, overlap
 from opswitch.graph.tracing.captures import Captures
 from opswitch.graph.tracing.errors import ORDINARY_ARRAY
 from opswitch.graph.tracing.lowering.steps import changed_copy
@@ -73,13 +73,20 @@ class Taped(Value):
 
 
 class Tape(hooks.Trace):
-    def __init__(self) -> None:
+    def __init__(self, outlives: bool) -> None:
         super().__init__()
-        self.saved = SavedValues()
         self.arguments: list[Tensor] = []
+        self.exported: list[Tensor] = []
         self._entries: list[Entry] = []
         self._nodes = itertools.count()
         self._captures = Captures()
+        # A graph holds a copy of each ordinary array anyway.
+        outer = hooks.trace_for(())
+        self.saved = SavedValues(outer.kept if outer else Copies().of if outlives else None)
+
+    def finish(self) -> None:
+        self.saved.hand_over(self.exported)
+        self.exported = []
 
     def follow(self, primal: Tensor) -> Taped:
         return Taped(self, primal, next(self._nodes))
@@ -141,14 +148,15 @@ class Tape(hooks.Trace):
             entry = Entry(
                 op, [*map(usable, given)], sources, attributes, outputs, nodes, users_line()
             )
-            self._note(entry, call.inputs[0], values)
+            self._note(entry, call.inputs, values)
         return tuple(values) if op.returns_tuple else values[0]
 
-    def _note(self, entry: Entry, first: Any, values: Sequence[Taped | None]) -> None:
+    def _note(self, entry: Entry, inputs: Sequence[Any], values: Sequence[Taped | None]) -> None:
+        first = inputs[0]
         if any(x is not None and x.dtype.kind == "c" for x in (*entry.inputs, *entry.outputs)):
             entry.op = attrs.evolve(entry.op, gradient=_refuse_complex)
         self._entries.append(entry)
-        self.saved.add(entry)
+        self.saved.add(entry, [*map(self.owns, inputs)])
         if not entry.op.returns_view or (base := entry.sources[0]) is None:
             return
         for position, value in enumerate(values):
@@ -169,7 +177,7 @@ class Tape(hooks.Trace):
         static = {k: as_attribute(v) for k, v in call.attrs.items() if k not in schema.runtime}
         attributes = {k: snapshot(v) for k, v in schema.static_attributes(static).items()}
         for name in schema.runtime:
-            attributes[name] = call.attrs.get(name, schema.attributes[name].default)
+            attributes[name] = snapshot(call.attrs.get(name, schema.attributes[name].default))
         return attributes
 
     def _into(self, call: hooks.Call) -> Any:
@@ -223,7 +231,7 @@ class Tape(hooks.Trace):
                 op, [*map(usable, given)], sources, attributes, [], [root.node], users_line(), views
             )
             self._entries.append(entry)
-            self.saved.add(entry)
+            self.saved.add(entry, [True, True, *map(self.owns, known[1])])
 
     def _require_unshared(self, root: Taped) -> None:
         if any(each is root.primal for each in self.arguments):

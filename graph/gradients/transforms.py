@@ -13,7 +13,7 @@ from scipy.sparse import csr_array, issparse
 from opswitch.dispatch.hooks import described
 from opswitch.dispatch.queries import invoke
 from opswitch.graph.gradients.backward import ValueId, in_dtype, usable
-from opswitch.graph.gradients.saved import innermost
+from opswitch.graph.gradients.saved import memory_owners
 from opswitch.graph.gradients.tape import Tape, is_differentiable
 from opswitch.graph.tracing import trees
 from opswitch.graph.tracing.errors import located
@@ -44,20 +44,27 @@ def vjp(
     argument. Arguments and results may be nested in containers and objects. Float arrays, dense
     or sparse, get a gradient; everything else, integer arrays included, gets None.
     """
-    return _vjp(_callable(fn), arguments, keywords, of_numbers=False)
+    return _vjp(_callable(fn), arguments, keywords, outlives=True)
 
 
 def _vjp(
-    function: Function, arguments: tuple[Any, ...], keywords: dict[str, Any], of_numbers: bool
+    function: Function,
+    arguments: tuple[Any, ...],
+    keywords: dict[str, Any],
+    *,
+    of_numbers: bool = False,
+    outlives: bool = False,
 ) -> tuple[Any, "_Pullback"]:
+    """A pullback that `outlives` this call has copies of the arrays that its caller can change."""
     opaque = [x for x in arguments if type(x) in _CALLS or _is_opaque(x, of_numbers)]
     # The function gets these as they are, and may store its values in them.
     shared = trees.Changes(trees.mutable_parts((function, opaque, keywords)))
-    tape, originals, copies = Tape(), list[Any](), list[Any]()
+    tape, originals, copies = Tape(outlives), list[Any](), list[Any]()
     closed = {id(each) for each in opaque}
     given, structure = flatten(arguments, lambda node: id(node) in closed, originals)
     followed = [_follow(tape, leaf, of_numbers) for leaf in given]
     tape.arguments = [leaf.primal for leaf in followed if tape.owns(leaf)]
+    tape.saved.expose(tape.arguments)
     starts = [_Followed(leaf.node, leaf.spec) if tape.owns(leaf) else None for leaf in followed]
     arguments = unflatten(structure, followed)
     flatten(arguments, lambda node: id(node) in closed, copies)
@@ -80,7 +87,9 @@ def _vjp(
     ends = [_Followed(tape.node_of(x), x.spec) if tape.owns(x) else x for x in leaves]
     visible = [*tape.arguments, *map(tape.primal_of, leaves)]
     pullback = _Pullback(tape, starts, structure, unflatten(of_result, ends), visible)
-    return _for_the_caller(tape, result, parts), pullback
+    result = _for_the_caller(tape, result, parts)
+    tape.finish()
+    return result, pullback
 
 
 def _for_the_caller(tape: Tape, tree: Any, known: dict[int, Any]) -> Any:
@@ -91,7 +100,12 @@ def _for_the_caller(tape: Tape, tree: Any, known: dict[int, Any]) -> Any:
 
 def gradients_of(function: Function, arguments: Sequence[Tensor], dy: Any) -> list[Tensor | None]:
     """For a gradient rule: each may share memory with `dy`, and is None where it is zero."""
-    return _vjp(function, tuple(arguments), {}, of_numbers=False)[1].arrived(dy, consume=True)[0]
+    return _vjp(function, tuple(arguments), {})[1].arrived(dy, consume=True)[0]
+
+
+def pulled_at_once(function: Function, arguments: Sequence[Tensor], dy: Any) -> tuple[Any, ...]:
+    """`vjp(function, *arguments)[1](dy)`, which needs no copies."""
+    return _vjp(function, tuple(arguments), {})[1].pull(dy, consume=True)
 
 
 @attrs.frozen
@@ -119,7 +133,10 @@ def _is_float(leaf: Any) -> bool:
 def _exported(tape: Tape, leaf: Any) -> Any:
     if type(leaf) is Deferred:
         raise leaf.returned()
-    return as_kind(leaf.primal, leaf.kind) if tape.owns(leaf) else leaf
+    if not tape.owns(leaf):
+        return leaf
+    tape.exported.append(leaf.primal)
+    return as_kind(leaf.primal, leaf.kind)
 
 
 def value_and_grad(
@@ -227,7 +244,8 @@ class _Pullback:
         else:
             is_followed = type(result) is _Followed
             seed = _checked_seed(name, result, dy) if is_followed or _is_array(result) else None
-            return [(result.node, seed)] if is_followed else []
+            # Integers and masks are flat, whatever they were computed from.
+            return [(result.node, seed)] if is_followed and result.spec.dtype.kind in "fc" else []
         if not fits:
             raise InvalidOption(f"{name!r} must be {_kind(result)}, as the result, got {_kind(dy)}")
         return [s for key in keys for s in self._seeds(f"{name}[{key!r}]", result[key], dy[key])]
@@ -300,27 +318,12 @@ def _zeros(spec: Spec) -> Tensor:
     return RowSparse(np.zeros((0, *spec.shape[1:]), spec.dtype), [], spec.shape)
 
 
-def _owners(value: Any) -> set[int]:
-    """The identities of whatever owns the value's memory."""
-    value = innermost(value)
-    if isinstance(value, Value):
-        return {id(value.owner)}
-    owners = {id(value)}
-    # An operator gets a sparse array of another format as a copy.
-    parts: Sequence[Any] = buffers(value) if getattr(value, "format", "csr") == "csr" else ()
-    for part in parts:
-        while getattr(part, "base", None) is not None:
-            part = part.base
-        owners.add(id(part))
-    return owners
-
-
 def _unshared(gradients: Iterable[Tensor], taken: Iterable[Any]) -> list[Tensor]:
     """The gradients, each writable and in memory of its own, so that the caller may change them."""
-    used = set[int]().union(*map(_owners, taken))
+    used = set[int]().union(*map(memory_owners, taken))
     results = []
     for gradient in gradients:
-        owners = _owners(gradient)
+        owners = memory_owners(gradient)
         if isinstance(gradient, Value):
             if gradient.kind or owners & used:
                 gradient = cast(gradient, dtype=gradient.dtype)

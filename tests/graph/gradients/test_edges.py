@@ -58,3 +58,18 @@ def test_the_gradient_of_the_sum_at_minus_one_zero_and_one(source, compiled):
 def test_a_function_without_a_gradient_is_refused_at_its_line():
     with pytest.raises(osw.OpswitchError, match="(?s)no gradient is known.*svdvals.*test_edges.py"):
         osw.value_and_grad(lambda x: np.linalg.svdvals(x).sum())(np.eye(2))
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, osw.compile], ids=["eager", "compiled"])
+def test_outputs_of_a_derived_body_that_pass_no_gradient(wrap):
+    @osw.operator(derive=True)
+    def lowest(x: osw.Tensor):
+        return x.min(), x.argmin(), np.isclose(x, 1), np.quantile(x, 0.3)
+
+    gradient = wrap(osw.value_and_grad(lambda x: lowest(x)[0]))(np.array([3.0, 1, 2]))[1]
+    assert gradient.tolist() == [0, 1, 0]
+
+
+def test_the_gradient_given_for_an_integer_result_is_ignored():
+    (value, at), pullback = osw.vjp(lambda x: (x.max(), np.argsort(x)), np.array([3.0, 1, 2]))
+    assert pullback((np.ones_like(value), np.ones_like(at)))[0].tolist() == [1, 0, 0]
