@@ -10,18 +10,35 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from opswitch.graph.tracing.lowering.arrays import along
 from opswitch.graph.tracing.lowering.table import as_array
+from opswitch.operators.primitives.derivatives import lead
 from opswitch.storage import Tensor
 
 
 def _scanned(ufunc: np.ufunc, array: Tensor, axis: int = 0, dtype: Any = None) -> Tensor:
-    """In doubling steps, as holds for an associative function."""
     if ufunc.identity is None and ufunc not in (np.maximum, np.minimum, np.fmax, np.fmin):
         raise TypeError
+    if ufunc not in (np.logaddexp, np.logaddexp2):
+        return _doubled(lambda a, b: [ufunc(*a, *b)], [array], axis)[0]
+
+    # Apart from the largest term, what the others add is not lost in its rounding.
+    def joined(a: list[Tensor], b: list[Tensor]) -> list[Tensor]:
+        largest = np.maximum(a[0], b[0])
+        return [largest, ufunc(*(lead(top, largest) + rest for top, rest in (a, b)))]
+
+    return np.add(*_doubled(joined, [array, np.zeros_like(array)], axis))
+
+
+def _doubled(join: Callable[..., list[Tensor]], parts: list[Tensor], axis: int) -> list[Tensor]:
+    """A scan in doubling steps, as holds for an associative function."""
     step = 1
-    while step < array.shape[axis]:
-        joined = ufunc(along(array, axis, slice(-step)), along(array, axis, slice(step, None)))
-        array, step = np.concatenate([along(array, axis, slice(step)), joined], axis), 2 * step
-    return array
+    while step < parts[0].shape[axis]:
+        first, earlier, later = (
+            [along(each, axis, span) for each in parts]
+            for span in (slice(step), slice(-step), slice(step, None))
+        )
+        pairs = zip(first, join(earlier, later), strict=True)
+        parts, step = [np.concatenate(pair, axis) for pair in pairs], 2 * step
+    return parts
 
 
 def _cumulative(ufunc: np.ufunc, a: Tensor, axis: int | None = None, dtype: Any = None) -> Tensor:

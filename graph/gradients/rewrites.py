@@ -5,7 +5,6 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
-from scipy import special
 
 from opswitch.graph.gradients.reductions import REDUCTIONS
 from opswitch.graph.tracing.lowering.arrays import along
@@ -13,6 +12,7 @@ from opswitch.graph.tracing.lowering.table import as_array, leaves_of
 from opswitch.operators.checks import with_axis
 from opswitch.operators.primitives.indexing import ARRAY, numpy_gather
 from opswitch.operators.primitives.special_slopes import half_turns
+from opswitch.runtime import special
 from opswitch.storage import Tensor
 
 
@@ -87,17 +87,19 @@ def _interp(
     x0, x1, f0, f1 = (
         numpy_gather(each, at, key=(ARRAY,)) for each in (xp, fp) for at in (after - 1, after)
     )
-    inside = np.where(x0 == x1, f1, f0 + (x - x0) / (x1 - x0) * (f1 - f0))
+    inside = np.where(x0 == x1, f1, f0 + (x - x0) / np.where(x0 == x1, 1, x1 - x0) * (f1 - f0))
     left, right = fp[0] if left is None else left, fp[-1] if right is None else right
     return np.where(x < xp[0], left, np.where(x > xp[-1], right, inside))
 
 
 def _sinc(x: Tensor) -> Tensor:
     """By its series near zero, where the two terms of the quotient's slope cancel."""
-    angle, series = np.pi * x, 1
+    is_near = np.abs(x) < 1 / np.pi
+    # Each branch gets only arguments at which all its derivatives are finite.
+    square, series = np.square(np.pi * np.where(is_near, x, 0)), 1
     for n in range(16, 0, -2):
-        series = 1 - angle * angle / (n * (n + 1)) * series
-    return np.where(np.abs(angle) < 1, series, half_turns(x)[0] / angle)
+        series = 1 - square / (n * (n + 1)) * series
+    return np.where(is_near, series, half_turns(x)[0] / (np.pi * np.where(is_near, 1, x)))
 
 
 def _nan_to_num(

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy import special
 
 from opswitch.operators.binary import summed_for, times
 from opswitch.operators.primitives import special_slopes
@@ -24,6 +23,7 @@ from opswitch.operators.primitives.special_slopes import bessel, hurwitz_zeta, w
 from opswitch.operators.unary import TABLE, negative, sigmoid
 from opswitch.registry.facts import Reads, reading
 from opswitch.registry.records import Attrs
+from opswitch.runtime import special
 from opswitch.runtime.errors import GradientError
 from opswitch.storage import DENSE, Tensor
 from opswitch.storage.tensors import stype
@@ -58,7 +58,7 @@ _CLIP = (
 )
 
 
-def _lead(a: Any, b: Any) -> Any:
+def lead(a: Any, b: Any) -> Any:
     """`a - b`, which is zero for equal infinities too."""
     return np.where((a == b) & np.isinf(a), 0, a - b)
 
@@ -113,8 +113,8 @@ SLOPES: dict[Function, Sequence[Slope | None]] = {
     np.fmod: (lambda *_: 1, lambda y, a, b: -np.rint((a - y) / b)),
     np.arctan2: (lambda y, a, b: _over_squares(b, a, b), lambda y, a, b: _over_squares(-a, a, b)),
     np.hypot: _both_ways(lambda y, a, b: _quotient(a, y)),
-    np.logaddexp: _both_ways(lambda y, a, b: sigmoid(_lead(a, b))),
-    np.logaddexp2: _both_ways(lambda y, a, b: sigmoid(_lead(a, b) * _LN2)),
+    np.logaddexp: _both_ways(lambda y, a, b: sigmoid(lead(a, b))),
+    np.logaddexp2: _both_ways(lambda y, a, b: sigmoid(lead(a, b) * _LN2)),
     np.copysign: (lambda y, a, b: np.sign(a) * np.sign(y), _flat),
     np.heaviside: (_flat, lambda y, a, b: a == 0),
     np.nextafter: (lambda *_: 1, _flat),

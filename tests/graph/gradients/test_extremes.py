@@ -18,6 +18,7 @@ KNOWN = [
     ("np.logaddexp2(x, x)", 1e20, 1),
     ("np.logaddexp(x, x)", -np.inf, 1),
     ("np.logaddexp.reduce(np.stack([x, x, x, x]))", -1e9, 1),
+    ("np.logaddexp.reduce(np.stack([x, 0 * x - 2.0**60, 0 * x - 2.0**60]))", -(2.0**60), 1 / 3),
     ("special.log_ndtr(x)", -1e4, 1e4 + 1e-4),
     ("special.log_ndtr(x)", -1e15, 1e15),
     ("special.expit(x)", 40, math.exp(-40)),
@@ -54,6 +55,23 @@ def test_a_slope_whose_usual_formula_fails(source, at, slope):
         gradient = wrapped(np.full(2, at, dtype))[1]
         assert gradient.dtype == dtype
         np.testing.assert_allclose(gradient, slope, tolerance)
+
+
+@pytest.mark.parametrize(
+    ("function", "at", "expected"),
+    [
+        (special.psi, 1.0, math.pi**4 / 15),
+        (special.erfcx, 0.0, -8 / math.sqrt(math.pi)),
+        (special.rgamma, 0.0, 3 * np.euler_gamma**2 - math.pi**2 / 2),
+        (special.j1, 0.0, -3 / 8),
+        (np.sinc, 0.0, 0),
+    ],
+)
+def test_a_formula_that_is_not_taken_leaves_the_third_derivative_alone(function, at, expected):
+    def derivative(fn):
+        return lambda x: osw.value_and_grad(fn)(x)[1]
+
+    np.testing.assert_allclose(derivative(derivative(derivative(function)))(at), expected, 1e-12)
 
 
 MAGNITUDES = [1e-37, 1e-20, 1e-8, 2e-4, 0.01, 0.3, 0.999, 1, 1.001, 3, 12, 30.5, 80, 1e4, 1e7, 1e20]
