@@ -119,7 +119,12 @@ def _erfinv_slope(x: Array, y: Array) -> Any:
 
 def _sigmoid_slope(x: Array, y: Array) -> Any:
     """`y * (1 - y)` would be zero as soon as `y` rounds to 1."""
-    return y * sigmoid(-x.astype(y.dtype, copy=False))
+    return y / (1 + np.exp(x.astype(y.dtype, copy=False)))
+
+
+def _tanh_slope(x: Array, y: Array) -> Any:
+    """`1 - y * y` would be zero as soon as `y` rounds to 1."""
+    return np.square(1 / np.cosh(x))
 
 
 def _rsqrt(x: Array) -> Array:
@@ -173,5 +178,5 @@ sinh = _unary("sinh", np.sinh, lambda x, y: np.cosh(x))
 sqrt = _unary("sqrt", np.sqrt, lambda x, y: 1 / (2 * y), POSITIVE)
 square = _unary("square", np.square, lambda x, y: 2 * x)
 tan = _unary("tan", np.tan, lambda x, y: 1 + y * y)
-tanh = _nonlinearity("tanh", lambda x, y: 1 - y * y, np.tanh)
+tanh = _nonlinearity("tanh", _tanh_slope, np.tanh)
 trunc = _unary("trunc", np.trunc, _flat)

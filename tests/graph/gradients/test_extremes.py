@@ -23,6 +23,8 @@ KNOWN = [
     ("special.log_ndtr(x)", -1e15, 1e15),
     ("special.expit(x)", 40, math.exp(-40)),
     ("ops.sigmoid(x)", 40, math.exp(-40)),
+    ("np.tanh(x)", -20, 4 * math.exp(-40)),
+    ("ops.tanh(x)", 20, 4 * math.exp(-40)),
     ("special.erfcx(x)", 1e10, -1e-20 / math.sqrt(math.pi)),
     ("special.i0e(x)", 1e12, -0.5e-18 / math.sqrt(2 * math.pi)),
     ("special.i1e(x)", -1e12, -0.5e-18 / math.sqrt(2 * math.pi)),
@@ -76,8 +78,6 @@ def test_a_formula_that_is_not_taken_leaves_the_third_derivative_alone(function,
 
 MAGNITUDES = [1e-37, 1e-20, 1e-8, 2e-4, 0.01, 0.3, 0.999, 1, 1.001, 3, 12, 30.5, 80, 1e4, 1e7, 1e20]
 POINTS = np.array([0, *MAGNITUDES, *np.negative(MAGNITUDES)], np.float32)
-# Its slope comes from its result, which is fastest, and so is right to 1e-7 of the largest slope.
-FROM_THE_RESULT = {np.tanh: 2e-7}
 UFUNCS = [each for each in SLOPES if isinstance(each, np.ufunc) and each is not np.ldexp]
 
 
@@ -94,8 +94,7 @@ def test_float32_agrees_with_float64(function):
         expected = value_and_slope(function, [each.astype(float) for each in operands], at)[1]
         in_range = np.isfinite(y) & (np.abs(expected) < 1e37)
         assert in_range.any()
-        floor = FROM_THE_RESULT.get(function, 1e-36)
-        np.testing.assert_allclose(found[in_range], expected[in_range], 3e-5, floor)
+        np.testing.assert_allclose(found[in_range], expected[in_range], 3e-5, 1e-36)
 
 
 @pytest.mark.parametrize("wrap", [lambda fn: fn, osw.compile], ids=["eager", "compiled"])
