@@ -96,7 +96,8 @@ def _sinc(x: Tensor) -> Tensor:
     """By its series near zero, where the two terms of the quotient's slope cancel."""
     is_near = np.abs(x) < 1 / np.pi
     # Each branch gets only arguments at which all its derivatives are finite.
-    square, series = np.square(np.pi * np.where(is_near, x, 0)), 1
+    square = np.square(np.pi * np.where(is_near, x, 0))
+    series: Any = 1
     for n in range(16, 0, -2):
         series = 1 - square / (n * (n + 1)) * series
     return np.where(is_near, series, half_turns(x)[0] / (np.pi * np.where(is_near, 1, x)))

@@ -61,10 +61,19 @@ class Copies:
     def _of_dense(self, array: Array) -> Array:
         copy = self._latest.get(key := (address_of(array), array.shape, array.strides))
         if copy is None or not same_contents(copy, array):
-            order = nearest_order(array.shape, array.strides, array.itemsize)
-            copy = self._latest[key] = allocator(array.shape, array.dtype, order, recycled_bytes)()
-            copy[...] = array
+            copy = self._latest[key] = _copy(array)
         return copy
+
+
+def _copy(array: Array) -> Array:
+    """A gradient that computes its function again must read the copy in the same memory order."""
+    order = nearest_order(array.shape, array.strides, array.itemsize)
+    copy = allocator(array.shape, array.dtype, order, recycled_bytes)()
+    if copy.flags.fnc and not array.flags.fnc:
+        # With a gap after each column, the order "A" still means by rows.
+        copy = np.empty((len(array) + 1, *array.shape[1:]), array.dtype, "F")[:-1]
+    copy[...] = array
+    return copy
 
 
 class SavedValues:
@@ -152,7 +161,8 @@ class SavedValues:
                     saved.spoil("NumPy")
                 elif self.is_recording and stype(value) is DENSE:
                     if id(value) not in copies:
-                        copies[id(value)] = value, numpy_astype(value)
+                        copier = _copy if type(value) is np.ndarray else numpy_astype
+                        copies[id(value)] = value, copier(value)
                     saved.values[saved.position] = copies[id(value)][1]
                 else:
                     saved.spoil(operator)

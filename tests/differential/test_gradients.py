@@ -1,5 +1,7 @@
 """Gradients of random calls: against finite differences, and across layouts, dtypes and compile."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 
@@ -73,3 +75,44 @@ def check(op, seed):
 def test_the_gradient_of_a_random_call(op):
     with osw.config(fallback="ignore"):
         assert sum(check(op, seed) for seed in range(3))
+
+
+def results_and_gradients(op, call, scale, dtype):
+    """By the first input, which is scaled."""
+    first, *rest = (
+        x.astype(dtype) if getattr(x, "dtype", None) == "float32" else x
+        for x in (call.values[0] * np.float32(scale), *call.values[1:])
+    )
+    y, pullback = osw.vjp(lambda x: as_tuple(op.operator(x, *rest, **call.attrs))[0], first)
+    dy = np.random.default_rng(1).integers(1, 9, y.shape).astype(y.dtype)
+    return osw.to_dense(y), osw.to_dense(pullback(dy)[0])
+
+
+def float_calls(op):
+    calls = [Call.of_sample(op, each, np.random.default_rng(0), np.float32) for each in op.samples]
+    return [
+        call
+        for call in calls
+        if call.values and type(call.values[0]) is np.ndarray and call.values[0].dtype == "float32"
+    ]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    "op",
+    [op for op in OPERATORS if op.gradient and op.pure and float_calls(op)],
+    ids=lambda op: op.name,
+)
+def test_float32_agrees_with_float64_at_tiny_and_huge_arguments(op):
+    compared = 0
+    for call, scale in product(float_calls(op), (1e-25, 1e-4, 1, 1e4, 1e25)):
+        with osw.config(fallback="ignore"):
+            (y, found), (exact, expected) = (
+                results_and_gradients(op, call, scale, dtype) for dtype in (np.float32, np.float64)
+            )
+        largest = np.abs(expected).max(initial=0)
+        # Where the function itself is out of float32's range, there is nothing to compare.
+        if largest < 1e37 and np.allclose(y, exact, 1e-3, 1e-4 * np.abs(exact).max(initial=0)):
+            np.testing.assert_allclose(found, expected, 0, 3e-4 * largest + 1e-35)
+            compared += 1
+    assert compared

@@ -93,3 +93,20 @@ def test_value_and_grad_copies_nothing_and_vjp_each_array_once():
     with osw.config(prefer="numpy"):
         assert peak_bytes(lambda: osw.value_and_grad(loss)(w)) < data.nbytes / 2
         assert peak_bytes(lambda: osw.vjp(loss, w)) < 1.5 * data.nbytes
+
+
+@pytest.mark.parametrize("overwrites", [False, True])
+def test_a_copy_is_read_in_the_memory_order_of_its_original(overwrites):
+    @osw.operator(derive=True)
+    def flat_squares(x: osw.Tensor):
+        return x.ravel("A") ** 2
+
+    def fn(x):
+        squares = flat_squares(x)
+        if overwrites:
+            x[...] = 0
+        return squares
+
+    # Its columns are apart, so "A" reads it by rows.
+    x = np.ones((4, 3), order="F")[:2]
+    assert osw.vjp(fn, x)[1](np.arange(6.0))[0].tolist() == [[0, 2, 4], [6, 8, 10]]
