@@ -1,34 +1,29 @@
-"""Making, reshaping, indexing and reducing arrays as ONNX nodes."""
+"""Making, reshaping and indexing arrays as ONNX nodes."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from opswitch.formats.onnx.writing.builder import Builder, NoForm, Rewritten, Wire, writes
-from opswitch.formats.onnx.writing.elementwise import applied, wide
-from opswitch.operators import casting, reductions, reshaping, slicing
-from opswitch.operators.checks import with_axis
+from opswitch.formats.onnx.writing.builder import Builder, NoForm, Wire, writes
+from opswitch.formats.onnx.writing.elementwise import wide, wrapping
+from opswitch.formats.onnx.writing.reductions import ordered, unless_nan, unordered
+from opswitch.operators import casting, reshaping, slicing
 from opswitch.operators.concat import concat
 from opswitch.operators.dropout import dropout
 from opswitch.operators.embedding import backward_embedding, checked_ids, embedding
 from opswitch.operators.indexing import backward_take, take
-from opswitch.operators.ordering import top_positions
 from opswitch.operators.primitives import elementwise, indexing
 from opswitch.operators.primitives.joining import numpy_concatenate
-from opswitch.operators.primitives.reduction import numpy_reduce
 from opswitch.operators.randomness import random
-from opswitch.operators.reduction_gradients import backward_sum
 from opswitch.storage import Shape, Spec
+from opswitch.storage.lengths import Length, larger, smaller
 from opswitch.storage.spec import broadcast_shapes
 
 _FIRST, _LAST = np.iinfo(np.int64).min, np.iinfo(np.int64).max
-_REDUCTIONS: dict[Any, str] = {
-    **{np.add: "ReduceSum", np.multiply: "ReduceProd", np.mean: "ReduceMean"},
-    **dict.fromkeys((np.maximum, np.logical_or), "ReduceMax"),
-    **dict.fromkeys((np.minimum, np.logical_and), "ReduceMin"),
-}
+# Past the end of any axis. ONNX Runtime gives the largest integer a meaning of its own.
+_FAR = 2**62
+_COMBINATIONS = {None: None, np.add: "add", np.multiply: "mul", np.maximum: "max", np.minimum: "min"}
 
 
 @writes(elementwise.numpy_astype, casting.cast, casting.backward_cast, casting.cast_storage)
@@ -64,7 +59,7 @@ def _reshape(w: Builder, result: Spec, data: Wire, **_: Any) -> str:
     return w.reshape(data, result.shape)
 
 
-writes(reshaping.flatten)(lambda w, result, data: w("Flatten", data))
+writes(reshaping.flatten)(lambda w, result, data: w.flatten(data))
 writes(indexing.numpy_broadcast)(lambda w, result, data, shape: w.expand(data, shape))
 
 
@@ -114,31 +109,48 @@ def indexed(w: Builder, result: Spec, data: Wire, *arrays: Wire, key: Any) -> An
 
 
 def _sliced(w: Builder, data: Wire, entries: Sequence[tuple[int, Any]]) -> Any:
-    rows = []
-    for axis, entry in entries:
-        if type(entry) is tuple and entry != indexing.WHOLE:
-            start, stop, step = entry
-            ends = (0, _LAST) if (step or 1) > 0 else (-1, _FIRST)
-            given = [end if x is None else x for x, end in zip((start, stop), ends, strict=True)]
-            rows.append((*given, axis, step or 1))
+    rows = [
+        (*_ends(data.shape[axis], *entry), axis, entry[2] or 1)
+        for axis, entry in entries
+        if type(entry) is tuple and entry != indexing.WHOLE
+    ]
     return w("Slice", data, *map(w.lengths, zip(*rows, strict=True))) if rows else data
+
+
+def _ends(length: int, start: Any, stop: Any, step: Any) -> tuple[Any, Any]:
+    """Going backward, ONNX moves a start before the first element onto it, where NumPy stops."""
+    start, stop = (
+        x if x is None or type(x) is Length else min(max(x, -_FAR), _FAR) for x in (start, stop)
+    )
+    if (step or 1) > 0:
+        return 0 if start is None else start, _LAST if stop is None else stop
+    if start is None:
+        return -1, _FIRST if stop is None else stop
+    # This is 0 for such a start, which makes the slice empty, and otherwise 1.
+    is_inside = smaller(larger(start + length + 1, 0), 1)
+    return start, (-length - 1 if stop is None else stop) * is_inside
 
 
 def scattered(w: Builder, target: Wire, places: Wire, value: Wire, function: Any) -> Wire:
     """`target` with `value` put, or combined by `function`, at these places in C order."""
-    reductions = {
-        None: None,
-        np.add: "add",
-        np.multiply: "mul",
-        np.maximum: "max",
-        np.minimum: "min",
-    }
-    if function not in reductions:
+    if function not in _COMBINATIONS:
         raise NoForm(f"ONNX has no node for {function.__name__}.at")
-    values = w.expand(w.cast(value, target.dtype), places.shape)
-    flat = (w.reshape(each, [-1]) for each in (target, places, values))
-    name = w("ScatterElements", *flat, reduction=reductions[function])
-    return Wire(w.reshape(name, target.shape), target.spec)
+    dtype = np.result_type(target.dtype, value.dtype) if function else target.dtype
+    if dtype.kind == "f" and value.dtype.kind == "i" and target.dtype.kind == "u":
+        dtype = target.dtype
+    if dtype.kind == "f" and target.dtype.kind != "f":
+        raise NoForm(f"ONNX cannot round to {target.dtype} after each of the steps of an .at")
+    is_extreme = function in (np.maximum, np.minimum)
+    old, new = (w.cast(each, dtype) for each in (target, value))
+    if function:
+        old, new = (ordered(w, x) if is_extreme else w.cast(x, wrapping(dtype)) for x in (old, new))
+    flat, at, values = (w.reshape(x, [-1]) for x in (old, places, w.expand(new, places.shape)))
+    name = w("ScatterElements", flat, at, values, reduction=_COMBINATIONS[function])
+    if is_extreme and dtype.kind == "f":
+        magnitudes = w("ScatterElements", w("Abs", flat), at, w("Abs", values), reduction="add")
+        name = unless_nan(w, name, magnitudes)
+    found = Wire(w.reshape(name, target.shape), old.spec)
+    return w.cast(unordered(w, found, dtype) if is_extreme else found, target.dtype)  # type: ignore[no-any-return]
 
 
 def _taken_positions(w: Builder, indices: Wire, length: int, mode: str) -> Any:
@@ -171,81 +183,3 @@ def _embedding(w: Builder, result: Spec, data: Wire, weight: Wire, **_: Any) -> 
 @writes(backward_embedding)
 def _table_gradient(w: Builder, result: Spec, dy: Wire, data: Wire, **_: Any) -> Any:
     return _put_back(w, result, dy, data, shape=result.shape, axis=0, mode="raise")
-
-
-def reduced(
-    w: Builder, result: Spec, data: Wire, function: Any, axes: Sequence[int], initial: Any = None
-) -> Any:
-    if 0 in [data.shape[axis] for axis in axes]:
-        neutral = np.nan if function is np.mean else function.identity
-        return w.expand(w.cast(neutral if initial is None else initial, result.dtype), result.shape)
-    is_wrapping = result.dtype == np.uint64 and function in (np.add, np.multiply)
-    dtype = np.dtype(np.int64) if is_wrapping else wide(result.dtype)
-    value = w.cast(w.cast(data, result.dtype if result.dtype.kind != "f" else dtype), dtype)
-    if axes:
-        keepdims = int(result.ndim == data.ndim)
-        name = w(_REDUCTIONS[function], value, w.lengths(axes), keepdims=keepdims)
-        value = Wire(name, Spec(result.shape, dtype))
-    value = w.cast(value, result.dtype)
-    return value if initial is None else applied(w, result, function, [value, initial])
-
-
-@writes(numpy_reduce)
-def _reduce(w: Builder, result: Spec, data: Wire, *, function: Any, axes: Any, **attrs: Any) -> Any:
-    return reduced(w, result, data, function, axes, attrs["initial"])
-
-
-def _reduction(op: Any, function: Any) -> None:
-    @writes(op)
-    def rule(
-        w: Builder, result: Spec, data: Wire, *, axis: Any, exclude: bool, **attrs: Any
-    ) -> Any:
-        axes = reductions.reduced_axes(data.ndim, axis, exclude)
-        return reduced(w, result, data, function, axes, attrs.get("initial"))
-
-
-_reduction(reductions.sum, np.add)
-_reduction(reductions.mean, np.mean)
-_reduction(reductions.prod, np.multiply)
-_reduction(reductions.max, np.maximum)
-_reduction(reductions.min, np.minimum)
-
-
-@writes(reductions.norm)
-def _norm(w: Builder, result: Spec, data: Wire, *, ord: int, axis: Any, **attrs: Any) -> Any:
-    axes, keep = reductions.reduced_axes(data.ndim, axis, attrs["exclude"]), attrs["keepdims"]
-    values = [w.cast(data, wide(result.dtype))]
-    return Rewritten(lambda x: np.linalg.vector_norm(x, axis=axes, keepdims=keep, ord=ord), values)
-
-
-@writes(reductions.argmax)
-def extreme_position(
-    w: Builder, result: Spec, data: Wire, *, axis: Any, keepdims: bool, op_type: str = "ArgMax"
-) -> str:
-    values = w.cast(data, wide(data.dtype))
-    if axis is None:
-        return w.reshape(w(op_type, w.reshape(values, [-1])), result.shape)
-    return w(op_type, values, axis=axis, keepdims=int(keepdims))
-
-
-@writes(top_positions)
-def _top(w: Builder, result: Spec, data: Wire, *, k: int, axis: int, largest: bool) -> str:
-    inputs = w.cast(data, wide(data.dtype)), w.lengths([k])
-    return w.nodes_for("TopK", 2, inputs, axis=axis, largest=int(largest))[1]
-
-
-@writes(backward_sum)
-def _spread(w: Builder, result: Spec, dy: Wire, *, axes: Any, divisor: int, **_: Any) -> str:
-    kept = w.reshape(w.cast(dy, result.dtype), reductions.reduced_shape(result.shape, axes, True))
-    shares = w("Div", kept, w.cast(divisor, result.dtype)) if divisor != 1 else kept
-    return w.expand(shares, result.shape)
-
-
-def repeated(x: Any, repeats: int, axis: int | None = None) -> Any:
-    """`numpy.repeat`, in functions that have nodes."""
-    if np.ndim(repeats):
-        raise NoForm("ONNX has no node for a repeat with a count for each element")
-    x, axis = (x.reshape(-1), 0) if axis is None else (x, axis % x.ndim)
-    spread = with_axis(x.shape, axis, x.shape[axis], repeats)
-    merged = with_axis(x.shape, axis, math.prod(spread[axis : axis + 2]))
-    return np.broadcast_to(np.expand_dims(x, axis + 1), spread).reshape(merged)

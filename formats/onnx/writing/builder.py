@@ -1,6 +1,7 @@
 """Collecting the nodes of one ONNX graph or function."""
 
 import itertools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -9,6 +10,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from opswitch.formats.onnx.tensors import placeholder
+from opswitch.formats.onnx.writing.uses import Use
 from opswitch.operators.checks import DType
 from opswitch.storage import Array, Shape, Spec
 from opswitch.storage.lengths import Length, lengths_in
@@ -48,12 +50,16 @@ def element_type(dtype: Any) -> int:
 
 
 class Builder:
-    """`weights` become initializers. In a function, which has none, they are Constant nodes."""
+    """`weights` become initializers. In a function, which has none, they are Constant nodes.
+
+    `use` is that of the result of the call that is being written.
+    """
 
     def __init__(self, inputs: Sequence[Wire], taken: Sequence[str], is_function: bool) -> None:
         self.nodes: list[NodeProto] = []
         self.initializers: list[TensorProto] = []
         self.weights: list[Array] = []
+        self.use = Use()
         self._is_function, self._taken = is_function, {*taken, *(x.name for x in inputs)}
         self._numbers, self._made = itertools.count(), dict[object, str]()
         self._axes = {
@@ -107,6 +113,11 @@ class Builder:
         self.weights.append(array)
         return tensor.name
 
+    def contents(self, wire: Wire) -> Array | None:
+        """The array, if the wire is an initializer."""
+        pairs = zip(self.initializers, self.weights, strict=True)
+        return next((array for tensor, array in pairs if tensor.name == wire.name), None)
+
     def cast(self, value: Any, dtype: Any) -> Any:
         """A `Wire`, a number or a free length as an input of this dtype."""
         if type(value) is Length:
@@ -127,6 +138,12 @@ class Builder:
 
     def reshape(self, value: Any, shape: Sequence[int]) -> str:
         return self("Reshape", value, self.lengths(shape), allowzero=None if -1 in shape else 1)
+
+    def flatten(self, value: Wire) -> str:
+        """As a matrix with the same first axis. Not every engine's Flatten takes no rows."""
+        columns = math.prod(value.shape[1:])
+        is_fixed = type(columns) is not Length and columns > 0
+        return self.reshape(value, [-1 if is_fixed else value.shape[0], columns])
 
     def expand(self, value: Any, shape: Sequence[int]) -> str:
         return self("Expand", value, self.lengths(shape))

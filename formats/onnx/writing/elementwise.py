@@ -2,15 +2,24 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from scipy import special
 
-from opswitch.formats.onnx.writing.builder import Builder, NoForm, Rewritten, Wire, writes
+from opswitch.formats.onnx.writing import decompositions
+from opswitch.formats.onnx.writing.builder import (
+    Builder,
+    NoForm,
+    Rewritten,
+    Wire,
+    element_type,
+    writes,
+)
 from opswitch.operators import unary
+from opswitch.operators.activation import activation
 from opswitch.operators.checks import DType
-from opswitch.operators.primitives.chain import chain
 from opswitch.operators.primitives.elementwise import dtype_or_weak, numpy_elementwise, operands_of
 from opswitch.storage import Spec
 
@@ -34,91 +43,14 @@ _NODES: dict[Any, str] = {
     **{np.sin: "Sin", np.cos: "Cos", np.tan: "Tan", np.sinh: "Sinh", np.cosh: "Cosh"},
     **{np.arcsin: "Asin", np.arccos: "Acos", np.arctan: "Atan", np.tanh: "Tanh"},
     **{np.arcsinh: "Asinh", np.arccosh: "Acosh", np.arctanh: "Atanh"},
-    **{special.erf: "Erf", special.expit: "Sigmoid", np.fmod: "Mod"},
+    **{special.erf: "Erf", np.fmod: "Mod"},
 }
 
 
-_REFUSED_KINDS: dict[Any, str] = {np.reciprocal: "iu", np.power: "u", np.negative: "u"}
-
-
-def _log1p(x: Any) -> Any:
-    """The ratio undoes the rounding of `1 + x`."""
-    u = 1 + x
-    return np.where(u == 1, x, np.where(np.isinf(u), np.log(u), np.log(u) * (x / (u - 1))))
-
-
-def _expm1(x: Any) -> Any:
-    half = np.tanh(x / 2)
-    return np.where(np.abs(x) < 0.5, 2 * half / (1 - half), np.exp(x) - 1)
-
-
-def _is_negative(x: Any) -> Any:
-    return (x < 0) | (1 / x < 0) if x.dtype.kind == "f" else x < 0
-
-
-def _arctan2(y: Any, x: Any) -> Any:
-    ratio = np.where(np.abs(y) == np.abs(x), np.sign(y) * np.sign(x), y / x)
-    return np.arctan(ratio) + np.copysign(math.pi * _is_negative(x).astype(x.dtype), y)
-
-
-def _hypot(a: Any, b: Any) -> Any:
-    large, small = np.maximum(np.abs(a), np.abs(b)), np.minimum(np.abs(a), np.abs(b))
-    found = large * np.sqrt(1 + np.square(np.where(small == large, 1, small / large)))
-    return np.where(np.isinf(a) | np.isinf(b), np.inf, found)
-
-
-def _logaddexp(a: Any, b: Any) -> Any:
-    return np.maximum(a, b) + np.log1p(np.exp(np.where(a == b, 0, -np.abs(a - b))))
-
-
-def _remainder(a: Any, b: Any) -> Any:
-    rest = np.fmod(a, b)
-    return np.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
-
-
-def _floor_quotient(a: Any, b: Any) -> Any:
-    return np.where(b == 0, a / b, np.rint((a - a % b) / b))
-
-
-def _power_of_two(count: Any) -> Any:
-    if not (isinstance(count, np.integer) and 0 <= count < 8 * count.itemsize - 1):
-        raise NoForm("ONNX shifts signed integers only by a fixed number of bits")
-    return 2**count
-
-
-#: The same functions, in others that have nodes.
-_FORMULAS: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys((np.log1p, special.log1p), _log1p),
-    **dict.fromkeys((np.expm1, special.expm1), _expm1),
-    **dict.fromkeys((np.exp2, special.exp2), lambda x: 2**x),
-    **dict.fromkeys((np.cbrt, special.cbrt), lambda x: np.sign(x) * np.abs(x) ** (1 / 3)),
-    **dict.fromkeys((np.deg2rad, np.radians), lambda x: x * (math.pi / 180)),
-    **dict.fromkeys((np.rad2deg, np.degrees), lambda x: x * (180 / math.pi)),
-    **{np.arctan2: _arctan2, np.hypot: _hypot, np.logaddexp: _logaddexp, np.signbit: _is_negative},
-    **{np.remainder: _remainder, np.floor_divide: _floor_quotient},
-    np.square: lambda x: x * x,
-    np.not_equal: lambda a, b: ~(a == b),
-    np.isfinite: lambda x: ~(np.isnan(x) | np.isinf(x)),
-    np.trunc: lambda x: np.where(x < 0, np.ceil(x), np.floor(x)),
-    np.log2: lambda x: np.log(x) / math.log(2),
-    np.log10: lambda x: np.log(x) / math.log(10),
-    np.logaddexp2: lambda a, b: np.logaddexp(a * math.log(2), b * math.log(2)) / math.log(2),
-    np.fmax: lambda a, b: np.where((a >= b) | np.isnan(b), a, b),
-    np.fmin: lambda a, b: np.where((a <= b) | np.isnan(b), a, b),
-    np.copysign: lambda a, b: np.where(_is_negative(b), -np.abs(a), np.abs(a)),
-    np.heaviside: lambda x, at_zero: np.where(x == 0, at_zero, np.maximum(np.sign(x), 0)),
-    np.left_shift: lambda a, b: a * _power_of_two(b),
-    np.right_shift: lambda a, b: a // _power_of_two(b),
-    np.clip: lambda x, low, high: np.minimum(np.maximum(x, low), high),
-    special.exp10: lambda x: 10**x,
-    special.erfc: lambda x: 1 - special.erf(x),
+# Inside a network these are close enough, and engines fuse them. See `uses.py`.
+_GATES: dict[Any, Callable[..., Any]] = {
     special.ndtr: lambda x: (1 + special.erf(x / math.sqrt(2))) / 2,
-    special.logit: lambda x: np.log(x / (1 - x)),
-    special.log_expit: lambda x: -np.logaddexp(0, -x),
-    special.xlogy: lambda a, b: np.where((a == 0) & (b == b), 0, a * np.log(b)),
-    special.xlog1py: lambda a, b: np.where((a == 0) & (b == b), 0, a * np.log1p(b)),
-    special.entr: lambda x: np.where(x < 0, -np.inf, -special.xlogy(x, x)),
-    chain: lambda dy, slope: np.where(dy == 0, 0, dy * slope),
+    special.expit: lambda x: activation(x, act_type="sigmoid"),
 }
 
 
@@ -129,22 +61,39 @@ def wide(dtype: DType) -> DType:
     return np.dtype(np.int64) if dtype == np.uint32 else dtype
 
 
+def wrapping(dtype: DType) -> DType:
+    """The same for adding, multiplying and moving, which signed integers do bit for bit."""
+    return np.dtype(np.int64) if dtype == np.uint64 else wide(dtype)
+
+
 def _common_dtype(function: Any, operands: Sequence[Any], result: DType) -> DType:
-    if function in _LOGIC:
-        return np.dtype(bool)
     if result != np.bool_ or not isinstance(function, np.ufunc):
         return result
-    found = function.resolve_dtypes((*map(dtype_or_weak, operands), None))[0]
-    # An integer compares rightly with an array whose dtype cannot hold it.
-    is_widened = found.kind in "iu" and found.itemsize < 8 and int in map(type, operands)
-    return np.dtype(np.int64) if is_widened else found
+    return function.resolve_dtypes((*map(dtype_or_weak, operands), None))[0]
+
+
+def _compared_across_dtypes(w: Builder, result: Spec, function: Any, operands: Any) -> Any:
+    """NumPy compares integers rightly where no one dtype holds both. None for other operands."""
+    dtypes = [x.dtype for x in operands if isinstance(x, Wire | np.generic)]
+    if any(each.kind not in "iu" for each in dtypes):
+        return None
+    if len(dtypes) == 2 and np.result_type(*dtypes).kind == "f":
+        return Rewritten(partial(decompositions.compared_across_signs, function), operands)
+    limits = np.iinfo(dtypes[0] if dtypes else np.int64)
+    if any(type(x) is int and not limits.min <= x <= limits.max for x in operands):
+        outcome = function(*(x if type(x) is int else dtypes[0].type(0) for x in operands))
+        return w.expand(np.array(outcome), result.shape)
+    return None
 
 
 def applied(w: Builder, result: Spec, function: Any, operands: Sequence[Any]) -> Any:
     """Each operand is a `Wire` or a number."""
-    dtype = _common_dtype(function, operands, result.dtype)
-    if function in _LOGIC or (function in _BITWISE and dtype == np.bool_):
+    if function in _LOGIC or (function in _BITWISE and result.dtype == np.bool_):
         return w((_LOGIC | _BITWISE)[function], *(w.cast(each, bool) for each in operands))
+    is_comparison = (function in _TESTS or function is np.not_equal) and len(operands) == 2
+    if is_comparison and (found := _compared_across_dtypes(w, result, function, operands)):
+        return found
+    dtype = _common_dtype(function, operands, result.dtype)
     if function is np.clip and dtype.kind in "iu":
         limits = np.iinfo(dtype)
         operands = [min(max(x, limits.min), limits.max) if type(x) is int else x for x in operands]
@@ -156,40 +105,85 @@ def applied(w: Builder, result: Spec, function: Any, operands: Sequence[Any]) ->
         return w.expand(np.array(function is np.isfinite), result.shape)
     if function in _TESTS:
         return w(_TESTS[function], *given)
-    name = _named(w, function, [*leading, *given], dtype)
+    if formula := _preferred_formula(w, function, dtype):
+        name = None
+    else:
+        name = _named(w, function, [*leading, *given], dtype)
+        formula = decompositions.ELEMENTWISE.get(function)
     if name is not None:
         return w.cast(Wire(name, Spec(result.shape, dtype)), result.dtype)
-    if function not in _FORMULAS:
-        raise NoForm(f"ONNX has no node for {function.__name__}")
-    return Rewritten(_FORMULAS[function], [x if isinstance(x, Wire) else x[()] for x in given])
+    if formula is None:
+        raise NoForm(f"ONNX has no node for {function.__name__} of {result.dtype}")
+    return Rewritten(formula, [x if isinstance(x, Wire) else x[()] for x in given])
+
+
+def _preferred_formula(w: Builder, function: Any, dtype: DType) -> Callable[..., Any] | None:
+    """ONNX Runtime raises integers to a power in floats, and lacks many nodes for float64."""
+    if dtype.kind != "f":
+        return decompositions.OF_INTEGERS.get(function)
+    if dtype == np.float64:
+        return decompositions.OF_FLOAT64.get(function)
+    return _GATES.get(function) if w.use.is_gate else None
 
 
 def _named(w: Builder, function: Any, given: Sequence[Any], dtype: DType) -> str | None:
     if dtype.kind != "f" and function in (np.floor, np.ceil, np.trunc, np.rint):
         return w("Identity", *given)
-    if dtype.kind != "f" and function in (np.remainder, np.floor_divide, np.fmod):
+    if dtype.kind != "f" and function in (np.remainder, np.floor_divide):
         return _divided(w, function, *given, dtype=dtype)
-    if function is np.clip and not (given[1].ndim or given[2].ndim):
+    if function is np.clip and not any(isinstance(x, Wire) or np.isnan(x) for x in given[1:]):
         return w("Clip", *given)
-    if function in _BITWISE or function is np.where:
-        return w("Where" if function is np.where else f"Bitwise{_BITWISE[function]}", *given)
-    if function in _NODES and dtype.kind not in _REFUSED_KINDS.get(function, ""):
+    if function is np.where:
+        return _chosen(w, *given, dtype=dtype)
+    if function in _BITWISE:
+        return w(f"Bitwise{_BITWISE[function]}", *given)
+    if function in _NODES and (dtype.kind == "f" or function is not np.reciprocal):
         return w(_NODES[function], *given, fmod=1 if function is np.fmod else None)
     return None
 
 
+def _chosen(w: Builder, condition: Any, a: Any, b: Any, *, dtype: DType) -> str:
+    """ONNX Runtime's Where takes no uint64, and turns -0 into 0 in its first choice."""
+
+    def may_be_minus_zero(x: Any) -> bool:
+        return isinstance(x, Wire) or bool(x == 0 and np.signbit(x))
+
+    if dtype == np.uint64:
+        name = w("Where", condition, w.cast(a, np.int64), w.cast(b, np.int64))
+        return w("Cast", name, to=element_type(dtype))
+    if dtype.kind != "f" or w.use.is_summed or not may_be_minus_zero(a):
+        return w("Where", condition, a, b)
+    # It would take a Not away again, and swap the choices back.
+    opposite, one = w("Xor", condition, np.True_), np.ones((), dtype)
+    if not may_be_minus_zero(b):
+        return w("Where", opposite, b, a)
+    return w("Mul", w("Where", opposite, one, a), w("Where", condition, one, b))
+
+
 def _divided(w: Builder, function: Any, a: Any, b: Any, *, dtype: DType) -> str:
-    """NumPy gives 0 for an integer over 0, where other engines stop."""
-    is_zero = w("Equal", b, zero := np.zeros((), dtype))
-    b = w("Where", is_zero, zero + 1, b)
-    if function is np.fmod:
-        return w("Sub", a, w("Mul", w("Div", a, b), b))
-    rest = w("Mod", a, b)
-    return (
-        rest
-        if function is np.remainder
-        else w("Where", is_zero, zero, w("Div", w("Sub", a, rest), b))
-    )
+    """Other engines stop at an integer over 0, and at the least one over -1."""
+    zero, one = np.zeros((), dtype), np.ones((), dtype)
+
+    def as_number(flags: str) -> str:
+        return w("Cast", flags, to=element_type(dtype))
+
+    divisor, is_unsafe = b, None
+    if isinstance(b, Wire) or int(b) in (0, -1):
+        is_unsafe = w("Equal", b, zero)
+        is_unsafe = w("Or", is_unsafe, w("Equal", b, -one)) if dtype.kind == "i" else is_unsafe
+        divisor = w("Add", b, w("Mul", as_number(is_unsafe), w("Sub", one, b)))
+    rest = w("Mod", a, divisor)
+    if function is np.remainder:
+        return rest
+    quotient = w("Div", a, divisor)
+    if dtype.kind == "i":
+        is_negative = w("Xor", w("Less", a, zero), w("Less", divisor, zero))
+        was_rounded_up = w("And", is_negative, w("Not", w("Equal", rest, zero)))
+        quotient = w("Sub", quotient, as_number(was_rounded_up))
+    if is_unsafe is None:
+        return quotient
+    # Over 0 or -1, NumPy's quotient is the product.
+    return w("Mul", quotient, w("Add", one, w("Mul", as_number(is_unsafe), w("Sub", b, one))))
 
 
 @writes(numpy_elementwise)

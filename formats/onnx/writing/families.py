@@ -15,7 +15,7 @@ T = TypeVar("T")
 # The values to trace at, in turn. A model may need its lengths to be small, large, round or equal,
 # and one that happens to equal a fixed length is hard to tell from it.
 _FIRST_VALUES = ((7, 6), (2, 1), (37, 6), (64, 32), (224, 32), (13, 0), (64, 0), (1024, 256))
-_OTHER_VALUES = (*range(1, 34), *(2**power + more for power in range(6, 21) for more in (0, 1)))
+_OTHER_VALUES = (*range(34), *(2**power + more for power in range(6, 21) for more in (0, 1)))
 # A trace at such a length, as at the limit of an attribute, could fill the memory with constants.
 _PAST_ANY_MODEL = 1 << 30
 
@@ -54,6 +54,8 @@ def for_all_lengths(
     refusals: list[Exception] = []
     for first, step in _FIRST_VALUES:
         family = Family([first + step * number for number in range(len(names))])
+        # A file must also take empty arrays, so nothing may be simplified as if they were not.
+        family.atoms = [atom._replace(least=0) for atom in family.atoms]
         try:
             with family.in_use():
                 result = make(at(family.lengths), names)
@@ -102,10 +104,9 @@ def _failures(family: Family, guard: Guard) -> Iterator[tuple[int, tuple[int, ..
         edges = [each for each in guard.edges if each < _PAST_ANY_MODEL]
         near = {*_OTHER_VALUES, *(n + step for n in (value, *edges) for step in (-1, 0, 1))}
         near = {value - 1, value + 1} if is_costly else near
-        # Where the engine takes a short cut for the length 1, its general path is right too.
-        below = sorted(
-            (x for x in near if 2 - (guard.reason == "result") <= x < value), reverse=True
-        )
+        # Where the engine takes a short cut for the lengths 0 and 1, its general path is right too.
+        least = 0 if guard.reason == "result" else 2
+        below = sorted((x for x in near if least <= x < value), reverse=True)
         multiples = [value * 2] if is_costly else [value * 2, -(-value // 64) * 128]
         for side in (below, sorted(x for x in near if x > value), *([x] for x in multiples)):
             if (found := next((other for other in side if fails(at, other)), None)) is not None:

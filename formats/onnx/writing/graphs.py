@@ -15,6 +15,7 @@ from opswitch.formats.onnx import annotations, custom
 from opswitch.formats.onnx.writing import arrays, boxes, layers, numpy_steps  # noqa: F401 - rules
 from opswitch.formats.onnx.writing.builder import OPSET, RULES, Builder, NoForm, Rewritten, Wire
 from opswitch.formats.onnx.writing.elementwise import applied
+from opswitch.formats.onnx.writing.uses import Use, uses_in
 from opswitch.graph.ir import Argument, Graph, Node, Slot, value_of
 from opswitch.graph.passes.loops.forms import masked_term
 from opswitch.graph.passes.spelling import without_needless_writes
@@ -46,6 +47,7 @@ class GraphWriter:
     ) -> None:
         self._w, self._graph, self._functions, self._annotates = w, graph, functions, annotates
         self._owners, self._arguments = graph.owners(), list[Any]()
+        self._uses = uses_in(graph)
         self._wires: dict[Slot, Wire] = {}
         # For each view: the node that takes it, its other inputs, and its place among the outputs.
         self._views: dict[Slot, tuple[Node, list[Wire | None], int]] = {}
@@ -114,6 +116,7 @@ class GraphWriter:
             raise NoForm("an attribute follows from a free length")
         if any(slot.spec.dtype.kind == "c" for slot in (*node.reads(), *node.outputs)):
             raise NoForm("ONNX computes nothing with complex numbers")
+        w.use = self._uses[node.outputs[0]]
         if all(0 in spec.shape for spec in specs):
             found: Any = [w.expand(np.zeros((), spec.dtype), spec.shape) for spec in specs]
         elif node.op.built_in:
@@ -160,7 +163,10 @@ class GraphWriter:
         return found if op.returns_tuple else [found]
 
     def _inlined(self, function: Callable[..., Any], operands: Sequence[Any]) -> list[Wire]:
-        graph, count = _traced(function, operands)
+        try:
+            graph, count = _traced(function, operands)
+        except TypeError as why:
+            raise NoForm(f"ONNX has no nodes for this call, with these arguments: {why}") from None
         return GraphWriter(self._w, graph, self._functions).write(operands)[:count]
 
     def _derived(self, node: Node, inputs: Sequence[Wire | None], attrs: Any) -> Sequence[Any]:
@@ -220,6 +226,7 @@ class GraphWriter:
 
     def _assign(self, target: Slot, value: Wire, *indices: Wire, key: Any, function: Any) -> None:
         w, owner, old = self._w, self._owners.get(target, target), self._read(target)
+        w.use = Use()
         if owner in self._graph.inputs.values():
             raise NoForm(
                 "it changes an argument, which an ONNX model cannot. Change a copy, and return it"

@@ -5,9 +5,10 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from scipy import special
 
-from opswitch.formats.onnx.writing.arrays import repeated
 from opswitch.formats.onnx.writing.builder import Builder, NoForm, Rewritten, Wire, writes
+from opswitch.formats.onnx.writing.decompositions import repeat
 from opswitch.formats.onnx.writing.elementwise import wide
 from opswitch.operators import boxes, convolution, dot, fused, int8, softmax
 from opswitch.operators.activation import activation, fixed_slope, leaky_relu, slopes_shape
@@ -61,7 +62,7 @@ def _batch_dot(w: Builder, result: Spec, lhs: Wire, rhs: Wire, **attrs: bool) ->
 
 @writes(fully_connected)
 def _dense(w: Builder, result: Spec, data: Wire, weight: Any, bias: Any, **attrs: Any) -> str:
-    rows = w("Flatten", data) if attrs["flatten"] and data.ndim != 2 else data
+    rows = w.flatten(data) if attrs["flatten"] and data.ndim != 2 else data
     bias = w.reshape(bias, [-1]) if bias is not None and bias.ndim > 1 else bias
     if result.ndim == 2 and result.dtype.kind == "f":
         return w("Gemm", rows, weight, bias, transB=1)
@@ -114,6 +115,8 @@ def _activated(
 
 @writes(activation, leaky_relu)
 def _activation(w: Builder, result: Spec, data: Wire, slopes: Any = None, **attrs: Any) -> Any:
+    if attrs["act_type"] == "sigmoid" and w.use.is_logged:
+        return Rewritten(special.expit, [w.cast(data, result.dtype)])
     alpha = fixed_slope(**attrs) if "slope" in attrs else 0
     return _activated(w, result, w.cast(data, result.dtype), slopes, attrs["act_type"], alpha)
 
@@ -281,7 +284,7 @@ def _up_sampling(w: Builder, result: Spec, *data: Wire, **attrs: Any) -> Any:
 
     def enlarged(*images: Any) -> Any:
         for axis in (2, 3):
-            images = tuple(repeated(x, result.shape[axis] // x.shape[axis], axis) for x in images)
+            images = tuple(repeat(x, result.shape[axis] // x.shape[axis], axis) for x in images)
         is_sum = attrs["multi_input_mode"] == "sum"
         return sum(images[1:], images[0]) if is_sum else np.concatenate(images, 1)
 
