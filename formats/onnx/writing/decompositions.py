@@ -26,6 +26,9 @@ from opswitch.operators.primitives.indexing import ARRAY, WHOLE, numpy_gather
 from opswitch.storage.lengths import as_length, larger
 
 _LN2 = math.log(2)
+# Parts that add up to pi / 2. The first is short, so that its multiples are exact.
+_HEAD = round(math.pi * 2**30) / 2**31
+_RIGHT_ANGLE = _HEAD, math.pi / 2 - _HEAD, math.cos(math.pi / 2)
 # Past this erfc is 0 in every dtype, and so is the tail of the normal distribution.
 _END_OF_TAILS = 40
 # The series for erfcx is in (x - c) / (x + c), and this c makes it short.
@@ -93,6 +96,14 @@ def _arctan2(y: Any, x: Any) -> Any:
     slope = np.where(np.abs(y) == np.abs(x), np.abs(np.sign(y)), np.abs(y / x))
     angle = np.arctan(slope)
     return np.copysign(np.where(_signbit(x), math.pi - angle, angle), y)
+
+
+def _tan(x: Any) -> Any:
+    """Right angles are taken off first, since near a pole a cosine may be all rounding error."""
+    count = np.where(np.abs(x) < 1e6, np.rint(x / (math.pi / 2)), 0)
+    rest = reduce(lambda left, part: left - count * part, _RIGHT_ANGLE, x)
+    ratio = np.sin(rest) / np.cos(rest)
+    return np.where(x == 0, x, np.where(np.fmod(count, 2) == 0, ratio, -1 / ratio))
 
 
 def _arctan(x: Any) -> Any:
@@ -239,8 +250,7 @@ OF_INTEGERS: dict[Any, Callable[..., Any]] = {
 #: These hold for float64, and use the function itself in float32 at most.
 OF_FLOAT64: dict[Any, Callable[..., Any]] = {
     **{np.sinh: _sinh, np.cosh: _cosh, np.arcsinh: _arcsinh, np.arccosh: _arccosh},
-    **{np.arctan: _arctan, special.erf: _erf},
-    np.tan: lambda x: np.sin(x) / np.cos(x),
+    **{np.tan: _tan, np.arctan: _arctan, special.erf: _erf},
     np.arcsin: lambda x: np.arctan(x / np.sqrt((1 - x) * (1 + x))),
     np.arccos: lambda x: 2 * np.arctan(np.sqrt((1 - x) / (1 + x))),
     np.arctanh: lambda x: np.copysign(np.log1p(2 * np.abs(x) / (1 - np.abs(x))) / 2, x),
@@ -496,9 +506,11 @@ def _pad(array: Any, pad_width: Any, mode: str) -> Any:
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **{"ufunc.accumulate": _accumulate, "ufunc.reduce": _reduce, np.cumprod: _cumprod},
     **{np.argsort: _argsort, np.sort: _sort, np.median: _median, np.average: _average},
-    **{f: partial(_statistic, f) for f in (np.mean, np.var, np.std, np.linalg.norm)},
+    **{f: partial(_statistic, f) for f in (np.mean, np.nanmean, np.var, np.std, np.linalg.norm)},
     np.nanmax: partial(_skipping_nan, np.maximum),
     np.nanmin: partial(_skipping_nan, np.minimum),
+    np.nansum: lambda a, *args, **kwargs: np.where(a == a, a, a.dtype.type(0)).sum(*args, **kwargs),
+    np.ptp: lambda a, axis=None, **kwargs: a.max(axis, **kwargs) - a.min(axis, **kwargs),
     np.count_nonzero: lambda a, axis=None, *, keepdims=False: (a != 0).sum(axis, keepdims=keepdims),
     **{np.trapezoid: _trapezoid, np.cross: _cross, np.kron: _kron, np.trace: _trace},
     **{np.vecdot: _vecdot, np.linalg.vecdot: _vecdot, np.polyval: _polyval},

@@ -21,7 +21,7 @@ from opswitch.operators.recurrent import recurrent
 from opswitch.operators.upsampling import up_sampling
 from opswitch.operators.windows import Window
 from opswitch.storage import Spec
-from opswitch.storage.lengths import larger
+from opswitch.storage.lengths import larger, lengths_in
 
 _ACTIVATIONS = {"relu": "Relu", "sigmoid": "Sigmoid", "tanh": "Tanh", "softrelu": "Softplus"}
 _ACTIVATIONS |= {"softsign": "Softsign", "selu": "Selu", "gelu": "Gelu"}
@@ -160,12 +160,32 @@ def _quantize(w: Builder, result: Spec, data: Wire, factor: Wire, *, axis: int, 
     return _quantized(w, result, data, factor, data.ndim - 2 if axis == 1 else 0)
 
 
+def _can_fuse_bias(w: Builder, data: Wire, weight: Wire, scale: Wire, bias: Wire) -> bool:
+    """Engines add a layer's bias to its 32-bit sums, as a whole number of the weights' steps.
+
+    To fuse that of a sequence of fixed shape, ONNX Runtime reshapes it, and fails if it is signed.
+    """
+    if data.dtype == np.int8 and weight.ndim == 2 != data.ndim and not lengths_in(data.shape):
+        return False
+    steps, offsets = w.contents(scale), w.contents(bias)
+    room = 2**31 - 255 * 128 * math.prod(weight.shape[1:])
+    if steps is None or offsets is None:
+        return False
+    return bool(np.all(np.abs(offsets) < 0.99 * room * np.abs(steps.astype(np.float64))))
+
+
 def _int8_layer(op: Any, layer: Any) -> None:
     @writes(op)
     def rule(w: Builder, result: Spec, *inputs: Any, **attrs: Any) -> Any:
         data, weight, scale, bias, factor, slopes, addend = (*inputs, None)[:7]
         floats, weight = Spec(result.shape, np.float32), _dequantized(w, weight, scale)
-        sums = layer(w, floats, _dequantized(w, data), weight, bias, **attrs)
+        if attrs.get("flatten") and data.ndim != 2:
+            data = Wire(w.flatten(data), Spec((data.shape[0], weight.shape[1]), data.dtype))
+        is_apart = not _can_fuse_bias(w, data, weight, scale, bias)
+        sums = layer(w, floats, _dequantized(w, data), weight, None if is_apart else bias, **attrs)
+        if is_apart:
+            # Engines would take an Add into the layer again.
+            sums = w("Sum", sums, w.reshape(bias, [-1, *[1] * (weight.ndim - 2)]))
         found = _epilogue(w, floats, sums, _dequantized(w, addend), slopes, attrs)
         return _quantized(w, result, found, factor, weight.ndim - 2)
 
