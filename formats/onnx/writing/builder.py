@@ -49,6 +49,11 @@ def element_type(dtype: Any) -> int:
     return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
 
+def is_always_empty(shape: Sequence[int]) -> bool:
+    """A free length that happens to be 0 does not count."""
+    return any(type(length) is not Length and length == 0 for length in shape)
+
+
 class Builder:
     """`weights` become initializers. In a function, which has none, they are Constant nodes.
 

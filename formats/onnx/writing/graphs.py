@@ -13,7 +13,7 @@ from onnx import AttributeProto, FunctionProto, helper, numpy_helper
 
 from opswitch.formats.onnx import annotations, custom
 from opswitch.formats.onnx.writing import arrays, boxes, layers, numpy_steps  # noqa: F401 - rules
-from opswitch.formats.onnx.writing.builder import OPSET, RULES, Builder, NoForm, Rewritten, Wire
+from opswitch.formats.onnx.writing.builder import OPSET, RULES, Builder, NoForm, Rewritten, Wire, is_always_empty
 from opswitch.formats.onnx.writing.elementwise import applied
 from opswitch.formats.onnx.writing.uses import Use, uses_in
 from opswitch.graph.ir import Argument, Graph, Node, Slot, value_of
@@ -117,7 +117,7 @@ class GraphWriter:
         if any(slot.spec.dtype.kind == "c" for slot in (*node.reads(), *node.outputs)):
             raise NoForm("ONNX computes nothing with complex numbers")
         w.use = self._uses[node.outputs[0]]
-        if all(0 in spec.shape for spec in specs):
+        if all(is_always_empty(spec.shape) for spec in specs):
             found: Any = [w.expand(np.zeros((), spec.dtype), spec.shape) for spec in specs]
         elif node.op.built_in:
             found = self._built_in(node, inputs, attrs)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from opswitch.formats.onnx.writing.builder import Builder, NoForm, Rewritten, Wire, writes
+from opswitch.formats.onnx.writing.builder import Builder, NoForm, Rewritten, Wire, element_type, writes
 from opswitch.formats.onnx.writing.decompositions import repeat
 from opswitch.formats.onnx.writing.elementwise import wide
 from opswitch.operators import boxes, convolution, dot, fused, int8, softmax
@@ -15,6 +15,7 @@ from opswitch.operators.activation import activation, fixed_slope, leaky_relu, s
 from opswitch.operators.batch_norm import batch_norm
 from opswitch.operators.fully_connected import fully_connected
 from opswitch.operators.interpolation import resize
+from opswitch.operators.nonlinearities import NONLINEARITIES
 from opswitch.operators.normalization import layer_norm, lrn
 from opswitch.operators.pooling import pooling, pooling_window
 from opswitch.operators.recurrent import recurrent
@@ -61,13 +62,15 @@ def _batch_dot(w: Builder, result: Spec, lhs: Wire, rhs: Wire, **attrs: bool) ->
 
 
 @writes(fully_connected)
-def _dense(w: Builder, result: Spec, data: Wire, weight: Any, bias: Any, **attrs: Any) -> str:
+def _dense(w: Builder, result: Spec, data: Wire, weight: Any, bias: Any, **attrs: Any) -> Wire:
+    spec = Spec(result.shape, _product_dtype(result))
+    data, weight, bias = (w.cast(each, spec.dtype) for each in (data, weight, bias))
     rows = w.flatten(data) if attrs["flatten"] and data.ndim != 2 else data
     bias = w.reshape(bias, [-1]) if bias is not None and bias.ndim > 1 else bias
     if result.ndim == 2 and result.dtype.kind == "f":
-        return w("Gemm", rows, weight, bias, transB=1)
+        return Wire(w("Gemm", rows, weight, bias, transB=1), spec)
     product = w("MatMul", rows, w.transpose(weight, [1, 0]))
-    return product if bias is None else w("Add", product, bias)
+    return Wire(product if bias is None else w("Add", product, bias), spec)
 
 
 def _geometry(window: Window, groups: int) -> dict[str, Any]:
@@ -90,6 +93,8 @@ def _convolution(
 def _deconvolution(
     w: Builder, result: Spec, data: Wire, weight: Wire, bias: Any, **attrs: Any
 ) -> str:
+    if result.dtype.kind != "f":
+        raise NoForm("ONNX convolves only floats")
     window = convolution.deconvolution_window(data.shape, weight.shape, **attrs)
     geometry = _geometry(window, attrs["num_group"])
     geometry["pads"] = _ints([*window.pad, *(max(cut, 0) for cut in window.pad_after)])
@@ -115,10 +120,14 @@ def _activated(
 
 @writes(activation, leaky_relu)
 def _activation(w: Builder, result: Spec, data: Wire, slopes: Any = None, **attrs: Any) -> Any:
-    if attrs["act_type"] == "sigmoid" and w.use.is_logged:
-        return Rewritten(special.expit, [w.cast(data, result.dtype)])
+    act, x = attrs["act_type"], w.cast(data, result.dtype)
     alpha = fixed_slope(**attrs) if "slope" in attrs else 0
-    return _activated(w, result, w.cast(data, result.dtype), slopes, attrs["act_type"], alpha)
+    if act == "sigmoid" and (w.use.is_logged or x.dtype == np.float64):
+        return Rewritten(special.expit, [x])
+    # ONNX Runtime has few activations of integers or float64, and its Softsign of infinity is NaN.
+    if slopes is None and (x.dtype.char not in "ef" or act == "softsign" and not w.use.is_summed):
+        return Rewritten(lambda x: NONLINEARITIES[act].function(x, alpha), [x])
+    return _activated(w, result, x, slopes, act, alpha)
 
 
 def _epilogue(w: Builder, result: Spec, x: Any, addend: Any, slopes: Any, attrs: Any) -> Any:
@@ -202,6 +211,21 @@ def _int8_pooling(w: Builder, result: Spec, data: Wire, factor: Any, **attrs: An
 
 
 @writes(pooling)
+def _float_pooling(w: Builder, result: Spec, data: Wire, **attrs: Any) -> Any:
+    """Engines' max pooling skips NaN, and starts above -inf. A network keeps it, for speed."""
+    found = _pooling(w, result, data, **attrs)
+    if attrs["pool_type"] != "max" or data.dtype.kind != "f" or w.use.is_summed:
+        return found
+    x, single = w.cast(data, found.dtype), element_type(np.float32)
+    low, nan = w.cast(-np.inf, x.dtype), w.cast(np.nan, x.dtype)
+    # The kinds of value, in rising order: 0 for -inf, 1 for a number, 2 for NaN.
+    ranks = w("Where", w("IsNaN", x), np.float32(2), w("Cast", w("Greater", x, low), to=single))
+    floats = Wire(ranks, Spec(data.shape, np.float32))
+    highest = _pooling(w, Spec(result.shape, np.float32), floats, **attrs)
+    name = w("Where", w("Equal", highest, np.float32(0)), low, found)
+    return Wire(w("Where", w("Equal", highest, np.float32(2)), nan, name), found.spec)
+
+
 def _pooling(
     w: Builder, result: Spec, data: Wire, *, pool_type: str, p_value: Any, **attrs: Any
 ) -> Any:
@@ -314,12 +338,18 @@ def _up_sampling(w: Builder, result: Spec, *data: Wire, **attrs: Any) -> Any:
 @writes(resize)
 def _resize(
     w: Builder, result: Spec, data: Wire, *, sizes: Any, scales: Any, roi: Any, **attrs: Any
-) -> str:
+) -> Any:
     if attrs["coordinate_transformation_mode"] == "tf_half_pixel_for_nn":
         raise NoForm("the standard has dropped tf_half_pixel_for_nn")
     inputs = [np.float32(each) if each else None for each in (roi, scales)]
     options = {name: int(x) if type(x) is bool else x for name, x in attrs.items()}
-    return w("Resize", data, *inputs, None if scales else w.lengths(sizes), **options)
+    inputs.append(None if scales else w.lengths(sizes))
+    if data.dtype.kind == "f" or attrs["mode"] == "nearest":
+        return w("Resize", data, *inputs, **options)
+    # Engines differ on how they round integers.
+    floats = Spec(result.shape, np.promote_types(data.dtype, np.float32))
+    name, limits = w("Resize", w.cast(data, floats.dtype), *inputs, **options), np.iinfo(data.dtype)
+    return Rewritten(lambda x: np.rint(x).clip(limits.min, limits.max), [Wire(name, floats)])
 
 
 @writes(boxes.roi_align)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from opswitch.formats.onnx.writing.builder import Builder, Rewritten, Wire, element_type, writes
+from opswitch.formats.onnx.writing.builder import Builder, Rewritten, Wire, element_type, is_always_empty, writes
 from opswitch.formats.onnx.writing.elementwise import applied, wide, wrapping
 from opswitch.operators import reductions
 from opswitch.operators.checks import with_axis
@@ -52,7 +52,7 @@ def unless_nan(w: Builder, found: Any, magnitudes: str) -> str:
 def reduced(
     w: Builder, result: Spec, data: Wire, function: Any, axes: Sequence[int], initial: Any = None
 ) -> Any:
-    if 0 in [data.shape[axis] for axis in axes]:
+    if is_always_empty([data.shape[axis] for axis in axes]):
         neutral = np.nan if function is np.mean else function.identity
         return w.expand(w.cast(neutral if initial is None else initial, result.dtype), result.shape)
     if not axes:

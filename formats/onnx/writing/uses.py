@@ -1,7 +1,8 @@
 """What a graph does with each value, which says whether an engine's quick node is close enough.
 
 Engines compute Sigmoid and Erf to a rounding error of 1, and their Where may drop the sign of a
-zero. A network keeps those nodes, since its next layer's sums round away more than that.
+zero. A network keeps those nodes, since its next layer's sums round away more than that. It also
+keeps a bare MaxPool, which may skip NaN.
 """
 
 from collections import defaultdict
@@ -11,12 +12,13 @@ import numpy as np
 
 from opswitch.graph.ir import Graph, Node, Slot
 from opswitch.operators import binary, convolution, dot, fused, int8, reductions, scalar, unary
+from opswitch.operators.activation import activation, leaky_relu
 from opswitch.operators.batch_norm import batch_norm
 from opswitch.operators.concat import concat
 from opswitch.operators.dropout import dropout
 from opswitch.operators.fully_connected import fully_connected
 from opswitch.operators.interpolation import resize
-from opswitch.operators.normalization import layer_norm
+from opswitch.operators.normalization import layer_norm, lrn
 from opswitch.operators.pooling import pooling
 from opswitch.operators.primitives.elementwise import numpy_astype, numpy_elementwise
 from opswitch.operators.primitives.joining import numpy_concatenate
@@ -31,7 +33,8 @@ _PRODUCTS = {np.multiply, binary.elemwise_mul, binary.broadcast_mul, scalar.mul_
 _BETWEEN_LAYERS = {
     *(*_PRODUCTS, np.add, np.subtract, binary.elemwise_add, binary.broadcast_add, numpy_astype),
     *(concat, numpy_concatenate, reductions.sum, reductions.mean, pooling, up_sampling, resize),
-    *(batch_norm, layer_norm, dropout),
+    *(batch_norm, layer_norm, lrn, dropout, activation, leaky_relu, unary.relu, scalar.clip),
+    *(np.maximum, np.clip),
 }
 _LOGARITHMS = {np.log, np.log2, np.log10, unary.log, unary.log2, unary.log10}
 

@@ -119,10 +119,7 @@ OF_TABLES = {
         f"{f.__name__} scans": lambda x, f=f: (f.accumulate(x, 1), f.reduce(x, 1, keepdims=True))
         for f in (np.add, np.subtract, np.fmax, np.hypot, np.logaddexp, np.logical_xor, np.bitwise_and)
     },
-    **{
-        f"pad {mode}": lambda x, mode=mode: np.pad(x, ((2, 3), (0, 7)), mode)
-        for mode in ("constant", "edge", "reflect", "symmetric", "wrap")
-    },
+    "pad": lambda x: np.pad(x, ((2, 3), (0, 7)), constant_values=1),
     "argsort": _on_each_axis(np.argsort, stable=True),
     "kept axes": lambda x: tuple(f(x, 1, keepdims=True) for f in (np.median, np.argmax, np.nanmax)),
     "with a start": lambda x: (x.max(0, initial=1), x.min(0, initial=1), x.sum(0, initial=1)),
@@ -133,7 +130,7 @@ OF_TABLES = {
     "products": lambda x: (x @ x.T, x.T @ x, np.vecdot(x, x), np.linalg.multi_dot([x.T, x, x.T])),
     "einsum": lambda x: (np.einsum("ij->j", x), np.einsum("ij,kj", x, x), np.einsum("...j->...", x)),
     "cross": lambda x: np.cross(x[:, :3], x[:, 3:]),
-    "kron": lambda x: np.kron(x, x[:, :2]),
+    "kron": lambda x: np.kron(x, np.uint8([[1, 200]])),
     "polyval": lambda x: (np.polyval([2, 0, 1], x), np.polyval(np.float32([0.5, 1]), x)),
     "diff": lambda x: (np.diff(x + 0, axis=0), np.diff(x + 0, 2, 0)),
     "allclose": lambda x: np.allclose(x, x[::-1]),
@@ -151,6 +148,9 @@ OF_FIXED_TABLES = {
     "trace": lambda x: (np.trace(x), np.trace(x, 1)),
     "long scans": lambda x: (np.cumprod(x), np.fmin.accumulate(x.ravel()), np.fmax.reduce(x, None)),
     "other moves": lambda x: (np.diag(x), np.rot90(x), np.resize(x, 80), np.delete(x, 1, 0)),
+    "pad by its elements": lambda x: tuple(
+        np.pad(x, ((2, 3), (0, 7)), mode) for mode in ("edge", "reflect", "symmetric", "wrap")
+    ),
     "ravelled": lambda x: (x.T.ravel(), x.ravel("F"), np.roll(x, 2)),
 }
 
