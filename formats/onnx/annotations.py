@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from hashlib import sha256
 from types import CodeType, FunctionType
+from inspect import unwrap
 from typing import Any
 
 import numpy as np
@@ -101,9 +102,9 @@ def steps_in(node: NodeProto, find: Callable[[str], int | None]) -> Iterator[Ste
 
 
 def _functions() -> dict[str, Any]:
-    ufuncs: Any = [
-        x for module in (special, np) for x in vars(module).values() if type(x) is np.ufunc
-    ]
+    # SciPy may wrap its ufuncs in plain functions.
+    found = [unwrap(x) for module in (special, np) for x in vars(module).values() if callable(x)]
+    ufuncs: Any = [each for each in found if type(each) is np.ufunc]
     return {each.__name__: each for each in (*ufuncs, np.where, np.clip)}
 
 

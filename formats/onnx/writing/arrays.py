@@ -23,7 +23,13 @@ from opswitch.storage.spec import broadcast_shapes
 _FIRST, _LAST = np.iinfo(np.int64).min, np.iinfo(np.int64).max
 # Past the end of any axis. ONNX Runtime gives the largest integer a meaning of its own.
 _FAR = 2**62
-_COMBINATIONS = {None: None, np.add: "add", np.multiply: "mul", np.maximum: "max", np.minimum: "min"}
+_COMBINATIONS = {
+    None: None,
+    np.add: "add",
+    np.multiply: "mul",
+    np.maximum: "max",
+    np.minimum: "min",
+}
 
 
 @writes(elementwise.numpy_astype, casting.cast, casting.backward_cast, casting.cast_storage)

@@ -49,7 +49,7 @@ def element_type(dtype: Any) -> int:
     return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
 
-def is_always_empty(shape: Sequence[int]) -> bool:
+def is_always_empty(shape: Sequence[Any]) -> bool:
     """A free length that happens to be 0 does not count."""
     return any(type(length) is not Length and length == 0 for length in shape)
 
@@ -146,7 +146,7 @@ class Builder:
 
     def flatten(self, value: Wire) -> str:
         """As a matrix with the same first axis. Not every engine's Flatten takes no rows."""
-        columns = math.prod(value.shape[1:])
+        columns: Any = math.prod(value.shape[1:])
         is_fixed = type(columns) is not Length and columns > 0
         return self.reshape(value, [-1 if is_fixed else value.shape[0], columns])
 

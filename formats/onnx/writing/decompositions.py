@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
-from scipy import special
 
 from opswitch.graph.tracing.lowering.arrays import along
 from opswitch.graph.tracing.lowering.subscripts import arange, grid_of
@@ -23,6 +22,7 @@ from opswitch.operators.checks import with_axis
 from opswitch.operators.ordering import top_positions
 from opswitch.operators.primitives.chain import chain
 from opswitch.operators.primitives.indexing import ARRAY, WHOLE, numpy_gather
+from opswitch.runtime import special
 from opswitch.storage.lengths import as_length, larger
 
 _LN2 = math.log(2)
@@ -98,10 +98,15 @@ def _arctan2(y: Any, x: Any) -> Any:
     return np.copysign(np.where(_signbit(x), math.pi - angle, angle), y)
 
 
+def _less_right_angles(x: Any, count: Any) -> Any:
+    """Right to rounding in float64, however little is left, for a count of up to a million."""
+    return reduce(lambda left, part: left - count * part, _RIGHT_ANGLE, x)
+
+
 def _tan(x: Any) -> Any:
     """Right angles are taken off first, since near a pole a cosine may be all rounding error."""
     count = np.where(np.abs(x) < 1e6, np.rint(x / (math.pi / 2)), 0)
-    rest = reduce(lambda left, part: left - count * part, _RIGHT_ANGLE, x)
+    rest = _less_right_angles(x, count)
     ratio = np.sin(rest) / np.cos(rest)
     return np.where(x == 0, x, np.where(np.fmod(count, 2) == 0, ratio, -1 / ratio))
 
@@ -259,7 +264,9 @@ OF_FLOAT64: dict[Any, Callable[..., Any]] = {
 
 def compared_across_signs(function: np.ufunc, a: Any, b: Any) -> Any:
     """A comparison of signed integers with unsigned ones, which no one dtype holds."""
-    is_settled, outcome = (a < 0, function(0, 1)) if a.dtype.kind == "i" else (b < 0, function(1, 0))
+    is_settled, outcome = (
+        (a < 0, function(0, 1)) if a.dtype.kind == "i" else (b < 0, function(1, 0))
+    )
     unsigned = function(a.astype(np.uint64), b.astype(np.uint64))
     return unsigned | is_settled if outcome else unsigned & ~is_settled
 
@@ -336,7 +343,9 @@ def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = 
     dtype = np.result_type(a.dtype, weights.dtype, *[np.float64] * (a.dtype.kind != "f"))
     if weights.ndim != a.ndim or weights.shape != a.shape:
         axes = normalize_axis_tuple(axis, a.ndim)
-        weights = np.moveaxis(weights[(..., *[None] * (a.ndim - len(axes)))], range(len(axes)), axes)
+        weights = np.moveaxis(
+            weights[(..., *[None] * (a.ndim - len(axes)))], range(len(axes)), axes
+        )
     a, weights = a.astype(dtype), weights.astype(dtype)
     return (a * weights).sum(axis, keepdims=keepdims) / weights.sum(axis, keepdims=keepdims)
 
@@ -427,7 +436,11 @@ def _modf(x: Any) -> Any:
 
 def _sinc(x: Any) -> Any:
     angle = np.pi * x
-    return np.where(angle == 0, 1, np.sin(angle) / angle)
+    if angle.dtype != np.float64:
+        return np.where(angle == 0, 1, np.sin(angle) / angle)
+    count = np.where(np.abs(angle) < 1e6, 2 * np.rint(angle / np.pi), 0)
+    sine = np.sin(_less_right_angles(angle, count)) * (1 - np.abs(np.fmod(count, 4)))
+    return np.where(angle == 0, 1, sine / angle)
 
 
 def _round(a: Any, decimals: int = 0) -> Any:

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy import special
 
 from opswitch.formats.onnx.writing import decompositions
 from opswitch.formats.onnx.writing.builder import (
@@ -21,6 +20,7 @@ from opswitch.operators import unary
 from opswitch.operators.activation import activation
 from opswitch.operators.checks import DType
 from opswitch.operators.primitives.elementwise import dtype_or_weak, numpy_elementwise, operands_of
+from opswitch.runtime import special
 from opswitch.storage import Spec
 
 _TESTS: dict[Any, str] = {
@@ -74,7 +74,7 @@ def _common_dtype(function: Any, operands: Sequence[Any], result: DType) -> DTyp
 
 def _compared_across_dtypes(w: Builder, result: Spec, function: Any, operands: Any) -> Any:
     """NumPy compares integers rightly where no one dtype holds both. None for other operands."""
-    dtypes = [x.dtype for x in operands if isinstance(x, Wire | np.generic)]
+    dtypes: list[Any] = [x.dtype for x in operands if isinstance(x, Wire | np.generic)]
     if any(each.kind not in "iu" for each in dtypes):
         return None
     if len(dtypes) == 2 and np.result_type(*dtypes).kind == "f":

@@ -13,7 +13,15 @@ from onnx import AttributeProto, FunctionProto, helper, numpy_helper
 
 from opswitch.formats.onnx import annotations, custom
 from opswitch.formats.onnx.writing import arrays, boxes, layers, numpy_steps  # noqa: F401 - rules
-from opswitch.formats.onnx.writing.builder import OPSET, RULES, Builder, NoForm, Rewritten, Wire, is_always_empty
+from opswitch.formats.onnx.writing.builder import (
+    OPSET,
+    RULES,
+    Builder,
+    NoForm,
+    Rewritten,
+    Wire,
+    is_always_empty,
+)
 from opswitch.formats.onnx.writing.elementwise import applied
 from opswitch.formats.onnx.writing.uses import Use, uses_in
 from opswitch.graph.ir import Argument, Graph, Node, Slot, value_of

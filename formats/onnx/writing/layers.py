@@ -5,11 +5,17 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy import special
 
-from opswitch.formats.onnx.writing.builder import Builder, NoForm, Rewritten, Wire, element_type, writes
+from opswitch.formats.onnx.writing.builder import (
+    Builder,
+    NoForm,
+    Rewritten,
+    Wire,
+    element_type,
+    writes,
+)
 from opswitch.formats.onnx.writing.decompositions import repeat
-from opswitch.formats.onnx.writing.elementwise import wide
+from opswitch.formats.onnx.writing.elementwise import wrapping
 from opswitch.operators import boxes, convolution, dot, fused, int8, softmax
 from opswitch.operators.activation import activation, fixed_slope, leaky_relu, slopes_shape
 from opswitch.operators.batch_norm import batch_norm
@@ -21,6 +27,7 @@ from opswitch.operators.pooling import pooling, pooling_window
 from opswitch.operators.recurrent import recurrent
 from opswitch.operators.upsampling import up_sampling
 from opswitch.operators.windows import Window
+from opswitch.runtime import special
 from opswitch.storage import Spec
 from opswitch.storage.lengths import larger, lengths_in
 
@@ -34,7 +41,7 @@ def _ints(values: Any) -> list[int]:
 
 
 def _product_dtype(result: Spec) -> Any:
-    return result.dtype if result.dtype.kind == "f" else wide(result.dtype)
+    return result.dtype if result.dtype.kind == "f" else wrapping(result.dtype)
 
 
 @writes(dot.dot)
@@ -125,7 +132,7 @@ def _activation(w: Builder, result: Spec, data: Wire, slopes: Any = None, **attr
     if act == "sigmoid" and (w.use.is_logged or x.dtype == np.float64):
         return Rewritten(special.expit, [x])
     # ONNX Runtime has few activations of integers or float64, and its Softsign of infinity is NaN.
-    if slopes is None and (x.dtype.char not in "ef" or act == "softsign" and not w.use.is_summed):
+    if slopes is None and (x.dtype.char not in "ef" or (act == "softsign" and not w.use.is_summed)):
         return Rewritten(lambda x: NONLINEARITIES[act].function(x, alpha), [x])
     return _activated(w, result, x, slopes, act, alpha)
 
@@ -186,7 +193,8 @@ def _can_fuse_bias(w: Builder, data: Wire, weight: Wire, scale: Wire, bias: Wire
 def _int8_layer(op: Any, layer: Any) -> None:
     @writes(op)
     def rule(w: Builder, result: Spec, *inputs: Any, **attrs: Any) -> Any:
-        data, weight, scale, bias, factor, slopes, addend = (*inputs, None)[:7]
+        data, weight, scale, bias, factor, slopes = inputs[:6]
+        addend = inputs[6] if len(inputs) > 6 else None
         floats, weight = Spec(result.shape, np.float32), _dequantized(w, weight, scale)
         if attrs.get("flatten") and data.ndim != 2:
             data = Wire(w.flatten(data), Spec((data.shape[0], weight.shape[1]), data.dtype))

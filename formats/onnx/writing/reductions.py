@@ -10,7 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from opswitch.formats.onnx.writing.builder import Builder, Rewritten, Wire, element_type, is_always_empty, writes
+from opswitch.formats.onnx.writing.builder import (
+    Builder,
+    Rewritten,
+    Wire,
+    element_type,
+    is_always_empty,
+    writes,
+)
 from opswitch.formats.onnx.writing.elementwise import applied, wide, wrapping
 from opswitch.operators import reductions
 from opswitch.operators.checks import with_axis
@@ -169,7 +176,9 @@ def _top(w: Builder, result: Spec, data: Wire, *, k: int, axis: int, largest: bo
         return w.nodes_for("TopK", 2, [keys, w.lengths([k])], **options)[1]
     # TopK must take at least one, so an element is added that ranks last.
     is_float = keys.dtype.kind == "f"
-    low, high = (-np.inf, np.nan) if is_float else (np.iinfo(keys.dtype).min, np.iinfo(keys.dtype).max)
+    low, high = (
+        (-np.inf, np.nan) if is_float else (np.iinfo(keys.dtype).min, np.iinfo(keys.dtype).max)
+    )
     last = w.expand(keys.dtype.type(low if largest else high), with_axis(data.shape, axis, 1))
     longer = w("Concat", keys, last, axis=axis)
     order = w.nodes_for("TopK", 2, [longer, w.lengths([k + 1])], **options)[1]

@@ -1,7 +1,17 @@
-"""Every NumPy function that can be saved, with values at which a formula or an engine goes wrong."""
+"""The NumPy functions that can be saved, at values where a formula or an engine goes wrong.
 
+The tests run a sample. `python -m tests.formats.onnx.sweep [WORD]` runs all the cases, or those
+with the word in their name, and prints the ones that fail.
+"""
+
+import itertools
+import sys
+import tempfile
 import warnings
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -11,7 +21,10 @@ from scipy import special
 import opswitch as osw
 from tests.formats.onnx.models import as_tuple, on_onnx_runtime
 
-DTYPES = [np.dtype(each) for each in "? i1 u1 i2 u2 i4 u4 i8 u8 f2 f4 f8".split()]
+DTYPES = [
+    np.dtype(each)
+    for each in ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8"]
+]
 _ORDINARY = [0, 1, 2, 3, 5, 7, 8, 12, 27, 100, 125]
 
 
@@ -63,8 +76,10 @@ UNARY = _named(
     "1 / x": lambda x: 1 / x,
     "by numbers": lambda x: (x // 7, x % 7, np.fmod(x, 7), x // 0, x % 0),
     "by negative numbers": lambda x: (x // -7, x % -7, x // -1, x % -1, np.fmod(x, -1)),
-    "shifts": lambda x: tuple(f(x, n) for f in (np.left_shift, np.right_shift) for n in (0, 7, 63, 70)),
-    "far numbers": lambda x: (x < 300, x > -1, x == 2**63, -(2**70) < x, x != 2**40),
+    "shifts": lambda x: tuple(
+        f(x, n) for f in (np.left_shift, np.right_shift) for n in (0, 7, 63, 70)
+    ),
+    "far numbers": lambda x: (x < 300, x > -1, x == 2**63, x > -(2**70), x != 2**40),
     "clip": lambda x: (np.clip(x, 1, 100), np.clip(x, 5, 2), np.clip(x, np.nan, 2)),
     "with NaN": lambda x: (np.maximum(x, np.nan), np.minimum(3, x), np.fmax(x, np.nan)),
     "round to digits": lambda x: (np.round(x, 1), np.round(x // 4, -1)),
@@ -117,7 +132,15 @@ OF_TABLES = {
     **{f"{f.__name__}.at": _at(f) for f in (np.add, np.multiply, np.maximum, np.minimum)},
     **{
         f"{f.__name__} scans": lambda x, f=f: (f.accumulate(x, 1), f.reduce(x, 1, keepdims=True))
-        for f in (np.add, np.subtract, np.fmax, np.hypot, np.logaddexp, np.logical_xor, np.bitwise_and)
+        for f in (
+            np.add,
+            np.subtract,
+            np.fmax,
+            np.hypot,
+            np.logaddexp,
+            np.logical_xor,
+            np.bitwise_and,
+        )
     },
     "pad": lambda x: np.pad(x, ((2, 3), (0, 7)), constant_values=1),
     "argsort": _on_each_axis(np.argsort, stable=True),
@@ -125,10 +148,17 @@ OF_TABLES = {
     "with a start": lambda x: (x.max(0, initial=1), x.min(0, initial=1), x.sum(0, initial=1)),
     "in its own dtype": lambda x: (x.sum(0, x.dtype), x.prod(0, x.dtype), x.cumsum(0, x.dtype)),
     "cumprod": lambda x: np.cumprod(x, 1),
-    "weighted": lambda x: (np.average(x, 1, np.uint8([200, 100, 3, 0, 1, 9])), np.average(x, 1, x == x)),
+    "weighted": lambda x: (
+        np.average(x, 1, np.uint8([200, 100, 3, 0, 1, 9])),
+        np.average(x, 1, x == x),
+    ),
     "trapezoid": lambda x: (np.trapezoid(x, axis=0), np.trapezoid(x, np.arange(6) ** 2)),
     "products": lambda x: (x @ x.T, x.T @ x, np.vecdot(x, x), np.linalg.multi_dot([x.T, x, x.T])),
-    "einsum": lambda x: (np.einsum("ij->j", x), np.einsum("ij,kj", x, x), np.einsum("...j->...", x)),
+    "einsum": lambda x: (
+        np.einsum("ij->j", x),
+        np.einsum("ij,kj", x, x),
+        np.einsum("...j->...", x),
+    ),
     "cross": lambda x: np.cross(x[:, :3], x[:, 3:]),
     "kron": lambda x: np.kron(x, np.uint8([[1, 200]])),
     "polyval": lambda x: (np.polyval([2, 0, 1], x), np.polyval(np.float32([0.5, 1]), x)),
@@ -136,7 +166,13 @@ OF_TABLES = {
     "allclose": lambda x: np.allclose(x, x[::-1]),
     "joined": lambda x: (np.block([[x, x], [x, x]]), np.stack([x, x], 1), np.append(x, x[1:])),
     "repeated": lambda x: (np.tile(x, (2, 1, 2)), np.repeat(x, 2, 0), np.repeat(x, 2)),
-    "moved": lambda x: (np.tril(x), np.triu(x, 1), np.flipud(x), np.roll(x, 1, 1), np.take(x, [-1], 1)),
+    "moved": lambda x: (
+        np.tril(x),
+        np.triu(x, 1),
+        np.flipud(x),
+        np.roll(x, 1, 1),
+        np.take(x, [-1], 1),
+    ),
     "forward slices": lambda x: tuple(x[a:b:2] for a in _ENDS for b in _ENDS),
     "backward slices": lambda x: tuple(x[a:b:-1] for a in _ENDS for b in _ENDS),
     "slices by the length": lambda x: (x[: x.shape[0] // 2], x[x.shape[0] // 2 :: -2], x[1:][1:]),
@@ -197,3 +233,65 @@ def assert_same(found, expected, slack=0):
         rtol = {2: 4e-3, 4: 4e-6, 8: 1e-12}[wanted.itemsize]
         atol = float(limits.tiny) + slack * rtol
         quietly(partial(np.testing.assert_allclose, rtol=rtol, atol=atol), ours, wanted)
+
+
+class Case(NamedTuple):
+    """`kind` says which inputs the function gets. A "free" one is saved for any number of rows."""
+
+    kind: str
+    name: str
+    function: Callable
+    dtypes: tuple
+
+    def __str__(self):
+        return f"{self.kind}: {self.name} of {', '.join(map(str, self.dtypes))}"
+
+    def calls(self):
+        if self.kind == "unary":
+            return [[awkward(*self.dtypes)]]
+        if self.kind == "binary":
+            return [pairs(*self.dtypes)]
+        lengths = (12, 7, 1, 0) if self.kind == "free" else (12, 12)
+        return [[table(*self.dtypes, rows, seed)] for seed, rows in enumerate(lengths)]
+
+    def check(self, path, engines):
+        """Gives how many calls NumPy answered. Each engine must then answer the same."""
+        calls = [(x, found) for x in self.calls() if (found := answer(self.function, *x))]
+        if not calls:
+            return 0
+        examples = calls[0][0]
+        if self.kind == "free":
+            examples = [osw.Spec(("rows", 6), *self.dtypes)]
+        quietly(osw.save_onnx, osw.compile(self.function), path, *examples)
+        onnx.checker.check_model(path, full_check=True)
+        slack = 0 if self.kind in ("unary", "binary") else 1
+        for engine, (inputs, expected) in itertools.product(engines, calls):
+            try:
+                assert_same(quietly(engine, path, *inputs), expected, slack)
+            except Exception as error:
+                error.add_note(f"{engine.__name__}, at the shape {inputs[0].shape}")
+                raise
+        return len(calls)
+
+
+_ALONE = [(each,) for each in DTYPES]
+_MIXED = [tuple(map(np.dtype, each.split())) for each in ("i8 u8", "u1 i1", "i4 f4", "f2 f8")]
+CASES = [
+    Case(kind, name, function, dtypes)
+    for kind, functions, choices in (
+        ("unary", UNARY, _ALONE),
+        ("binary", BINARY, [each * 2 for each in _ALONE] + _MIXED),
+        ("free", OF_TABLES, _ALONE),
+        ("fixed", OF_TABLES | OF_FIXED_TABLES, _ALONE),
+    )
+    for name, function in functions.items()
+    for dtypes in choices
+]
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        for case in (each for each in CASES if " ".join(sys.argv[1:]) in str(each)):
+            try:
+                case.check(Path(folder, "case.onnx"), ENGINES)
+            except Exception as error:
+                print(case, *getattr(error, "__notes__", ()), " ".join(str(error).split())[:400])
