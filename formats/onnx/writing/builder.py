@@ -182,6 +182,9 @@ class Builder:
             raise NoForm("it needs a length that its inputs do not have")
         a, b = map(self._length, operands)
         if function is operator.floordiv:
+            if type(operands[1]) is Length:
+                # A length of 0 belongs to an empty array, for which any quotient will do.
+                b = self("Where", self("Equal", b, self._length(0)), self._length(1), b)
             return self("Div", self("Sub", a, self("Mod", a, b)), b)
         return self("Min" if function is min else "Max", a, b)
 

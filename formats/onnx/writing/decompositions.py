@@ -364,7 +364,7 @@ def _skipping_nan(
 def _statistic(function: Callable[..., Any], a: Any, *args: Any, **kwargs: Any) -> Any:
     """Of integers and float16, by the statistic of wider floats."""
     if a.dtype.char in "fd":
-        raise TypeError
+        raise TypeError("one of its options has no simpler form")
     if a.dtype.kind != "f":
         return function(a.astype(np.float64), *args, **kwargs)
     dtype = function(np.ones((1,) * a.ndim, a.dtype), *args, **kwargs).dtype

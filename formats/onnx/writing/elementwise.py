@@ -17,7 +17,6 @@ from opswitch.formats.onnx.writing.builder import (
     writes,
 )
 from opswitch.operators import unary
-from opswitch.operators.activation import activation
 from opswitch.operators.checks import DType
 from opswitch.operators.primitives.elementwise import dtype_or_weak, numpy_elementwise, operands_of
 from opswitch.runtime import special
@@ -47,11 +46,9 @@ _NODES: dict[Any, str] = {
 }
 
 
-# Inside a network these are close enough, and engines fuse them. See `uses.py`.
-_GATES: dict[Any, Callable[..., Any]] = {
-    special.ndtr: lambda x: (1 + special.erf(x / math.sqrt(2))) / 2,
-    special.expit: lambda x: activation(x, act_type="sigmoid"),
-}
+def _quick_ndtr(x: Any) -> Any:
+    """Inside a network this is close enough, and engines fuse it. See `uses.py`."""
+    return (1 + special.erf(x / math.sqrt(2))) / 2
 
 
 def wide(dtype: DType) -> DType:
@@ -105,6 +102,8 @@ def applied(w: Builder, result: Spec, function: Any, operands: Sequence[Any]) ->
         return w.expand(np.array(function is np.isfinite), result.shape)
     if function in _TESTS:
         return w(_TESTS[function], *given)
+    if function is special.expit and w.use.is_gate and dtype == np.float32:
+        return w.cast(Wire(w("Sigmoid", *given), Spec(result.shape, dtype)), result.dtype)
     if formula := _preferred_formula(w, function, dtype):
         name = None
     else:
@@ -123,7 +122,7 @@ def _preferred_formula(w: Builder, function: Any, dtype: DType) -> Callable[...,
         return decompositions.OF_INTEGERS.get(function)
     if dtype == np.float64:
         return decompositions.OF_FLOAT64.get(function)
-    return _GATES.get(function) if w.use.is_gate else None
+    return _quick_ndtr if function is special.ndtr and w.use.is_gate else None
 
 
 def _named(w: Builder, function: Any, given: Sequence[Any], dtype: DType) -> str | None:

@@ -1,7 +1,7 @@
 """Layers as ONNX nodes. An 8-bit one lies between DequantizeLinear and QuantizeLinear."""
 
 import math
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from opswitch.formats.onnx.writing.builder import (
 )
 from opswitch.formats.onnx.writing.decompositions import repeat
 from opswitch.formats.onnx.writing.elementwise import wrapping
+from opswitch.formats.onnx.writing.reductions import reduced
 from opswitch.operators import boxes, convolution, dot, fused, int8, softmax
 from opswitch.operators.activation import activation, fixed_slope, leaky_relu, slopes_shape
 from opswitch.operators.batch_norm import batch_norm
@@ -129,10 +130,11 @@ def _activated(
 def _activation(w: Builder, result: Spec, data: Wire, slopes: Any = None, **attrs: Any) -> Any:
     act, x = attrs["act_type"], w.cast(data, result.dtype)
     alpha = fixed_slope(**attrs) if "slope" in attrs else 0
-    if act == "sigmoid" and (w.use.is_logged or x.dtype == np.float64):
+    if act == "sigmoid" and (w.use.shows_tail or x.dtype == np.float64):
         return Rewritten(special.expit, [x])
-    # ONNX Runtime has few activations of integers or float64, and its Softsign of infinity is NaN.
-    if slopes is None and (x.dtype.char not in "ef" or (act == "softsign" and not w.use.is_summed)):
+    # ONNX Runtime has few activations of integers or float64, and these two are NaN at infinity.
+    is_rough = act in ("softsign", "gelu") and w.use.shows_tail
+    if slopes is None and (x.dtype.char not in "ef" or is_rough):
         return Rewritten(lambda x: NONLINEARITIES[act].function(x, alpha), [x])
     return _activated(w, result, x, slopes, act, alpha)
 
@@ -221,8 +223,15 @@ def _int8_pooling(w: Builder, result: Spec, data: Wire, factor: Any, **attrs: An
 @writes(pooling)
 def _float_pooling(w: Builder, result: Spec, data: Wire, **attrs: Any) -> Any:
     """Engines' max pooling skips NaN, and starts above -inf. A network keeps it, for speed."""
+    is_max = attrs["pool_type"] == "max"
+    window = {name: x for name, x in attrs.items() if name not in ("pool_type", "p_value")}
+    if is_max and attrs["global_pool"] and not np.can_cast(data.dtype, np.float32):
+        return reduced(w, result, data, np.maximum, range(2, data.ndim))
+    if is_max and data.dtype.itemsize == 8 and data.dtype.kind != "f":
+        # Engines pool only floats, which cannot hold every such integer.
+        return Rewritten(partial(_largest, pooling_window(data.shape, **window), result), [data])
     found = _pooling(w, result, data, **attrs)
-    if attrs["pool_type"] != "max" or data.dtype.kind != "f" or w.use.is_summed:
+    if not is_max or data.dtype.kind != "f" or w.use.is_summed:
         return found
     x, single = w.cast(data, found.dtype), element_type(np.float32)
     low, nan = w.cast(-np.inf, x.dtype), w.cast(np.nan, x.dtype)
@@ -232,6 +241,15 @@ def _float_pooling(w: Builder, result: Spec, data: Wire, **attrs: Any) -> Any:
     highest = _pooling(w, Spec(result.shape, np.float32), floats, **attrs)
     name = w("Where", w("Equal", highest, np.float32(0)), low, found)
     return Wire(w("Where", w("Equal", highest, np.float32(2)), nan, name), found.spec)
+
+
+def _largest(window: Window, result: Spec, x: Any) -> Any:
+    widths = [(0, 0), (0, 0), *zip(window.pad, [larger(n, 0) for n in window.pad_after], strict=True)]
+    x = np.pad(x, widths, constant_values=np.iinfo(x.dtype).min)
+    for axis, (kernel, step) in enumerate(zip(window.kernel, window.stride, strict=True), 2):
+        parts = [slice(at, at + (result.shape[axis] - 1) * step + 1, step) for at in range(kernel)]
+        x = reduce(np.maximum, [x[(*[slice(None)] * axis, part)] for part in parts])
+    return x
 
 
 def _pooling(

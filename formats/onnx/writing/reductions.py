@@ -86,7 +86,7 @@ def _of_floats(w: Builder, result: Spec, data: Wire, function: Any, axes: Sequen
         name = w("Div", _node(w, "ReduceSum", result, x, axes), w.cast(count, x.dtype))
     else:
         name = _node(w, _REDUCTIONS[function], result, x, axes)
-    if function in (np.maximum, np.minimum):
+    if function in (np.maximum, np.minimum) and not w.use.is_shift:
         magnitudes = x._replace(name=w("Abs", x))
         name = unless_nan(w, name, _node(w, "ReduceSum", result, magnitudes, axes))
     return Wire(name, Spec(result.shape, x.dtype))

@@ -6,6 +6,7 @@ keeps a bare MaxPool, which may skip NaN.
 """
 
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ from opswitch.operators.normalization import layer_norm, lrn
 from opswitch.operators.pooling import pooling
 from opswitch.operators.primitives.elementwise import numpy_astype, numpy_elementwise
 from opswitch.operators.primitives.joining import numpy_concatenate
+from opswitch.operators.primitives.reduction import numpy_reduce
 from opswitch.operators.upsampling import up_sampling
 
 _LAYERS = {
@@ -36,37 +38,79 @@ _BETWEEN_LAYERS = {
     *(batch_norm, layer_norm, lrn, dropout, activation, leaky_relu, unary.relu, scalar.clip),
     *(np.maximum, np.clip),
 }
-_LOGARITHMS = {np.log, np.log2, np.log10, unary.log, unary.log2, unary.log10}
+_SOFTMAX = (
+    (np.subtract, binary.broadcast_sub),
+    (np.exp, unary.exp),
+    (reductions.sum,),
+    (np.divide, binary.broadcast_div),
+)
+_MAGNIFIERS = {
+    *(np.log, np.log2, np.log10, unary.log, unary.log2, unary.log10, np.reciprocal),
+    *(np.divide, binary.elemwise_div, binary.broadcast_div, scalar.rdiv_scalar),
+}
 
 
 class Use(NamedTuple):
     """is_summed: it reaches the results only through the sums of layers.
     is_gate: it is summed, and first multiplies something, as in SiLU and GELU.
-    is_logged: its logarithm is taken.
+    shows_tail: its smallest values may matter, as it is no part of a network, or is a divisor or
+        has its logarithm taken.
+    is_shift: it is the maximum that a softmax takes off, whose sum spreads a NaN in any case.
     """
 
     is_summed: bool = False
     is_gate: bool = False
-    is_logged: bool = False
+    shows_tail: bool = True
+    is_shift: bool = False
 
 
 def _function(node: Node) -> Any:
+    if node.op.operator is numpy_reduce and node.attrs["function"] is np.add:
+        return reductions.sum
     return node.attrs["function"] if node.op.operator is numpy_elementwise else node.op.operator
+
+
+def _axes(node: Node) -> Any:
+    return node.attrs.get("axes", node.attrs.get("axis")), node.attrs.get("exclude", False)
+
+
+def _is_shift(node: Node, readers: Mapping[Slot, list[Node]], outputs: Sequence[Slot]) -> bool:
+    """Whether `e = exp(x - x.max(axis))` and `e / e.sum(axis)` are all that follow from it."""
+    found, slot = [], node.outputs[0]
+    for functions in _SOFTMAX:
+        fitting = [each for each in readers[slot] if _function(each) in functions]
+        if not fitting or not fitting[0].outputs or slot in outputs:
+            return False
+        found.append(fitting[0])
+        slot = fitting[0].outputs[0]
+    difference, exp, total, quotient = found
+    return (
+        all(each in found for x in (node, difference, exp, total) for each in readers[x.outputs[0]])
+        and difference.inputs[0] is node.inputs[0]
+        and quotient.inputs[0] is exp.outputs[0]
+        and total.outputs[0].spec.ndim == node.outputs[0].spec.ndim == exp.outputs[0].spec.ndim
+        and _axes(total) == _axes(node)
+    )
 
 
 def uses_in(graph: Graph) -> dict[Slot, Use]:
     """For the results of its nodes."""
-    exposed, readers, uses = set(graph.outputs), defaultdict[Slot, set[Any]](set), {}
+    exposed, readers, uses = set(graph.outputs), defaultdict[Slot, list[Node]](list), {}
+    is_network, magnified = not _LAYERS.isdisjoint(map(_function, graph.nodes)), set[Slot]()
     for node in reversed(graph.nodes):
         for slot in node.outputs:
             is_summed = slot not in exposed and not node.written
-            is_gate = is_summed and readers[slot] <= _PRODUCTS
-            uses[slot] = Use(is_summed, is_gate, not _LOGARITHMS.isdisjoint(readers[slot]))
+            is_gate = is_summed and _PRODUCTS.issuperset(map(_function, readers[slot]))
+            shows_tail = slot in magnified or not is_network
+            uses[slot] = Use(is_summed, is_gate, shows_tail, _is_shift(node, readers, graph.outputs))
         function = _function(node)
         passes_on = function in _BETWEEN_LAYERS or node.op.returns_view
         is_hidden = passes_on and all(uses[slot].is_summed for slot in node.outputs)
+        keeps_tail = passes_on and (len(node.inputs) == 1 or function in _PRODUCTS)
+        if function in _MAGNIFIERS or (keeps_tail and not magnified.isdisjoint(node.outputs)):
+            magnified.update(filter(None, node.inputs[-1:] if not keeps_tail else node.inputs))
         for slot in node.reads():
-            readers[slot].add(function)
+            readers[slot].append(node)
             if not (is_hidden or function in _LAYERS):
                 exposed.add(slot)
     return uses

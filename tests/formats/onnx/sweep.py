@@ -19,6 +19,7 @@ from onnx.reference import ReferenceEvaluator
 from scipy import special
 
 import opswitch as osw
+from opswitch import ops
 from tests.formats.onnx.models import as_tuple, on_onnx_runtime
 
 DTYPES = [
@@ -86,6 +87,7 @@ UNARY = _named(
     "replaced": lambda x: np.nan_to_num(x, nan=np.inf, posinf=-np.inf, neginf=3),
     "casts": lambda x: (x.astype(bool), x.astype("f4"), x.astype("f2").astype("f4")),
     "chain": lambda x: ((x + x) * x - x) / 2,
+    "sigmoid": lambda x: ops.activation(x, act_type="sigmoid"),
     "log of tails": lambda x: (np.log(special.ndtr(x / 8 - 6)), np.log(special.expit(x / 8 - 20))),
 }
 BINARY = _named(
@@ -119,6 +121,11 @@ def _shifted(x):
     x[:-1] += x[1:]
     x[2::2, 1] = x[2::2, 0]
     return x
+
+
+def _softmax(x):
+    e = np.exp(x - x.max(1, keepdims=True))
+    return e / e.sum(1, keepdims=True)
 
 
 _ENDS = None, -9, -2, -1, 0, 1, 9
@@ -178,6 +185,12 @@ OF_TABLES = {
     "slices by the length": lambda x: (x[: x.shape[0] // 2], x[x.shape[0] // 2 :: -2], x[1:][1:]),
     "lengths of slices": lambda x: (x[1:].reshape(-1), np.ones_like(x[:2]), x[2:].mean(0)),
     "writes": _shifted,
+    "rolled rows": lambda x: np.roll(x, 2, 0),
+    "softmax": _softmax,
+    "max pooling": lambda x: (
+        ops.pooling(x[:, None], kernel=3, stride=2, pad=1, pool_type="max"),
+        ops.pooling(x[:, None], global_pool=True, pool_type="max"),
+    ),
 }
 #: These need every length to be fixed.
 OF_FIXED_TABLES = {
@@ -235,6 +248,10 @@ def assert_same(found, expected, slack=0):
         quietly(partial(np.testing.assert_allclose, rtol=rtol, atol=atol), ours, wanted)
 
 
+# Terms near 2**63 cancel, so the order of the sum shows in its last bits.
+_SUMMED_IN_FLOATS = "mean", "nanmean", "average", "weighted", "trapezoid"
+
+
 class Case(NamedTuple):
     """`kind` says which inputs the function gets. A "free" one is saved for any number of rows."""
 
@@ -265,6 +282,8 @@ class Case(NamedTuple):
         quietly(osw.save_onnx, osw.compile(self.function), path, *examples)
         onnx.checker.check_model(path, full_check=True)
         slack = 0 if self.kind in ("unary", "binary") else 1
+        if self.dtypes[0] == np.int64 and self.name in _SUMMED_IN_FLOATS:
+            slack = 2.0**53
         for engine, (inputs, expected) in itertools.product(engines, calls):
             try:
                 assert_same(quietly(engine, path, *inputs), expected, slack)

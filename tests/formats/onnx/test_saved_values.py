@@ -94,7 +94,8 @@ def test_a_network_keeps_the_nodes_that_engines_fuse(path):
     def network(x):
         x = ops.relu(ops.convolution(x, filters))
         x = ops.convolution(ops.pooling(x, kernel=(2, 2), pool_type="max"), filters)
-        return (x * special.expit(x)) @ weight
+        e = np.exp(x - x.max(-1, keepdims=True))
+        return (e / e.sum(-1, keepdims=True) + x * special.expit(x)) @ weight
 
     osw.save_onnx(osw.compile(network), path, Spec(("batch", 4, 9, 9), "float32"))
     kinds = [node.op_type for node in onnx.load(path).graph.node]
