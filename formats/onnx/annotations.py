@@ -9,8 +9,8 @@ import pickle
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from hashlib import sha256
-from types import CodeType, FunctionType
 from inspect import unwrap
+from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np

@@ -244,7 +244,11 @@ def _float_pooling(w: Builder, result: Spec, data: Wire, **attrs: Any) -> Any:
 
 
 def _largest(window: Window, result: Spec, x: Any) -> Any:
-    widths = [(0, 0), (0, 0), *zip(window.pad, [larger(n, 0) for n in window.pad_after], strict=True)]
+    widths = [
+        (0, 0),
+        (0, 0),
+        *zip(window.pad, [larger(n, 0) for n in window.pad_after], strict=True),
+    ]
     x = np.pad(x, widths, constant_values=np.iinfo(x.dtype).min)
     for axis, (kernel, step) in enumerate(zip(window.kernel, window.stride, strict=True), 2):
         parts = [slice(at, at + (result.shape[axis] - 1) * step + 1, step) for at in range(kernel)]

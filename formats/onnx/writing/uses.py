@@ -102,7 +102,9 @@ def uses_in(graph: Graph) -> dict[Slot, Use]:
             is_summed = slot not in exposed and not node.written
             is_gate = is_summed and _PRODUCTS.issuperset(map(_function, readers[slot]))
             shows_tail = slot in magnified or not is_network
-            uses[slot] = Use(is_summed, is_gate, shows_tail, _is_shift(node, readers, graph.outputs))
+            uses[slot] = Use(
+                is_summed, is_gate, shows_tail, _is_shift(node, readers, graph.outputs)
+            )
         function = _function(node)
         passes_on = function in _BETWEEN_LAYERS or node.op.returns_view
         is_hidden = passes_on and all(uses[slot].is_summed for slot in node.outputs)

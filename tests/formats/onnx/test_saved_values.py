@@ -9,7 +9,7 @@ from scipy import special
 
 import opswitch as osw
 from opswitch import Spec, ops
-from opswitch.errors import TracingError
+from opswitch.runtime.errors import TracingError
 from tests.formats.onnx import sweep
 from tests.formats.onnx.models import on_onnx_runtime
 from tests.support import assert_close, normal
