@@ -61,7 +61,7 @@ class Traced:
     """A stand-in for a value. Any call that is given one goes to its trace."""
 
     #: The class that the plain call would have here, where the spec does not say it:
-    #: `numpy.generic` for a scalar, `numpy.matrix` or `csr_matrix`.
+    #: `numpy.generic` for a scalar, `numpy.matrix`, or any of SciPy's but `csr_array`.
     kind: type | None = None
 
     def __init__(self, recorder: Trace, spec: Spec) -> None:

@@ -18,7 +18,7 @@ from opswitch.operators.primitives.elementwise import numpy_astype, numpy_full_l
 from opswitch.operators.primitives.indexing import ARRAY, numpy_write
 from opswitch.registry.modes import FALLBACK, FCOMPUTE, FCOMPUTE_EX, StorageAnswer, StorageQuery
 from opswitch.registry.records import Attrs, Definition
-from opswitch.runtime.errors import OpswitchError, Unsupported
+from opswitch.runtime.errors import Unsupported
 from opswitch.storage import CSR, DENSE, Array, Shape, Spec, Tensor
 from opswitch.storage.csr import flat_positions, index_dtype, stored_rows, trusted_csr
 from opswitch.storage.row_sparse import trusted_row_sparse
@@ -57,7 +57,8 @@ def why_dense(op: Definition, query: StorageQuery) -> str | None:
             specs = [*map(hooks.described, inputs), *absent]
             reason = _not_elementwise(op, specs, attributes)
             results = [] if reason else _quietly(op, specs, [*inputs, *absent], attributes)
-        except (OpswitchError, ValueError, TypeError, IndexError):
+        except Exception:
+            # The inputs are made up, so no error says anything of the real call.
             continue
         if CSR in query.stypes and any(each.dtype == np.float16 for each in results):
             return _NO_FLOAT16

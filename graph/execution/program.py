@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from scipy.sparse import issparse
 
 from opswitch.dispatch import call, hooks
 from opswitch.dispatch.outputs import writable
@@ -97,19 +98,30 @@ class Program:
         for at in self._copied:
             results[at] = map_buffers(results[at], np.copy)
         self._arenas.give_back(arena)
+        for position in self._written_inputs:
+            if given[position] is not arguments[position] and issparse(given[position]):
+                _refill(given[position], arguments[position])
         return results
 
 
 def _require_in_place(given: Any, validated: Tensor, position: int) -> None:
     if given is validated and type(given) is np.ndarray and given.flags.carray:
         return
+    if given is not validated and issparse(given):
+        return  # It is refilled from its CSR form after the run.
     name = f"argument {position}, which the function changes in place,"
     view = writable(given, name)
     if view is not validated and not (type(view) is np.ndarray and may_overlap(view, validated)):
         raise InvalidValue(
             f"{name} would have to be copied first; pass an ndarray in the machine's byte order, "
-            "or a csr_array or RowSparse with sorted, distinct indices"
+            "or a RowSparse with sorted, distinct indices"
         )
+
+
+def _refill(matrix: Any, csr: Tensor) -> None:
+    """Give a SciPy array of any format the values of `csr`."""
+    options = {"blocksize": matrix.blocksize} if matrix.format == "bsr" else {}
+    vars(matrix).update(vars(type(matrix)(csr, **options)))
 
 
 class _Frame:

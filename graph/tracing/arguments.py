@@ -98,12 +98,15 @@ def as_form(form: Form | int) -> Form:
 
 
 def validated(given: Sequence[Any], dry_run: bool = False) -> list[Any]:
-    leaves = []
+    """An array that is passed twice is converted once, so that a write to it shows in both."""
+    leaves, converted = [], dict[int, Any]()
     for position, leaf in enumerate(given):
         try:
             is_spec = dry_run and isinstance(leaf, Spec) and require_numbers(leaf)
             as_given = is_spec or not is_array(leaf)
-            leaves.append(leaf if as_given else as_tensor(leaf))
+            if not as_given and id(leaf) not in converted:
+                converted[id(leaf)] = as_tensor(leaf)
+            leaves.append(leaf if as_given else converted[id(leaf)])
         except OpswitchError as error:
             error.args = (f"array {position} among the arguments: {error}",)
             raise

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from opswitch.graph.tracing.errors import ORDINARY_ARRAY, binding
+from opswitch.graph.tracing.flat import Flat
 from opswitch.graph.tracing.scalars import Lowered, plain
 from opswitch.runtime.errors import TracingError
 
@@ -23,12 +24,11 @@ _WITHOUT_REFLECTION = {
     **{"eq": np.equal, "ne": np.not_equal},
     **{"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert},
 }
-# Each is the NumPy function of the same name.
-_AS_FUNCTIONS = """all any argmax argmin argpartition argsort choose conj conjugate cumprod cumsum
-diagonal dot max mean min nonzero prod put ravel repeat round searchsorted squeeze std sum swapaxes
-take trace var"""
+# Each is the NumPy function of the same name, with the same parameters.
+_AS_FUNCTIONS = """argmax argmin argpartition argsort cumprod cumsum diagonal dot max mean min
+nonzero prod ravel repeat round searchsorted squeeze std sum swapaxes take trace var"""
 # These mean something else to a matrix, or in place, so the lowering is told the method's name.
-_BY_NAME = "astype clip compress copy fill flatten partition reshape sort transpose view"
+_BY_NAME = "astype compress copy fill flatten partition reshape sort transpose view"
 
 _UNKNOWN = "as its contents are not known while the function is traced"
 _CONTROL_FLOW = (
@@ -102,10 +102,31 @@ class ArrayMethods(Lowered):
     mT = property(np.matrix_transpose)
     real = property(np.real, lambda self, value: np.copyto(self.real, value, "unsafe"))
     imag = property(np.imag, lambda self, value: np.copyto(self.imag, value, "unsafe"))
-    flat = property(lambda self: _Flat(self), lambda self, value: self.put(range(self.size), value))
+    flat = property(lambda self: Flat(self), lambda self, value: Flat(self).__setitem__(..., value))
     itemsize = property(lambda self: self.dtype.itemsize)
     nbytes = property(lambda self: self.size * self.dtype.itemsize)
     device = "cpu"
+
+    def choose(self, *choices: Any, out: Any = None, mode: Any = "raise") -> Any:
+        return self.lower(
+            np.choose, self, choices[0] if len(choices) == 1 else choices, out=out, mode=mode
+        )
+
+    def clip(self, min: Any = None, max: Any = None, out: Any = None, **options: Any) -> Any:
+        return self.lower(np.clip, self, min, max, out=out, **options)
+
+    def put(self, indices: Any, values: Any, mode: Any = "raise") -> None:
+        self.lower(np.put, self, indices, values, mode)
+
+    def conjugate(self, out: Any = None, /) -> Any:
+        """Unlike the ufunc, it gives a real array itself, and keeps bools."""
+        if self.dtype.kind == "c":
+            return self.lower(np.conjugate, self, out=out)
+        if out is not None:
+            self.lower(np.copyto, out, self)
+        return self if out is None else out
+
+    conj = conjugate
 
     def to_device(self, device: Any, /, *, stream: Any = None) -> Any:
         np.empty(0).to_device(device, stream=stream)
@@ -165,31 +186,6 @@ class ArrayMethods(Lowered):
         )
 
 
-class _Flat:
-    """`array.flat`."""
-
-    def __init__(self, array: Any) -> None:
-        self._array = array
-
-    def _index(self, flat: Any) -> Any:
-        size = self._array.size
-        positions = (
-            np.arange(*flat.indices(size))
-            if type(flat) is slice
-            else np.take(np.arange(size), flat)
-        )
-        return np.unravel_index(positions, self._array.shape)
-
-    def __getitem__(self, flat: Any) -> Any:
-        return self._array[self._index(flat)]
-
-    def __setitem__(self, flat: Any, value: Any) -> None:
-        self._array[self._index(flat)] = value
-
-    def __iter__(self) -> Iterator[Any]:
-        return (self[position] for position in range(self._array.size))
-
-
 def _is_operand_of_a_sparse_array() -> bool:
     """A named method, unlike an operator, would hand SciPy's NotImplemented to the user."""
     frame: FrameType | None = sys._getframe(2)
@@ -225,6 +221,23 @@ def _method(function: Any) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: self.lower(function, self, *args, **kwargs)
 
 
+def _logical(function: Any, ufunc: np.ufunc) -> Callable[..., Any]:
+    """Unlike their functions, the methods `any` and `all` take a dtype before `out`."""
+
+    def method(
+        self: ArrayMethods, axis: Any = None, dtype: Any = None, out: Any = None,
+        keepdims: Any = False, **options: Any,
+    ) -> Any:  # fmt: skip
+        if dtype is not None:
+            options["dtype"] = dtype
+        if keepdims is not False:
+            options["keepdims"] = keepdims
+        called = function if dtype is None else ufunc.reduce
+        return self.lower(called, self, axis=axis, out=out, **options)
+
+    return method
+
+
 for _name, _ufunc in _BINARY.items():
     # `*` and `**` are not always their ufuncs.
     _symbol = _name if _name in ("mul", "pow") else ""
@@ -232,6 +245,8 @@ for _name, _ufunc in _BINARY.items():
         setattr(ArrayMethods, f"__{_form}{_name}__", _operator(_ufunc, _symbol, _form))
 for _name, _ufunc in _WITHOUT_REFLECTION.items():
     setattr(ArrayMethods, f"__{_name}__", _operator(_ufunc, ""))
+for _name, _ufunc in {"any": np.logical_or, "all": np.logical_and}.items():
+    setattr(ArrayMethods, _name, _logical(getattr(np, _name), _ufunc))
 for _name in _AS_FUNCTIONS.split():
     setattr(ArrayMethods, _name, _method(getattr(np, _name)))
 for _name in _BY_NAME.split():

@@ -10,8 +10,9 @@ from opswitch.graph.tracing import trees
 from opswitch.graph.tracing.arguments import as_form, is_array
 from opswitch.graph.tracing.captures import Captures
 from opswitch.graph.tracing.errors import located
-from opswitch.graph.tracing.lowering.matrices import as_kind, kind_of
+from opswitch.graph.tracing.lowering.matrices import kind_of
 from opswitch.graph.tracing.lowering.steps import Deferred
+from opswitch.graph.tracing.lowering.table import as_kind
 from opswitch.graph.tracing.opaque import require_no_stand_ins, require_readable
 from opswitch.graph.tracing.randomness import without_draws
 from opswitch.graph.tracing.scalars import Number, is_number

@@ -150,6 +150,14 @@ def plain(value: Any) -> Any:
     return value.value if type(value) is Number or type(value) is Length else value
 
 
+def is_unbounded(number: Any) -> bool:
+    """An integer argument fits 64 bits. One that is computed from it may not, in a later call."""
+    if type(number) is not Number or type(number.value) is not int:
+        return False
+    is_computed = hasattr(number, "function")
+    return is_computed and any(type(source) is int for source in number.sources)
+
+
 def computed(function: Callable[..., Any], *operands: Any) -> Any:
     operands = tuple(map(lifted, operands))
     numbers = [each for each in operands if type(each) is Number]
@@ -159,7 +167,9 @@ def computed(function: Callable[..., Any], *operands: Any) -> Any:
     if not all(is_number(plain(each)) for each in operands):
         return _with_an_array(function, operands)
     result = function(*map(plain, operands))
-    if not is_number(result):
+    # Of one integer alone, NumPy takes the dtype from its size.
+    is_sized = len(operands) == 1 and is_unbounded(operands[0]) and type(function) is np.ufunc
+    if not is_number(result) or (is_sized and isinstance(result, np.integer)):
         return function(*concrete(operands))
     made = Number(result, arithmetic)
     made.function, made.operands = function, operands

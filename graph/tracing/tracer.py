@@ -168,6 +168,8 @@ class Tracer(hooks.Trace):
         if node.written:
             self._check_writes(node, [given[at] for at in request.mutated], into)
         self.nodes.append(node)
+        if op.primitive and any(each.reads_layout for each in node.attrs.get("calls", ())):
+            self._keep_layouts(node)
         if request.shapes_depend_on_values:
             self.guessed += outputs
         if op.returns_view and inputs[0]:
@@ -178,6 +180,12 @@ class Tracer(hooks.Trace):
             for slot, (out, req) in zip(outputs, into, strict=True)
         ]
         return tuple(results) if op.returns_tuple else next(iter(results), None)
+
+    def _keep_layouts(self, node: Node) -> None:
+        """An argument has its layout from the caller, and a vector has no axes to reorder."""
+        self.exact_layouts |= any(
+            slot.spec.ndim > 1 and self.owners.get(slot, slot).name is None for slot in node.reads()
+        )
 
     def read(self, slot: Slot) -> None:
         """Make each reshape on which the slot's contents depend do what NumPy's does."""

@@ -35,6 +35,14 @@ class NumPyCall(NamedTuple):
         name = function if isinstance(function, str) else function.__name__.strip("_")
         return f"{owner.__name__}.{name}" if isinstance(owner, np.ufunc) else name
 
+    @property
+    def reads_layout(self) -> bool:
+        """Whether its outcome depends on the order of an array's axes in memory."""
+        if self.function not in (np.ravel, "flatten", np.reshape, "reshape"):
+            return False
+        orders = [x.upper() for x in (*self.args, *self.kwargs.values()) if type(x) is str]
+        return "A" in orders or "K" in orders or self.kwargs.get("copy") is False
+
     def with_lengths(self, convert: Callable[[Length], Any]) -> "NumPyCall":
         return NumPyCall(self.function, *replaced(convert, (self.args, dict(self.kwargs))))
 

@@ -28,6 +28,10 @@ def _shape(given: Any) -> Shape:
     return tuple(map(as_length, given if np.iterable(given) else [given]))
 
 
+def _order(given: Any, default: str) -> Any:
+    return default if given is None else given.upper() if isinstance(given, str) else given
+
+
 def _is_scalar(value: Any) -> bool:
     return getattr(value, "kind", None) is np.generic
 
@@ -84,21 +88,34 @@ def _needs_real_arrays(*_: Any, **__: Any) -> None:
     raise TracingError("this NumPy function needs real arrays; call it outside the traced function")
 
 
+def _new_like(
+    a: Tensor, value: Tensor | None, dtype: Any = None, order: Any = "K", shape: Any = None
+) -> Tensor:
+    """It holds `value`, or else zeros."""
+    dtype = a.dtype if dtype is None else np.dtype(dtype)
+    shape = a.shape if shape is None else _shape(shape)
+    while value is not None and value.ndim > len(shape) and value.shape[0] == 1:
+        value = value[0, ...]
+    return numpy_full_like(a, value, shape=shape, dtype=dtype, order=_order(order, "K"))
+
+
 @lowers(np.full_like)
 def _full_like(
-    a: Tensor, fill_value: Any, dtype: Any = None, order: Any = "K", subok: bool = True,
-    shape: Any = None, *, device: Any = None,
-) -> Tensor:  # fmt: skip
-    dtype = a.dtype if dtype is None else np.dtype(dtype)
-    value = None if fill_value is None else as_copied(fill_value, dtype)
-    shape = a.shape if shape is None else _shape(shape)
-    return numpy_full_like(a, value, shape=shape, dtype=dtype, order=order or "K")
+    a: Any, fill_value: Any, *, dtype: Any = None, order: Any = "K", shape: Any = None
+) -> Tensor:
+    a = as_array(a)
+    value = as_copied(fill_value, a.dtype if dtype is None else np.dtype(dtype))
+    return _new_like(a, value, dtype, order, shape)
 
 
-lowers(np.zeros_like, np.empty_like)(
-    lambda a, *args, **kwargs: _full_like(a, None, *args, **kwargs)
-)
-lowers(np.ones_like)(lambda a, *args, **kwargs: _full_like(a, 1, *args, **kwargs))
+@lowers(np.zeros_like, np.empty_like)
+def _zeros_like(a: Any, *, dtype: Any = None, order: Any = "K", shape: Any = None) -> Tensor:
+    return _new_like(as_array(a), None, dtype, order, shape)
+
+
+@lowers(np.ones_like)
+def _ones_like(a: Any, *, dtype: Any = None, order: Any = "K", shape: Any = None) -> Tensor:
+    return _full_like(a, 1, dtype=dtype, order=order, shape=shape)
 
 
 def created_like(like: Tensor, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor:
@@ -106,11 +123,11 @@ def created_like(like: Tensor, function: Callable[..., Any], *args: Any, **kwarg
     made = function(*concrete(args), **concrete(kwargs))
     order = "F" if np.isfortran(made) else "C"
     value = None if function in (np.zeros, np.empty) else made
-    return _full_like(like, value, made.dtype, order, shape=made.shape)
+    return _new_like(like, value, made.dtype, order, made.shape)
 
 
 @lowers(np.asarray, np.asanyarray)
-def _asarray(a: Any, dtype: Any = None) -> Tensor:
+def as_ndarray(a: Any, dtype: Any = None) -> Tensor:
     array = numpy_astype(a) if _is_scalar(a) else as_array(a)
     return array if dtype is None else array.astype(dtype, copy=False)
 
@@ -120,9 +137,11 @@ lowers(np.array)(lambda a, dtype=None: numpy_astype(as_array(a), dtype=dtype))
 
 @lowers("astype")
 def _astype(
-    a: Tensor, dtype: Any, order: Any = "K", casting: Any = "unsafe", subok: bool = True,
-    copy: bool = True,
-) -> Tensor:  # fmt: skip
+    a: Tensor, dtype: Any, *, order: Any = "K", casting: Any = "unsafe", copy: bool = True
+) -> Tensor:
+    if casting == "same_value":
+        return NotImplemented
+    order = _order(order, "K")
     if not np.can_cast(a.dtype, dtype := np.dtype(dtype), casting):
         raise InvalidType(f"{a.dtype} cannot be cast to {dtype} by the rule {casting!r}")
     if not copy and dtype == a.dtype:
@@ -131,19 +150,19 @@ def _astype(
     return scalar_if_0d(result) if _is_scalar(a) else result
 
 
-lowers(np.astype)(lambda x, dtype, copy=True, device=None: _astype(x, dtype, copy=copy))
-lowers(np.copy)(lambda a, order="K", subok=False: numpy_astype(a, order=order))
-lowers("copy")(lambda a, order="C": _astype(a, a.dtype, order))
-lowers(np.real)(lambda val: val if val.dtype.kind != "c" else NotImplemented)
+lowers(np.astype)(lambda x, dtype, *, copy=True: _astype(x, dtype, copy=copy))
+lowers(np.copy)(lambda a, order="K": numpy_astype(as_array(a), order=_order(order, "K")))
+lowers("copy")(lambda a, order="C": _astype(a, a.dtype, order=_order(order, "C")))
+lowers(np.real)(lambda val: as_array(val) if as_array(val).dtype.kind != "c" else NotImplemented)
 
 
 @lowers("view")
-def _view(a: Tensor, dtype: Any = None) -> Tensor:
+def _view(a: Tensor, dtype: Any = np.ndarray) -> Tensor:
     if dtype is np.matrix:
         matrix = _viewed(np.atleast_2d(a))
         matrix.kind = np.matrix
         return matrix
-    return _viewed(a) if dtype is None or dtype is np.ndarray else NotImplemented
+    return _viewed(a) if dtype is np.ndarray else NotImplemented
 
 
 def _viewed(a: Tensor) -> Tensor:
@@ -152,8 +171,8 @@ def _viewed(a: Tensor) -> Tensor:
 
 @lowers(np.reshape)
 def _reshape(a: Tensor, shape: Any, order: Any = "C", *, copy: bool | None = None) -> Tensor:
-    if order == "F" and not copy:
-        return _reshape(a.T, _shape(shape)[::-1]).T
+    if (order := _order(order, "C")) == "F":
+        return a.T.reshape(_shape(shape)[::-1], **({} if copy is None else {"copy": copy})).T
     if order != "C" or copy is False:
         return NotImplemented
     try:
@@ -182,18 +201,22 @@ def _regrouping(old: Shape, new: Shape) -> tuple[Any, ...]:
 
 
 @lowers("reshape")
-def _reshape_method(a: Tensor, *shape: Any, **options: Any) -> Tensor:
-    return _reshape(a, shape[0] if len(shape) == 1 else shape, **options)
+def _reshape_method(a: Tensor, *shape: Any, order: Any = "C", copy: bool | None = None) -> Tensor:
+    return _reshape(a, shape[0] if len(shape) == 1 else shape, order, copy=copy)
 
 
 @lowers(np.ravel)
 def _ravel(a: Tensor, order: Any = "C") -> Tensor:
-    if order not in ("C", "F"):
+    if (order := _order(order, "C")) not in ("C", "F"):
         return NotImplemented
     return _like(a, numpy_reshape(a.T if order == "F" else a, shape=(a.size,), contiguous=True))
 
 
-lowers("flatten")(lambda a, order="C": _ravel(numpy_astype(a, order=order), order))
+@lowers("flatten")
+def _flatten(a: Tensor, order: Any = "C") -> Tensor:
+    if (order := _order(order, "C")) not in ("C", "F"):
+        return NotImplemented
+    return _ravel(numpy_astype(a, order=order), order)
 
 
 @lowers(np.transpose)
@@ -219,7 +242,7 @@ lowers(np.matrix_transpose, np.linalg.matrix_transpose)(lambda x: _swapaxes(x, -
 @lowers(np.expand_dims)
 def _expand_dims(a: Tensor, axis: Any) -> Tensor:
     rest, places = iter(a.shape), np.expand_dims(np.empty((0,) * a.ndim), concrete(axis)).shape
-    return _reshape(_asarray(a), [1 if is_new else next(rest) for is_new in places])
+    return _reshape(as_ndarray(a), [1 if is_new else next(rest) for is_new in places])
 
 
 @lowers(np.squeeze)
@@ -232,7 +255,7 @@ def _squeeze(a: Tensor, axis: Any = None) -> Tensor:
 def _at_least(function: Callable[..., Any]) -> None:
     @lowers(function)
     def lowering(*arrays: Any) -> Any:
-        found = [_asarray(each) for each in arrays]
+        found = [as_ndarray(each) for each in arrays]
         shapes = [function(np.empty((0,) * each.ndim)).shape for each in found]
         found = [
             x if x.ndim == len(shape) else np.expand_dims(x, tuple(np.flatnonzero(shape)))
@@ -246,13 +269,13 @@ for _function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
 
 
 @lowers(np.broadcast_to)
-def _broadcast_to(array: Tensor, shape: Any, subok: bool = False) -> Tensor:
+def _broadcast_to(array: Tensor, shape: Any) -> Tensor:
     return numpy_broadcast(array, shape=_shape(shape))
 
 
 @lowers(np.broadcast_arrays)
-def _broadcast_arrays(*args: Any, subok: bool = False) -> tuple[Tensor, ...]:
-    arrays = [_asarray(each) for each in args]
+def _broadcast_arrays(*args: Any) -> tuple[Tensor, ...]:
+    arrays = [as_ndarray(each) for each in args]
     shape = broadcast_shapes(*(each.shape for each in arrays))
     return tuple(x if x.shape == shape else np.broadcast_to(x, shape) for x in arrays)
 
@@ -260,8 +283,11 @@ def _broadcast_arrays(*args: Any, subok: bool = False) -> tuple[Tensor, ...]:
 @lowers(np.meshgrid)
 def _meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
     shapes = np.meshgrid(*map(_blank, map(as_array, xi)), sparse=True, indexing=indexing)  # type: ignore[call-overload]
-    grids = [_asarray(x).reshape(each.shape) for x, each in zip(xi, shapes, strict=True)]
-    return tuple(x.copy() if copy else x for x in (grids if sparse else _broadcast_arrays(*grids)))
+    grids = [as_ndarray(x).reshape(each.shape) for x, each in zip(xi, shapes, strict=True)]
+    container: Any = type(np.meshgrid(0, copy=copy, sparse=sparse))
+    return container(
+        x.copy() if copy else x for x in (grids if sparse else _broadcast_arrays(*grids))
+    )
 
 
 @lowers(np.concatenate)
@@ -276,7 +302,7 @@ def _concatenate(arrays: Any, axis: int | None = 0, *, dtype: Any = None) -> Any
 
 @lowers(np.stack)
 def _stack(arrays: Any, axis: int = 0, *, dtype: Any = None) -> Tensor:
-    parts = [np.expand_dims(as_array(each), axis) for each in arrays]
+    parts = [np.expand_dims(as_array(each), operator.index(axis)) for each in arrays]
     return _concatenate(parts, axis, dtype=dtype)
 
 
@@ -324,9 +350,9 @@ def _roll(a: Tensor, shift: Any, axis: Any = None) -> Any:
 
 
 @lowers(np.diff)
-def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
-    a = as_array(a)
-    if a.dtype == bool or n < 1 or not a.ndim:
+def _diff(a: Any, n: int = 1, axis: int = -1, **ends: Any) -> Any:
+    a, prepend, append = as_array(a), ends.get("prepend"), ends.get("append")
+    if a.dtype == bool or n < 1 or not a.ndim or any(each is None for each in ends.values()):
         return NotImplemented
     edge = with_axis(a.shape, normalize_axis_index(axis, a.ndim), int(bool(a.shape[axis])))
     parts = [as_array(each) for each in (prepend, a, append) if each is not None]
@@ -348,6 +374,10 @@ def _pad(array: Tensor, pad_width: Any, mode: Any = "constant", *, constant_valu
         return NotImplemented
     spans = list(zip(widths, array.shape, strict=True))
     shape = [before + length + after for (before, after), length in spans]
-    result = _full_like(array, constant_values, order="A", shape=shape)
+    if not isinstance(constant_values, Traced) and array.dtype.kind != "f":
+        # Only NumPy knows which numbers it converts here, and which it refuses.
+        edge = np.pad(np.zeros(1, array.dtype), 1, constant_values=concrete(constant_values))
+        constant_values = edge[0]
+    result = _new_like(array, as_copied(constant_values, array.dtype), order="A", shape=shape)
     result[tuple(slice(before, before + length) for (before, _), length in spans)] = array
     return result

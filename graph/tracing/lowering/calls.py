@@ -1,8 +1,5 @@
 """The path of each NumPy call that has a traced argument."""
 
-import inspect
-from contextlib import suppress
-from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,11 +14,10 @@ from opswitch.graph.tracing.lowering import (  # noqa: F401 - each fills the tab
     subscripts,
     ufuncs,
 )
-from opswitch.graph.tracing.lowering.table import LOWERINGS, leaves_of, mapped, writable
+from opswitch.graph.tracing.lowering.parameters import by_rule, with_out_by_name
+from opswitch.graph.tracing.lowering.table import LOWERINGS, as_mask, leaves_of, mapped, writable
 from opswitch.graph.tracing.scalars import Lowered
 from opswitch.runtime.errors import InvalidType, TracingError
-
-_signature = cache(inspect.signature)
 
 
 def lowered(value: hooks.Traced, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -31,11 +27,10 @@ def lowered(value: hooks.Traced, function: Any, args: Any, kwargs: dict[str, Any
         return arrays.created_like(value, function, *args, **kwargs)
     if any(type(leaf) is steps.Deferred for leaf in leaves):
         return steps.with_deferred(function, args, kwargs)
-    if any(map(matrices.is_matrix, leaves)):
-        return matrices.lowered(function, *args, **kwargs)
-    if len(args) > 1 and len(args) == _position_of_out(function) + 1:
-        args, kwargs["out"] = args[:-1], args[-1]
+    args, kwargs = with_out_by_name(function, args, kwargs)
     out = kwargs.pop("out", None)
+    if any(map(matrices.is_matrix, leaves)):
+        return matrices.lowered(function, *args, out=out, **kwargs)
     if any(type(leaf) is np.ndarray for leaf in leaves):
         trace = hooks.trace_for(leaves) or value.recorder
 
@@ -44,76 +39,69 @@ def lowered(value: hooks.Traced, function: Any, args: Any, kwargs: dict[str, Any
 
         args, kwargs = mapped(kept, args), {k: mapped(kept, v) for k, v in kwargs.items()}
     function, args = ufuncs.behind_operator(function, args)
-    if out is None:
-        return _result(function, args, kwargs)
-    if isinstance(out, tuple) and len(out) > 1:
-        mask, casting = kwargs.pop("where", True), kwargs.get("casting", "same_kind")
-        pairs = list(zip(out, _result(function, args, kwargs), strict=True))
-        for target, result in pairs:
-            if target is not None:
-                subscripts.copy_to(target, result, casting, mask)
-        return tuple(result if target is None else target for target, result in pairs)
-    return _into(writable(out[0] if isinstance(out, tuple) else out), function, args, kwargs)
-
-
-@lru_cache(maxsize=1024)
-def _position_of_out(function: Any) -> int:
-    """For a function that takes `out` by position too, and else -1. A ufunc has moved it."""
-    if function is np.dot:
-        return 2
-    if type(function) is not type(np.sum) and function != "clip":
-        return -1
-    with suppress(ValueError):
-        names = list(_signature(np.clip if function == "clip" else function).parameters)
-        return names.index("out") if function is not np.einsum else -1
-    return -1
+    if out is None or out is ...:
+        result = _result(function, args, kwargs)
+        return result if out is None else mapped(arrays.as_ndarray, result)
+    targets = out if isinstance(out, tuple) else (out,)
+    found = _into([x if x is None else writable(x) for x in targets], function, args, kwargs)
+    if function is np.dot and not out.ndim:
+        return out[()]
+    return found[0] if len(found) == 1 else tuple(found)
 
 
 def _result(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if type(function) is np.ufunc and function not in LOWERINGS:
-        result = ufuncs.called(function, *args, **kwargs)
-        return steps.as_one_step(function, args, kwargs) if result is NotImplemented else result
-    lowering, given = LOWERINGS.get(function), args
-    if isinstance(owner := getattr(function, "__self__", None), np.ufunc):
-        lowering, given = LOWERINGS.get(f"ufunc.{function.__name__}"), (owner, *args)
-    result = (
-        lowering(*given, **kwargs)
-        if lowering and _fits(lowering, given, kwargs)
-        else NotImplemented
-    )
+    result = _lowered_by_rule(function, args, kwargs)
     return steps.as_one_step(function, args, kwargs) if result is NotImplemented else result
 
 
-def _fits(lowering: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    if lowering is subscripts.read or lowering is subscripts.assign:
-        return True
-    try:
-        _signature(lowering).bind(*args, **kwargs)
-    except TypeError:
-        return False
-    return True
+def _lowered_by_rule(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    rule = LOWERINGS.get(function)
+    # These calls are the most frequent, and have nothing to match.
+    if rule is subscripts.read or rule is subscripts.assign:
+        return rule(*args)
+    if rule is None and type(function) is np.ufunc:
+        if not kwargs:
+            return ufuncs.called(function, *args)
+        rule, args = ufuncs.called, (function, *args)
+    elif isinstance(owner := getattr(function, "__self__", None), np.ufunc):
+        rule, args = LOWERINGS.get(f"ufunc.{function.__name__}"), (owner, *args)
+    return by_rule(rule, function, args, kwargs) if rule else NotImplemented
 
 
-def _into(out: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    is_elementwise = type(function) is np.ufunc and not function.signature
-    if is_elementwise and not kwargs and ufuncs.wrote_directly(out, function, args):
-        return out
-    mask = kwargs.pop("where", True) if is_elementwise else True
-    result = _result(function, args, kwargs)
-    casts = type(function) is np.ufunc or function in (np.clip, "clip", np.concatenate)
-    if not casts and result.dtype != out.dtype:
-        # A reduction then accumulates in the dtype of `out`.
-        steps.as_one_write(_with_out, (out, function, *args), kwargs)
-        return out
-    if not np.can_cast(result.dtype, out.dtype, kwargs.get("casting", "same_kind")):
-        raise InvalidType(
-            f"a result of {result.dtype} cannot be written to an array of {out.dtype}"
-        )
-    if result.ndim > out.ndim or (result.shape != out.shape and not (is_elementwise or casts)):
-        raise TracingError(f"out= must have the result's shape, {result.shape}, got {out.shape}")
-    subscripts.copy_to(out, result, "unsafe", mask)
-    return out
-
-
-def _with_out(out: Any, function: Any, /, *args: Any, **kwargs: Any) -> None:
-    function(*args, **kwargs, out=out)
+def _into(targets: list[Any], function: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """Computing and then storing keeps fusion and gradients, where that is all that `out` means."""
+    is_ufunc = type(function) is np.ufunc and not function.signature
+    is_plain = is_ufunc and not kwargs and len(targets) == 1
+    if is_plain and ufuncs.wrote_directly(targets[0], function, args):
+        return targets
+    is_elementwise = is_ufunc or ufuncs.is_made_of_one(function)
+    if function in (np.concatenate, np.stack) and kwargs.get("dtype") is not None:
+        raise InvalidType(f"{function.__name__} takes either out= or dtype=, and got both")
+    if "where" not in kwargs:
+        result = _result(function, args, kwargs)
+    elif (result := _lowered_by_rule(function, args, kwargs)) is NotImplemented:
+        return steps.with_out(targets, function, args, kwargs)
+    pairs = list(zip(targets, result if len(targets) > 1 else [result], strict=True))
+    written = [(target, each) for target, each in pairs if target is not None]
+    casting = kwargs.get("casting", "same_kind")
+    casts = is_elementwise or function in (np.matmul, np.concatenate)
+    for target, each in written:
+        can_cast = np.can_cast(each.dtype, target.dtype, casting if casts else "no")
+        if is_elementwise and not can_cast:
+            raise InvalidType(
+                f"a result of {each.dtype} cannot be written to an array of {target.dtype}"
+            )
+        if each.ndim > target.ndim:
+            raise TracingError(
+                f"out= must have the result's shape, {each.shape}, got {target.shape}"
+            )
+        broadcasts = is_elementwise and len(targets) == 1
+        if not can_cast or not (broadcasts or each.shape == target.shape):
+            # A reduction, for one, then accumulates in the dtype of `out`.
+            return steps.with_out(targets, function, args, kwargs)
+    mask = kwargs.get("where", True) if is_elementwise else True
+    if len(written) > 1 and isinstance(mask, Lowered):
+        mask = as_mask(mask).copy()  # It may be a view of the first target.
+    for target, each in written:
+        subscripts.copy_to(target, each, "unsafe", mask)
+    return [each if target is None else target for target, each in pairs]

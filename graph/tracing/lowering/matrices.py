@@ -6,12 +6,14 @@ from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
-from scipy.sparse import csr_matrix, issparse, spmatrix
+from scipy.sparse import csr_array, csr_matrix, issparse, lil_array, lil_matrix, spmatrix
 
 from opswitch.dispatch.hooks import Traced, described
 from opswitch.dispatch.operator import definition_of
+from opswitch.graph.tracing.lowering.parameters import by_rule
 from opswitch.graph.tracing.lowering.products import matmul
 from opswitch.graph.tracing.lowering.table import as_array, scalar_if_0d
+from opswitch.graph.tracing.lowering.table import as_kind as as_kind
 from opswitch.graph.tracing.scalars import concrete, plain
 from opswitch.operators import reductions, unary
 from opswitch.operators.casting import cast, cast_storage
@@ -19,7 +21,7 @@ from opswitch.operators.dot import dot
 from opswitch.operators.primitives.elementwise import NUMBER, numpy_elementwise, numpy_number
 from opswitch.operators.primitives.indexing import numpy_view
 from opswitch.operators.primitives.spelling import spelling
-from opswitch.runtime.errors import TracingError
+from opswitch.runtime.errors import InvalidType, TracingError
 from opswitch.storage import DENSE, Tensor
 from opswitch.storage.row_sparse import RowSparse
 from opswitch.storage.tensors import stype
@@ -31,15 +33,16 @@ def kind_of(array: Any) -> type | None:
         return array.kind
     if isinstance(array, np.matrix):
         return np.matrix
-    return csr_matrix if isinstance(array, spmatrix) else None
+    return type(array) if issparse(array) and type(array) is not csr_array else None
 
 
-def as_kind(array: Tensor, kind: type | None) -> Tensor:
-    """A result as the class that the plain call gives. A traced one must be new."""
-    if isinstance(array, Traced):
-        array.kind = kind or array.kind
-        return array
-    return array if kind is None else array[()] if kind is np.generic else kind(array, copy=False)
+def _is_spmatrix(kind: type | None) -> bool:
+    return kind is not None and issubclass(kind, spmatrix)
+
+
+def _as_csr(kind: type | None) -> type | None:
+    """The kind of a sparse result: it is CSR, whatever the formats of the operands."""
+    return csr_matrix if _is_spmatrix(kind) else None
 
 
 def is_matrix(leaf: Any) -> bool:
@@ -68,52 +71,58 @@ def _bare(operand: Any) -> Any:
 
 
 def lowered(function: Any, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+    if not args:
+        _refuse(function)
     kinds = [kind_of(each) for each in args]
-    has_matrix_class = np.matrix in kinds or csr_matrix in kinds
-    out = out[0] if isinstance(out, tuple) else out
+    has_spmatrix = any(map(_is_spmatrix, kinds))
+    has_matrix_class = np.matrix in kinds or has_spmatrix
+    out = out[0] if isinstance(out, tuple) and len(out) == 1 else out
     if out is args[0] and stype(out) is DENSE and any(stype(x) is not DENSE for x in args):
         out = None  # `dense += sparse` binds the name to a new array.
     if function is operator.mul:
         # ndarray's own `*=` does not ask whether the other operand is a matrix.
         is_product = has_matrix_class and (out is None or is_matrix(out))
         function = np.dot if is_product else np.multiply
-    if function in (np.shape, np.ndim):
-        return getattr(args[0], function.__name__)
-    if function in (np.sum, np.mean):
-        return _reduced(function, *args, **kwargs)
-    if function in ("transpose", np.transpose) and len(args) == 1:
-        return (
-            _Transposed(args[0])
-            if stype(args[0]) is not DENSE
-            else as_kind(_bare(args[0]).T, np.matrix)
-        )
-    if function in ("astype", "copy") and not kwargs:
-        dtype = args[1] if function == "astype" else args[0].dtype
-        return as_kind(cast(args[0], dtype=dtype), kinds[0])
-    if function in (np.matmul, np.dot) and not kwargs:
+    if function in _RULES:
+        keywords = kwargs if out is None else {**kwargs, "out": out}
+        result = by_rule(_RULES[function], function, args, keywords)
+        return _refuse(function) if result is NotImplemented else result
+    if kwargs:
+        _refuse(function)
+    if function in (np.matmul, np.dot):
         result = _product(*args)
-    elif (
-        type(function) is np.ufunc or (function is operator.pow and not has_matrix_class)
-    ) and not kwargs:
+    elif type(function) is np.ufunc or (function is operator.pow and not has_matrix_class):
         result = _elementwise(function, *map(_bare, args))
     else:
         _refuse(function)
     if stype(result) is not DENSE:
-        result = as_kind(result, csr_matrix if csr_matrix in kinds else None)
+        result = as_kind(result, csr_matrix if has_spmatrix else None)
     elif np.matrix in kinds or (has_matrix_class and function not in (np.matmul, np.dot)):
         result = as_kind(np.atleast_2d(result), np.matrix)
-    return result if out is None else _in_place(out, result, function)
+    return result if out is None else _in_place(out, result, function, args)
 
 
-def _in_place(out: Any, result: Tensor, function: Any) -> Any:
+def _in_place(out: Any, result: Tensor, function: Any, args: tuple[Any, ...]) -> Any:
     if not isinstance(out, Traced) or (out.stype is DENSE and result.shape != out.shape):
         _refuse(function)
-    # SciPy has few operations in place, and Python then binds the name to a new array.
-    if out.stype is not DENSE:
-        is_rebound = function in (np.add, np.subtract) or result.spec != out.spec
-        return result if is_rebound else cast(result, dtype=out.dtype, out=out)
-    np.copyto(_bare(out), _bare(result) if stype(result) is DENSE else result.toarray())
-    return out
+    if out.stype is DENSE:
+        np.copyto(_bare(out), _bare(result) if stype(result) is DENSE else result.toarray())
+        return out
+    if out is not args[0] or len(args) != 2:
+        _refuse(function)
+    # SciPy scales in place, and LIL adds too. Otherwise Python binds the name to a new array.
+    is_lil = out.kind in (lil_array, lil_matrix)
+    scales = function in (np.multiply, np.dot, np.divide) and not np.shape(plain(args[1]))
+    if not (scales or (is_lil and function in (np.add, np.subtract))):
+        return result
+    # These two formats store value by value, which converts whatever it is given.
+    converts = is_lil or (out.kind is not None and issubclass(out.kind, dict))
+    if not (converts or np.can_cast(result.dtype, out.dtype, "same_kind")):
+        raise InvalidType(
+            f"a result of {result.dtype} cannot be written to an array of {out.dtype}"
+        )
+    stored = result if stype(result) is not DENSE else cast_storage(result, stype=out.stype)
+    return cast(stored, dtype=out.dtype, out=out)
 
 
 def _product(lhs: Any, rhs: Any) -> Tensor:
@@ -149,7 +158,7 @@ def _scale(function: Any, operands: tuple[Any, ...], operand: Any) -> Any:
 
 
 def _reduced(function: Any, array: Tensor, axis: Any = None, dtype: Any = None) -> Tensor:
-    keepdims = array.kind is not None and axis is not None
+    keepdims = (array.kind is np.matrix or _is_spmatrix(array.kind)) and axis is not None
     reduce = reductions.sum if function is np.sum else reductions.mean
     if stype(array) is DENSE:
         result = function(_bare(array), axis, dtype, keepdims=keepdims)
@@ -181,11 +190,11 @@ class _Transposed:
         return self.__rmatmul__(other) if self._multiplies_as_matrix(other) else self._other_use()
 
     def _multiplies_as_matrix(self, other: Any) -> bool:
-        return self.T.kind is csr_matrix and np.ndim(plain(other)) > 0
+        return _is_spmatrix(self.T.kind) and np.ndim(plain(other)) > 0
 
     def _product(self, lhs: Any, rhs: Any, **transposed: Any) -> Tensor:
         if stype(lhs) is stype(rhs):
-            return as_kind(dot(lhs, rhs, forward_stype="csr", **transposed), self.T.kind)
+            return as_kind(dot(lhs, rhs, forward_stype="csr", **transposed), _as_csr(self.T.kind))
         result = dot(_bare(lhs), _bare(rhs), forward_stype="default", **transposed)
         return as_kind(result, np.matrix if np.matrix in map(kind_of, (lhs, rhs)) else None)
 
@@ -196,12 +205,36 @@ class _Transposed:
     __add__ = __radd__ = __sub__ = __rsub__ = toarray = tocsr = sum = _other_use
 
 
+def _transposed(array: Tensor) -> Any:
+    return as_kind(_bare(array).T, np.matrix) if stype(array) is DENSE else _Transposed(array)
+
+
+def _cast(array: Tensor, dtype: Any) -> Tensor:
+    return as_kind(cast(array, dtype=dtype), array.kind)
+
+
+def _to_csr(array: Tensor) -> Tensor:
+    """Any other format gives a copy, which a later `*=` tells from the array itself."""
+    kind = _as_csr(array.kind)
+    return array if array.kind is kind else as_kind(cast(array, dtype=array.dtype), kind)
+
+
+_RULES: dict[Any, Callable[..., Any]] = {
+    np.shape: lambda array: array.shape,
+    np.ndim: lambda array: array.ndim,
+    np.sum: partial(_reduced, np.sum),
+    np.mean: partial(_reduced, np.mean),
+    **dict.fromkeys(("transpose", np.transpose), _transposed),
+    "astype": _cast,
+    "copy": lambda array: _cast(array, array.dtype),
+}
+
 _SPARSE_METHODS: dict[str, Callable[..., Tensor]] = {
     "toarray": lambda array: cast_storage(array, stype=DENSE),
-    "todense": lambda array: as_kind(array.toarray(), array.kind and np.matrix),
-    "tocsr": lambda array: array,
+    "todense": lambda array: as_kind(array.toarray(), _as_csr(array.kind) and np.matrix),
+    "tocsr": _to_csr,
     "multiply": lambda array, other: lowered(np.multiply, array, other),
-    "power": lambda array, n: as_kind(_elementwise(operator.pow, array, n), array.kind),
+    "power": lambda array, n: as_kind(_elementwise(operator.pow, array, n), _as_csr(array.kind)),
 }
 
 

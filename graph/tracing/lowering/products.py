@@ -70,6 +70,7 @@ def _inner(a: Any, b: Any) -> Any:
 
 
 lowers(np.vdot)(lambda a, b: matmul(as_array(a).ravel(), as_array(b).ravel()))
-lowers(np.outer, np.linalg.outer)(
-    lambda a, b: as_array(a).ravel()[:, None] * as_array(b).ravel()[None, :]
+lowers(np.outer)(lambda a, b: as_array(a).ravel()[:, None] * as_array(b).ravel()[None, :])
+lowers(np.linalg.outer)(
+    lambda a, b: np.outer(a, b) if np.ndim(a) == np.ndim(b) == 1 else NotImplemented
 )

@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from opswitch.graph.tracing.lowering.table import as_array, lowers, scalar_if_0d
+from opswitch.graph.tracing.lowering.table import as_array, as_mask, lowers, scalar_if_0d
 from opswitch.graph.tracing.scalars import Lowered, concrete
 from opswitch.operators import reductions
 from opswitch.operators.primitives.reduction import numpy_reduce
 from opswitch.storage import Tensor
 from opswitch.storage.lengths import is_free, larger
 
+# No `initial` was given. None would mean to start from the first element.
+_IDENTITY: Any = object()
 _REDUCED_BY: dict[Any, Any] = {
     **{np.sum: np.add, np.prod: np.multiply, np.any: np.logical_or, np.all: np.logical_and},
     **{np.max: np.maximum, np.amax: np.maximum, np.min: np.minimum, np.amin: np.minimum},
@@ -24,7 +26,7 @@ def _axes(array: Tensor, axis: Any) -> tuple[int, ...] | None:
     """None where only NumPy knows: some functions take an axis of an array that has none."""
     if axis is None:
         return tuple(range(array.ndim))
-    if not array.ndim and axis != ():
+    if isinstance(axis, list) or (not array.ndim and axis != ()):
         return None
     return tuple(sorted(normalize_axis_tuple(concrete(axis), array.ndim)))
 
@@ -32,18 +34,22 @@ def _axes(array: Tensor, axis: Any) -> tuple[int, ...] | None:
 @lowers("ufunc.reduce")
 def _reduce(
     ufunc: np.ufunc, array: Any, axis: Any = 0, dtype: Any = None, *, keepdims: bool = False,
-    initial: Any = None, where: Any = True,
+    initial: Any = _IDENTITY, where: Any = True,
 ) -> Any:  # fmt: skip
     array = as_array(array)
     axes = () if not array.ndim and axis in (0, -1) else _axes(array, axis)
-    if ufunc not in _REDUCED_BY.values() or axes is None or isinstance(initial, Lowered):
+    if ufunc not in _REDUCED_BY.values() or axes is None or isinstance(initial, Lowered | None):
         return NotImplemented
+    initial = None if initial is _IDENTITY else concrete(initial)
     if where is not True:
-        neutral = concrete(initial) if ufunc.identity is None else ufunc.identity
-        if neutral is None or array.dtype.kind != "f":
+        neutral = initial if ufunc.identity is None else ufunc.identity
+        # An initial value that stands in for the masked elements must pass through no other dtype.
+        is_cast = ufunc.identity is None and dtype is not None
+        if neutral is None or array.dtype.kind != "f" or is_cast:
             return NotImplemented
-        array = np.where(np.broadcast_to(where, array.shape), array, array.dtype.type(neutral))
-    options = {"keepdims": bool(keepdims), "dtype": dtype, "initial": concrete(initial)}
+        mask = np.broadcast_to(as_mask(where), array.shape)
+        array = np.where(mask, array, array.dtype.type(neutral))
+    options = {"keepdims": bool(keepdims), "dtype": dtype, "initial": initial}
     if ufunc is np.add and array.dtype.char in "fd" and dtype is initial is None:
         return scalar_if_0d(reductions.sum(array, axis=axes, **options))
     return scalar_if_0d(numpy_reduce(array, function=ufunc, axes=axes, **options))
@@ -52,12 +58,9 @@ def _reduce(
 def _as_reduction(function: Callable[..., Any], ufunc: np.ufunc) -> None:
     @lowers(function)
     def lowering(
-        a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, initial: Any = None,
-        where: Any = True,
+        a: Any, *, axis: Any = None, dtype: Any = None, keepdims: bool = False,
+        initial: Any = _IDENTITY, where: Any = True,
     ) -> Any:  # fmt: skip
-        # For the others, what comes after the axis is `out`.
-        if dtype is not None and function not in (np.sum, np.prod):
-            return NotImplemented
         dtype = bool if function in (np.any, np.all) else dtype
         return _reduce(ufunc, a, axis, dtype, keepdims=keepdims, initial=initial, where=where)
 
@@ -78,6 +81,8 @@ def _of_floats(lowering: Callable[..., Any], *functions: Callable[..., Any]) -> 
             options.pop("dtype", None)
         known = lowering.__kwdefaults__ or {}
         if a.dtype.char not in "fd" or axes is None or not options.keys() <= known.keys():
+            return NotImplemented
+        if {"ddof", "correction"} <= options.keys() and options["ddof"] != 0:
             return NotImplemented
         return lowering(a, axes, bool(keepdims), **options)
 
@@ -118,11 +123,12 @@ def _root(squares: Tensor) -> Tensor:
 
 
 def _vector_norm(a: Tensor, axes: Any, keepdims: bool, *, ord: Any = 2) -> Any:
+    ord = 2 if ord is None else ord
     if ord == 2 and a.ndim == len(axes) == 1 and not keepdims:
         return _root(a @ a)
     if ord == 2:
         return _root((a * a).sum(axes, keepdims=keepdims))
-    if not a.size or ord == 0:
+    if not a.size or ord == 0 or isinstance(ord, str | Lowered):
         return NotImplemented
     if ord in (1, math.inf, -math.inf):
         reduce = np.sum if ord == 1 else np.max if ord > 0 else np.min
@@ -146,10 +152,9 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
         return NotImplemented
     if ord is axis is None and not keepdims:
         return _vector_norm(x.ravel(), (0,), False)
-    if (ord is None and (axis is None or len(axes) < 3)) or (ord == "fro" and len(axes) == 2):
+    if (ord is None and (axis is None or len(axes) in (1, 2))) or (ord == "fro" and len(axes) == 2):
         return _vector_norm(x, axes, keepdims)
-    is_vector = len(axes) == 1 and not isinstance(ord, str)
-    return _vector_norm(x, axes, keepdims, ord=ord) if is_vector else NotImplemented
+    return _vector_norm(x, axes, keepdims, ord=ord) if len(axes) == 1 else NotImplemented
 
 
 @lowers(np.linalg.matrix_norm)

@@ -16,7 +16,8 @@ import optree
 from opswitch.dispatch import hooks
 from opswitch.dispatch.keys import fingerprint
 from opswitch.graph.tracing.errors import at_line
-from opswitch.graph.tracing.lowering.table import leaves_of, mapped, scalar_if_0d, writable
+from opswitch.graph.tracing.lowering.parameters import with_out_by_name
+from opswitch.graph.tracing.lowering.table import as_kind, leaves_of, mapped, writable
 from opswitch.graph.tracing.methods import ArrayMethods
 from opswitch.graph.tracing.scalars import concrete
 from opswitch.operators.primitives.calls import (
@@ -34,6 +35,7 @@ from opswitch.storage.lengths import Fix, example, in_a_family
 from opswitch.storage.spec import guessed, require_memory
 
 _REMEMBERED_TRIALS = 1024
+_UFUNCS = {operator.mul: np.multiply, operator.pow: np.power}
 
 
 class _Pending:
@@ -96,7 +98,7 @@ class _Trial(NamedTuple):
 
     structure: optree.PyTreeSpec
     specs: tuple[Spec, ...]
-    scalars: tuple[bool, ...]
+    kinds: tuple[type | None, ...]
     is_view: bool
 
 
@@ -141,6 +143,7 @@ def changed_copy(function: Callable[..., Any], array: Array, *args: Any) -> Arra
 
 
 def with_deferred(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    args, kwargs = with_out_by_name(function, args, kwargs)
     out = kwargs.pop("out", None)
     out = out[0] if isinstance(out, tuple) and len(out) == 1 else out
     writes = function is operator.setitem or getattr(function, "__name__", "") == "at"
@@ -154,17 +157,35 @@ def with_deferred(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         and not args[0].shares
         and not kwargs
     ):
-        function = {operator.mul: np.multiply, operator.pow: np.power}.get(function, function)
+        function = _UFUNCS.get(function, function)
         args[0].pending = _kept(_Pending(changed_copy, (function, *args), {}))
         return out
     if writes and type(args[0]) is not Deferred:
         return as_one_write(function, args, kwargs)
     if isinstance(out, hooks.Traced):
-        np.copyto(out, as_one_step(function, args, kwargs))  # type: ignore[arg-type]
-        return out
+        function = _UFUNCS.get(function, function)
+        return with_out([writable(out)], function, args, kwargs)[0]
     raise TracingError(
         "an array whose shape depends on values cannot be written to here; bind a new one"
     )
+
+
+def with_out(targets: list[Any], function: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """Let NumPy write to copies of `targets`, so that it decides what `out` means for this call."""
+    results = as_one_step(into_copies, (function, targets, *args), kwargs)
+    pairs = list(zip(targets, results, strict=True))
+    for target, result in pairs:
+        if target is not None:
+            target[...] = result
+    return [result if target is None else target for target, result in pairs]
+
+
+def into_copies(function: Any, targets: list[Any], /, *args: Any, **kwargs: Any) -> list[Any]:
+    copies = tuple(each if each is None else each.copy() for each in targets)
+    if isinstance(function, str):
+        function, args = getattr(args[0], function), args[1:]
+    results = function(*args, **kwargs, out=copies if len(copies) > 1 else copies[0])
+    return list(results if len(copies) > 1 else copies)
 
 
 def _kept(pending: _Pending) -> _Pending:
@@ -192,7 +213,7 @@ def as_one_step(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     may_be_view = (
         bool(sources) and not isinstance(function, np.ufunc) and function is not operator.mul
     )
-    is_part = function is operator.getitem and type(args[0]) is Deferred and not any(first.scalars)
+    is_part = function is operator.getitem and type(args[0]) is Deferred and not any(first.kinds)
     if not is_part and all(each[:2] == first[:2] for each in others):
         op = numpy_view_call if first.is_view else numpy_call
         specs = first.specs
@@ -200,8 +221,7 @@ def as_one_step(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             find = partial(_specs_at, calls, *given)
             specs = guessed(find, [each for each in given[0] if isinstance(each, Spec)])
         results = op(*inputs, calls=calls, results=specs)
-        pairs = zip(results, first.scalars, strict=True)
-        return first.structure.unflatten([scalar_if_0d(x) if scalar else x for x, scalar in pairs])
+        return first.structure.unflatten([*map(as_kind, results, first.kinds)])
     if any(each.structure != first.structure for each in others):
         raise TracingError(f"how many arrays {calls[-1].name} gives depends on values")
     for source in sources:
@@ -310,7 +330,13 @@ def _trial(calls: list[NumPyCall], arrays: list[Array], are_traced: list[bool]) 
             f"{calls[-1].name} gives views of several arrays; call it for each alone"
         )
     specs = tuple(Spec(each.shape, each.dtype) for each in results)
-    return _Trial(structure, specs, tuple(not isinstance(x, np.ndarray) for x in leaves), is_view)
+    return _Trial(structure, specs, tuple(map(_kind_of_result, leaves)), is_view)
+
+
+def _kind_of_result(result: Any) -> type | None:
+    if isinstance(result, np.ndarray):
+        return np.matrix if isinstance(result, np.matrix) else None
+    return np.generic
 
 
 def _is_view(result: Any, array: Array) -> bool:

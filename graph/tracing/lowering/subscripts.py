@@ -8,10 +8,16 @@ import numpy as np
 
 from opswitch.dispatch.hooks import Traced
 from opswitch.graph.tracing.lowering import steps
-from opswitch.graph.tracing.lowering.table import as_array, lowers, scalar_if_0d, writable
-from opswitch.graph.tracing.scalars import Number, computed, plain
+from opswitch.graph.tracing.lowering.table import (
+    as_array,
+    as_mask,
+    leaves_of,
+    lowers,
+    scalar_if_0d,
+    writable,
+)
+from opswitch.graph.tracing.scalars import Lowered, Number, computed, plain
 from opswitch.operators.primitives.elementwise import (
-    NUMBER,
     numpy_arange,
     numpy_astype,
     numpy_number,
@@ -44,7 +50,8 @@ def _split(index: Any) -> tuple[Key, list[Tensor]]:
         elif isinstance(entry, int | np.integer) and type(entry) is not bool:
             key.append(as_length(entry))
         else:
-            array = as_array(entry, np.intp if type(entry) is list and not np.size(entry) else None)
+            is_empty = isinstance(entry, list | tuple) and not [*leaves_of(entry)]
+            array = as_array(entry, np.intp if is_empty else None)
             is_scalar = getattr(array, "kind", None) is np.generic and array.dtype.kind in "iu"
             key.append(SCALAR if is_scalar else ARRAY)
             arrays.append(array)
@@ -94,16 +101,16 @@ def as_stored(value: Any, dtype: np.dtype[Any]) -> Tensor:
     return as_array(value, None if type(value) is complex else dtype)
 
 
-def copied_integer(value: int, dtype: np.dtype[Any]) -> Any:
+def copied_integer(value: Any, dtype: np.dtype[Any]) -> Any:
     return np.full((), value, dtype)[()]
 
 
 def as_copied(value: Any, dtype: np.dtype[Any]) -> Tensor:
-    """The same for `copyto`, which wraps an integer round in NumPy 2.0, and refuses it later."""
-    if type(plain(value := lifted(value))) is int and dtype.kind in "iu":
+    """The same for `copyto`, which casts some numbers that an assignment refuses."""
+    if type(plain(value := lifted(value))) in (int, float) and dtype.kind in "iu":
         convert = partial(copied_integer, dtype=dtype)
         value = computed(convert, value) if type(value) is Number else convert(value)
-    return as_stored(value, dtype)
+    return as_array(value) if isinstance(value, list | tuple) else as_stored(value, dtype)
 
 
 def stored_scalar(value: Any, dtype: np.dtype[Any]) -> Tensor:
@@ -144,13 +151,18 @@ def _at(ufunc: np.ufunc, array: Any, index: Any, value: Any = None) -> None:
 
 @lowers(np.copyto)
 def copy_to(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
-    example = plain(src) if isinstance(src, NUMBER) else np.empty(0, as_array(src).dtype)
+    is_array = isinstance(src, Lowered | np.ndarray | list | tuple | range)
+    example = np.empty(0, as_array(src).dtype) if is_array else plain(src)
     try:
         np.copyto(np.empty(0, writable(dst).dtype), example, casting)
     except TypeError as error:
         raise InvalidType(str(error)) from None
     if where is not True:
-        src = np.where(where, as_copied(src, dst.dtype).astype(dst.dtype, copy=False), dst)
+        src = as_copied(src, dst.dtype)
+        if not np.can_cast(src.dtype, dst.dtype):
+            # A cast warns of a NaN, even of one that is left out.
+            src = np.where(as_mask(where), src, src.dtype.type(0))
+        src = np.where(as_mask(where), src.astype(dst.dtype, copy=False), dst)
     numpy_write(dst, as_copied(src, dst.dtype), key=(...,))
 
 
@@ -178,7 +190,8 @@ def _fill_diagonal(a: Tensor, val: Any, wrap: bool = False) -> None:
 def _putmask(a: Tensor, mask: Any, values: Any) -> None:
     if np.shape(mask) != a.shape or np.shape(plain(values)) not in ((), a.shape):
         return steps.as_one_write(np.putmask, (a, mask, values), {})
-    return copy_to(a, values, "unsafe", mask)
+    casting = "safe" if hasattr(values, "flat") and np.ndim(values) else "unsafe"
+    return copy_to(a, values, casting, as_array(mask).astype(bool, copy=False))
 
 
 @lowers(np.take)

@@ -8,14 +8,14 @@ import numpy as np
 from opswitch.dispatch.hooks import Traced
 from opswitch.graph.tracing.errors import ORDINARY_ARRAY
 from opswitch.graph.tracing.scalars import Lowered, concrete
-from opswitch.runtime.errors import TracingError
+from opswitch.runtime.errors import InvalidType, TracingError
 from opswitch.storage import Tensor
 from opswitch.storage.tensors import as_tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-#: By NumPy function or method name. A call that has no lowering, does not fit its parameters or
-#: gets NotImplemented from it runs on NumPy as one step.
+#: By NumPy function or method name. A call runs on NumPy as one step if it has no rule, sets a
+#: parameter that the rule does not name, or gets NotImplemented from it.
 LOWERINGS: dict[Any, Callable[..., Any]] = {}
 
 
@@ -51,7 +51,17 @@ def as_array(value: Any, dtype: Any = None) -> Tensor:
     if isinstance(value, tuple | list) and any(isinstance(x, Lowered) for x in leaves_of(value)):
         return np.stack([as_array(each) for each in value])
     is_pythons = type(value := concrete(value)) in (bool, int, float, complex, list, tuple, range)
+    # NumPy stores None as NaN, and a text as the number that it spells.
+    is_pythons |= dtype is not None and (value is None or type(value) is str)
     return as_tensor(np.asarray(value, dtype) if is_pythons else value)
+
+
+def as_mask(where: Any) -> Tensor:
+    """For `where=`, which converts Python's values but no array."""
+    mask = as_array(where, bool)
+    if mask.dtype != bool and mask.ndim:
+        raise InvalidType(f"where= must be an array of bools, got {mask.dtype}")
+    return mask
 
 
 def scalar_if_0d(result: Tensor) -> Tensor:
@@ -62,6 +72,14 @@ def scalar_if_0d(result: Tensor) -> Tensor:
         return result[()]
     result.kind = np.generic
     return result
+
+
+def as_kind(array: Tensor, kind: type | None) -> Tensor:
+    """A result as the class that the plain call gives. A traced one must be new."""
+    if isinstance(array, Traced):
+        array.kind = kind or array.kind
+        return array
+    return array if kind is None else array[()] if kind is np.generic else kind(array, copy=False)
 
 
 def writable(target: Any) -> Tensor:

@@ -3,12 +3,14 @@
 import operator
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from opswitch.graph.tracing.lowering.table import as_array, lowers, scalar_if_0d
-from opswitch.graph.tracing.scalars import Number, plain
+from opswitch.graph.tracing.lowering.subscripts import as_stored
+from opswitch.graph.tracing.lowering.table import as_array, as_mask, lowers, scalar_if_0d
+from opswitch.graph.tracing.scalars import Number, computed, is_unbounded, plain
 from opswitch.operators.primitives.elementwise import (
     NUMBER,
     Function,
@@ -76,10 +78,14 @@ def _changing(function: Function, operands: list[Any], at: int) -> Any:
     return number.bake_in()
 
 
-def called(
-    ufunc: np.ufunc, *given: Any, dtype: Any = None, where: Any = True, **others: Any
-) -> Any:
-    if others or ufunc.signature or ufunc.nout > 1:
+def is_made_of_one(function: Any) -> bool:
+    """Whether it is one call of a ufunc, whose `out` and `where` it passes on."""
+    is_method = isinstance(getattr(function, "__self__", None), np.ufunc)
+    return function is np.clip or (is_method and function.__name__ == "outer")
+
+
+def called(ufunc: np.ufunc, *given: Any, dtype: Any = None, where: Any = True) -> Any:
+    if ufunc.signature or ufunc.nout > 1:
         return NotImplemented
     if dtype is not None:
         given = tuple(x if isinstance(x, NUMBER) else as_array(x) for x in given)
@@ -89,18 +95,72 @@ def called(
         except TypeError:
             # NumPy 2.0 takes some calls that it cannot resolve.
             return NotImplemented
-        given = tuple(
-            as_array(x, to).astype(to, copy=False) for x, to in zip(given, loop, strict=False)
-        )
-    result = apply(ufunc, *_operands(ufunc, given))
-    # NumPy leaves the other elements uninitialised, so any value will do.
-    return scalar_if_0d(
-        result if where is True else apply(np.where, as_array(where), result, result.dtype.type(0))
-    )
+        if ufunc not in _COMPARISONS:
+            given = tuple(
+                as_stored(x, to).astype(to, copy=False) for x, to in zip(given, loop, strict=False)
+            )
+    if where is not True:
+        return _where_set(as_mask(where), ufunc, given)
+    if _compares_with_any_integer(ufunc, given):
+        return scalar_if_0d(_compared(ufunc, given))
+    return scalar_if_0d(apply(ufunc, *_operands(ufunc, given)))
+
+
+def _where_set(mask: Tensor, ufunc: np.ufunc, given: Sequence[Any]) -> Any:
+    """NumPy computes nothing outside the mask, so no element there may raise or warn.
+
+    It also leaves the result uninitialised there, so any value will do.
+    """
+    if ufunc in _COMPARISONS:
+        return scalar_if_0d(apply(np.logical_and, mask, called(ufunc, *given)))
+    operands = _operands(ufunc, given)
+    for harmless in (1, 0.5):
+        tried = [x if isinstance(x, NUMBER) else x.dtype.type(harmless) for x in operands]
+        try:
+            with np.errstate(all="raise"):
+                zero = np.zeros_like(ufunc(*tried))[()]
+        except (ArithmeticError, TypeError, ValueError):
+            continue
+        operands = [
+            x if isinstance(x, NUMBER) else apply(np.where, mask, x, other)
+            for x, other in zip(operands, tried, strict=True)
+        ]
+        return scalar_if_0d(apply(np.where, mask, apply(ufunc, *operands), zero))
+    return NotImplemented
+
+
+def _compares_with_any_integer(ufunc: np.ufunc, given: Sequence[Any]) -> bool:
+    if ufunc not in _COMPARISONS or sum(map(is_unbounded, given)) != 1:
+        return False
+    return all(is_unbounded(x) or as_array(plain(x)).dtype.kind in "iu" for x in given)
+
+
+def _compared(ufunc: np.ufunc, given: Sequence[Any]) -> Tensor:
+    """An integer that the array's dtype cannot hold compares alike with all its elements."""
+    at = int(is_unbounded(given[1]))
+    number, array = given[at], as_array(given[1 - at])
+    nearest = computed(partial(nearest_of_dtype, dtype=array.dtype), number)
+    side = computed(partial(side_of_dtype, dtype=array.dtype), number)
+    nearest, side = (numpy_number(value=x, dtype=plain(x).dtype) for x in (nearest, side))
+    within, beyond = ((array, nearest), (0, side)) if at else ((nearest, array), (side, 0))
+    return apply(np.where, side == 0, apply(ufunc, *within), apply(ufunc, *beyond))
+
+
+def nearest_of_dtype(number: int, dtype: np.dtype[Any]) -> Any:
+    limits = np.iinfo(dtype)
+    return dtype.type(min(max(number, limits.min), limits.max))
+
+
+def side_of_dtype(number: int, dtype: np.dtype[Any]) -> np.int8:
+    """1 above the dtype's range, -1 below it, and 0 within."""
+    limits = np.iinfo(dtype)
+    return np.int8((number > limits.max) - (number < limits.min))
 
 
 def wrote_directly(out: Tensor, ufunc: np.ufunc, given: Sequence[Any]) -> bool:
     """Compute into `out`, if the result has its shape and dtype."""
+    if _compares_with_any_integer(ufunc, given):
+        return False
     operands = _operands(ufunc, given)
     shapes = [each.shape for each in operands if not isinstance(each, NUMBER)]
     try:
@@ -119,33 +179,47 @@ def _where(condition: Any, if_true: Any, if_false: Any) -> Tensor:
 
 
 @lowers(np.clip)
-def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
-    low, high = min if a_min is None else a_min, max if a_max is None else a_max
+def _clip(a: Any, *bounds: Any, where: Any = True, **named: Any) -> Any:
+    """It neither warns nor raises, so the elements outside `where` may be computed too."""
+    if named.keys() == {"a_min", "a_max"}:
+        bounds = named["a_min"], named["a_max"]
+    elif named.keys() <= {"min", "max"} and not bounds:
+        bounds = named.get("min"), named.get("max")
+    elif named:
+        return NotImplemented
+    a, (low, high) = as_array(a), bounds
+    if where is not True:
+        a = np.where(as_mask(where), a, a.dtype.type(0))
     if low is not None and high is not None:
-        return scalar_if_0d(apply(np.clip, *_operands(np.clip, (as_array(a), low, high))))
-    if as_array(a).dtype.kind != "f" or (low is None and high is None):
+        return scalar_if_0d(apply(np.clip, *_operands(np.clip, (a, low, high))))
+    if a.dtype.kind != "f" or (low is None and high is None):
         return NotImplemented
     return np.minimum(a, high) if low is None else np.maximum(a, low)
 
 
 @lowers(np.nan_to_num)
-def _nan_to_num(x: Any, copy: Any = True, *args: Any, **options: Any) -> Any:
+def _nan_to_num(x: Any, copy: Any = True, **options: Any) -> Any:
     if copy:
         return NotImplemented
-    if x.kind is np.generic:
-        return np.nan_to_num(x, True, *args, **options)
-    x[...] = np.nan_to_num(x, True, *args, **options)
-    return x
+    if getattr(x, "kind", np.generic) is np.generic:
+        return np.nan_to_num(x, **options)
+    x[...] = np.nan_to_num(x, **options)
+    return x if x.ndim else x[()]
 
 
-lowers("clip")(lambda a, min=None, max=None: np.clip(a, min, max))
-lowers(np.divmod)(lambda a, b: (np.floor_divide(a, b), np.remainder(a, b)))
+@lowers(np.divmod)
+def _divmod(a: Any, b: Any, *, where: Any = True) -> Any:
+    parts = tuple(called(each, a, b, where=where) for each in (np.floor_divide, np.remainder))
+    return NotImplemented if any(each is NotImplemented for each in parts) else parts
 
 
 @lowers("ufunc.outer")
-def _outer(ufunc: np.ufunc, a: Any, b: Any, *, dtype: Any = None) -> Any:
+def _outer(ufunc: np.ufunc, a: Any, b: Any, *, dtype: Any = None, where: Any = True) -> Any:
     a, b = as_array(a), as_array(b)
-    return ufunc(a[(..., *[None] * b.ndim)], b, **({} if dtype is None else {"dtype": dtype}))
+    spread = a[(..., *[None] * b.ndim)]
+    if ufunc.nout > 1 and dtype is None and where is True:
+        return ufunc(spread, b)
+    return called(ufunc, spread, b, dtype=dtype, where=where)
 
 
 @lowers(np.select)
