@@ -120,6 +120,12 @@ def _require_in_place(given: Any, validated: Tensor, position: int) -> None:
 
 def _refill(matrix: Any, csr: Tensor) -> None:
     """Give a SciPy array of any format the values of `csr`."""
+    if matrix.format in ("csc", "coo") and matrix.nnz == csr.nnz > 0:
+        # The values stay in their buffer if they can, as a transpose or the caller may share it.
+        values = csr[matrix.tocoo(copy=False).coords]
+        if np.count_nonzero(values) == np.count_nonzero(csr.data):
+            matrix.data[: matrix.nnz] = values
+            return
     options = {"blocksize": matrix.blocksize} if matrix.format == "bsr" else {}
     vars(matrix).update(vars(type(matrix)(csr, **options)))
 

@@ -106,6 +106,7 @@ def _std(a: Tensor, axes: Any, keepdims: bool, *, ddof: Any = 0, correction: Any
 
 
 def _nansum(a: Tensor, axes: Any, keepdims: bool) -> Tensor:
+    a = a.copy("K") if a.ndim > 2 else a  # It decides the layout of the sum of a broadcast array.
     return np.where(np.isnan(a), 0, a).sum(axes, keepdims=keepdims)
 
 

@@ -233,6 +233,10 @@ def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
     if dtype.kind != "f":
         return NotImplemented
     result = as_array(default, dtype).astype(dtype)
+    largest = max(map(as_array, condlist), key=np.ndim)
+    if largest.ndim > 1 and not result.ndim:
+        # NumPy's result is in C order, and that order wins where the layouts of operands differ.
+        result = np.full_like(largest, result, dtype, "C")
     for condition, choice in zip(condlist[::-1], choicelist[::-1], strict=True):
         result = np.where(condition, choice, result)
     return result

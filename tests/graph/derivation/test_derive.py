@@ -44,6 +44,8 @@ def test_a_body_that_keeps_zero_works_on_the_stored_values(source, stype):
     ("source", "reason"),
     [
         ("np.cos(x)", "does not keep zero at zero"),
+        ("np.full_like(x, -np.inf)", "does not keep zero at zero"),
+        ("np.where(x > 0, x, np.full_like(x, np.nan))", "does not keep zero at zero"),
         ("x >= 0", "does not keep zero at zero"),
         ("x - x.mean()", "not element-wise"),
         ("np.concatenate([x[1:], x])", "not element-wise"),

@@ -46,7 +46,9 @@ x.T.ravel('K') | (x.T * 2).ravel('K') | np.exp(x.T).reshape(-1, order='A') | (x.
 x[::-1].T.flatten('K') | (x.T + x.T[::-1]).ravel('k') | np.where(x.T > 0, x.T, 1).ravel('A')
 y = x.T * 2; y.ravel('K')[1] = 9; y | (x.T @ x).T.ravel('K') | np.concatenate([x.T, x.T]).ravel('K')
 (x.T[..., None] * x.T[:, None]).sum(2).ravel('K') | (x.T + X.T).ravel('K')
-(x.T + x.T.copy()).ravel('K')
+(x.T + x.T.copy()).ravel('K') | np.select([x > 0], [x]).ravel('K') | x.ravel('K') | x.flatten('A')
+np.nansum(np.broadcast_to(x, (2, *x.shape)), 1).ravel('K') | x.reshape(4, -1, order='F')
+x.copy('A').ravel('K') | np.reshape(x, (-1, 4), 'A') | np.pad(x, 1).ravel('K')
 """
 
 
@@ -73,11 +75,15 @@ def test_a_rare_call_that_writes_or_reads_traced_integers(source):
 
 @TRANSFORMS
 @pytest.mark.parametrize("source", cases(LAYOUTS))
-@pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize("rows", [2, 300])
-def test_the_order_in_memory_is_that_of_the_plain_call(rows, order, source, transform):
-    x = np.random.default_rng(0).normal(size=(rows, 40)).astype("f4", order)
-    assert_as_plain(function_of("x", source, X=x.copy(order)), (x,), transform=transform)
+def test_the_order_in_memory_is_that_of_the_plain_call(rows, source, transform):
+    values = np.random.default_rng(0).normal(size=(rows, 40)).astype("f4")
+    fn = function_of("x", source, X=values)
+    traced = transform(fn)
+    for step in (1, -1):
+        for order in "CF":
+            x = values.copy(order)[::step, ::step]
+            assert_same(traced(x), fn(x))
 
 
 def test_the_gradient_passes_only_through_the_elements_that_a_mask_selects():
@@ -126,6 +132,7 @@ c = a.copy(); d = c; c += b; a = d | a *= 2; a *= b; a *= 3 | a @= x | a *= x[:1
 
 @pytest.mark.parametrize("kind", FORMATS)
 @pytest.mark.filterwarnings("ignore::scipy.sparse.SparseEfficiencyWarning")
+@pytest.mark.filterwarnings("ignore:the matrix subclass:PendingDeprecationWarning")
 def test_an_in_place_operator_changes_a_sparse_array_only_where_scipy_does(kind, subtests):
     for source in cases(IN_PLACE):
         with subtests.test(source):
@@ -146,6 +153,13 @@ def test_a_scaled_sparse_array_is_the_callers_own_in_its_own_format(kind):
     scaled, total = osw.compile(function_of("a, b", "a *= 2; a, b.sum()"))(a, a)
     assert scaled is a and type(a) is kind and total == 12
     assert_same(a @ B, 2 * A @ B)
+
+
+@pytest.mark.parametrize("kind", [sparse.csc_matrix, sparse.csc_array, sparse.coo_array])
+def test_scaling_shows_in_an_array_that_shares_the_stored_values(kind):
+    transpose = (a := kind(A)).T
+    osw.compile(function_of("a", "a *= 2; a"))(a)
+    assert_same(transpose.toarray(), 2 * A.T)
 
 
 @pytest.mark.parametrize("kind", FORMATS)

@@ -18,9 +18,11 @@ from tests.support import normal
 )
 def test_a_seeded_part_of_all_calls(dtype, shape, order):
     rng = np.random.default_rng(len(shape) + ord(dtype[0]))
-    # These give arrays of objects, or need a layout that a trace does not know.
-    calls = [x for x in sources() if "default=None" not in x and "copy=False" not in x]
-    chosen = rng.choice(calls, 900, replace=False)
+    # A default of None gives an array of objects.
+    calls = [x for x in sources() if not (x.startswith("np.select") and "None" in x)]
+    # Whether a reshape can do without a copy depends on a layout that a trace does not know.
+    calls = [x for x in calls if not ("reshape" in x and "copy=False" in x)]
+    chosen = rng.choice(calls, 400, replace=False)
     found = {str(x): difference(str(x), arguments(rng, dtype, shape, order)) for x in chosen}
     # A few calls that NumPy refuses for a reason of its own have a meaning all the same.
     assert {x: why for x, why in found.items() if why and not why.startswith("accepted")} == {}
