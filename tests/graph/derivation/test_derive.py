@@ -48,6 +48,8 @@ def test_a_body_that_keeps_zero_works_on_the_stored_values(source, stype):
         ("np.where(x > 0, x, np.full_like(x, np.nan))", "does not keep zero at zero"),
         ("x >= 0", "does not keep zero at zero"),
         ("x - x.mean()", "not element-wise"),
+        ("np.maximum(np.full_like(x, -np.inf), x) @ x", "not element-wise"),
+        ("np.maximum(np.full_like(x, -np.inf), x) * np.arange(4.0)", "not element-wise"),
         ("np.concatenate([x[1:], x])", "not element-wise"),
         ("x * np.arange(4.0)", "not element-wise"),
         ("x.astype(np.float16)", "float16"),
