@@ -28,18 +28,21 @@ def sampled(images: Tensor, places: Sequence[Tensor], mode: str, inside: Any = N
         for position in (first + offset for offset in offsets):
             distance = np.abs(place - position) * (mode != "nearest")
             weight = cubic(distance, -0.75) if mode == "cubic" else 1 - distance
-            if inside is None:
-                weight = np.where((position >= 0) & (position < length), weight, 0)
+            is_read = (position >= 0) & (position < length) if inside is None else None
             position = position if inside is None else inside(position, length)
-            found.append((np.clip(position.astype(np.int64), 0, length - 1), weight))
+            found.append((np.clip(position.astype(np.int64), 0, length - 1), weight, is_read))
         per_axis.append(found)
     batch, pixels = grid_of(places[0].shape)[0], np.moveaxis(images, 1, -1)
-    corners = (zip(*each, strict=True) for each in itertools.product(*per_axis))
-    key = *[ARRAY] * (1 + len(places)), ...
-    terms = [
-        numpy_gather(pixels, batch, *positions, key=key) * reduce(np.multiply, weights)[..., None]
-        for positions, weights in corners
-    ]
+    key, terms = (*[ARRAY] * (1 + len(places)), ...), []
+    for corner in itertools.product(*per_axis):
+        positions, weights, are_read = zip(*corner, strict=True)
+        values = numpy_gather(pixels, batch, *positions, key=key)
+        weight = reduce(np.multiply, weights)[..., None]
+        if inside is None:
+            # A weight of zero would not hide a NaN on the image's edge.
+            is_read = reduce(np.logical_and, are_read)[..., None]
+            values, weight = np.where(is_read, values, 0), np.where(is_read, weight, 0)
+        terms.append(values * weight)
     return reduce(np.add, terms)
 
 

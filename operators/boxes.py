@@ -178,7 +178,7 @@ def _roi_align(
     pixels, images = _pixels_and_images(data, images)
     result = np.zeros((len(boxes), data.shape[1], *size), data.dtype)
     corners = np.nan_to_num(checks.widened(boxes) * scale - 0.5 * aligned)
-    # In a product, a NaN would reach the cells that give it no weight.
+    # In a product, a NaN would reach the cells that do not sample it.
     is_product = mode == "avg" and np.isfinite(pixels).all()
     for found, box, image in zip(result, corners, images, strict=True):
         (rows, down), (columns, across) = (
@@ -195,9 +195,15 @@ def _roi_align(
         else:
             weights = (down[..., None, None] * across).astype(corners.dtype)
             taps = pixels[image][rows[..., None, None], columns] * weights[..., None]
+            taps[_is_outside(down)[..., None, None] | _is_outside(across)] = 0
             cells = taps.max((1, 3)) if mode == "max" else 4 * taps.mean((1, 3))
         found[...] = cells.transpose(2, 0, 1)
     return result
+
+
+def _is_outside(weights: Array) -> Array:
+    """For each tap, whether its sample misses the image, so that neither tap has any weight."""
+    return np.tile(sum(np.hsplit(weights, 2)) == 0, 2)
 
 
 def _pixels_and_images(data: Array, images: Array) -> tuple[Array, list[int]]:

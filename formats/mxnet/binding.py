@@ -27,10 +27,10 @@ _PARAMETER_NAME = re.compile(r"(weight|bias|gamma|beta|(moving|running)_(mean|va
 def bind(
     steps: Steps, params: Sequence[Mapping[str, Tensor]], inputs: Sequence[str] | None
 ) -> Network:
-    stored, order_is_given = _without_prefixes(params), inputs is not None
+    stored = _without_prefixes(params)
     stored |= joined_gates(stored, steps.variables)
     if inputs is None:
-        inputs = [name for name in steps.variables if _is_input(steps, name, stored)]
+        inputs = _as_numbered([x for x in steps.variables if _is_input(steps, x, stored)])
     fed = Counter(inputs)
     for name, count in fed.items():
         if name not in steps.variables or count > 1:
@@ -53,7 +53,14 @@ def bind(
     if problems:
         raise InvalidValue(_listed(problems, "; "))
     types = input_types(steps, parameters, inputs)
-    return Network(types, parameters, steps.steps, steps.heads, order_is_given)
+    return Network(types, parameters, steps.steps, steps.heads)
+
+
+def _as_numbered(inputs: Sequence[str]) -> list[str]:
+    """Gluon numbers the inputs as `forward` takes them, and the file lists them by first use."""
+    numbers = {x: int(found[1]) for x in inputs if (found := re.fullmatch(r"data(\d{1,9})", x))}
+    ordered = iter(sorted(numbers, key=numbers.__getitem__))
+    return [next(ordered) if name in numbers else name for name in inputs]
 
 
 def _without_prefixes(params: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:

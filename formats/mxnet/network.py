@@ -1,7 +1,5 @@
 """A checkpoint as a function of operator calls."""
 
-import logging
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,8 +13,6 @@ from opswitch.storage import Tensor
 from opswitch.storage.casts import constant
 from opswitch.storage.constants import array_of, handle_of
 from opswitch.storage.tensors import as_tensor
-
-logger = logging.getLogger("opswitch.mxnet")
 
 # A variable's name, or a step's position and the number of one of its results.
 Source = str | tuple[int, int]
@@ -54,10 +50,8 @@ class Network:
         parameters: Mapping[str, Tensor],
         steps: Sequence[Step],
         heads: Sequence[Source],
-        order_is_given: bool,
     ) -> None:
         self.input_names = tuple(inputs)
-        self._warns = not order_is_given and _is_misnumbered(self.input_names)
         self._inputs, self._steps, self._heads = inputs, steps, heads
         self._parameters = {name: constant(array_of(each)) for name, each in parameters.items()}
 
@@ -91,18 +85,9 @@ class Network:
         earlier = self._steps[source[0]]
         return earlier.inputs[0] if earlier.op == "Reshape" else None
 
-    def called_by_position(self) -> None:
-        if self._warns:
-            self._warns = False
-            logger.warning(
-                "This model takes its inputs in the order %s, in which MXNet lists them, and not "
-                "in the order of their numbers. Pass them by name, or give load_mxnet `inputs`.",
-                ", ".join(self.input_names),
-            )
-
     def __reduce__(self) -> tuple[Any, ...]:
         handles = {name: handle_of(array) for name, array in self._parameters.items()}
-        return Network, (self._inputs, handles, self._steps, self._heads, not self._warns)
+        return Network, (self._inputs, handles, self._steps, self._heads)
 
 
 def _float_for(dtype: checks.DType) -> checks.DType | str:
@@ -112,9 +97,3 @@ def _float_for(dtype: checks.DType) -> checks.DType | str:
 def _is_wide_integer(dtype: checks.DType) -> bool:
     # Narrower ones are pixels or masks, which users mean as floats.
     return dtype.kind in "iu" and dtype.itemsize >= 4
-
-
-def _is_misnumbered(inputs: Sequence[str]) -> bool:
-    """Gluon numbers the inputs as `forward` takes them, and MXNet lists them by first use."""
-    numbers = [int(found[1]) for name in inputs if (found := re.fullmatch(r"data(\d{1,9})", name))]
-    return numbers != sorted(numbers)

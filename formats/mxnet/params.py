@@ -5,7 +5,6 @@ import struct
 from typing import Any, BinaryIO
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from opswitch.formats.files import FilePath, opened
 from opswitch.runtime.errors import InvalidValue, LimitError, citing
@@ -164,6 +163,9 @@ class _Reader:
             raise InvalidValue(f"csr indices must be integers, got {indptr.dtype}, {indices.dtype}")
         if values.dtype == np.float16:
             values = values.astype(np.float32)
+        # SciPy takes long to import, and few checkpoints need it.
+        from scipy.sparse import csr_array
+
         try:
             matrix = csr_array((values, indices, indptr), shape=(shape[0], shape[1]))
         except ValueError as error:

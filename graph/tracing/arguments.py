@@ -58,8 +58,6 @@ class Parameters:
         """The same call, with as many arguments by position as can be."""
         if hasattr(self._model, "arguments"):
             return self._model.arguments(args, kwargs)  # type: ignore[no-any-return]
-        if args and hasattr(self._model, "called_by_position"):
-            self._model.called_by_position()
         names, rest = self.names, dict(kwargs)
         while rest and len(args) < len(names) and names[len(args)] in rest:
             args = (*args, rest.pop(names[len(args)]))

@@ -1,5 +1,7 @@
 """Pooling over regions of interest. A row of `rois` is an image's number and a box."""
 
+from functools import partial
+
 import numpy as np
 
 from opswitch.formats.mxnet.arrays import as_dtype
@@ -70,9 +72,6 @@ def position_sensitive_pooling(
     floats("data", data, "batch", output_dim * group_size**2, "height", "width")
     data, corners, images = _inputs(data, rois)
     require_memory(Spec((rois.shape[0], output_dim, pooled_size, pooled_size), np.float64))
-    # In float32, the table's large sums would drown the small ones that are wanted.
-    table = np.pad(as_dtype(data, "float64"), ((0, 0), (0, 0), (1, 0), (1, 0)))
-    table = np.cumsum(np.cumsum(table, 2), 3)
     corners = (boxes.rounded(corners) + np.array([0, 0, 1, 1], data.dtype)) * spatial_scale
     (top, bottom), (left, right) = (
         _cells(corners[:, 1 - axis], corners[:, 3 - axis], length, pooled_size)
@@ -83,11 +82,20 @@ def position_sensitive_pooling(
         :, group[:, None], group
     ]
 
-    def up_to(row: Tensor, column: Tensor) -> Tensor:
-        images_and_channels = images[:, None, None, None], channels
-        return numpy_gather(table, *images_and_channels, row, column, key=(ARRAY,) * 4)
+    def cell_sums(values: Tensor) -> Tensor:
+        # In float32, the table's large sums would drown the small ones that are wanted.
+        table = np.pad(as_dtype(values, "float64"), ((0, 0), (0, 0), (1, 0), (1, 0)))
+        table = np.cumsum(np.cumsum(table, 2), 3)
+        up_to = partial(
+            numpy_gather, table, images[:, None, None, None], channels, key=(ARRAY,) * 4
+        )
+        return (up_to(bottom, right) - up_to(top, right)) - (up_to(bottom, left) - up_to(top, left))
 
-    sums = (up_to(bottom, right) - up_to(top, right)) - (up_to(bottom, left) - up_to(top, left))
+    # In the table, a NaN or an infinity would reach every later cell, so those are counted apart.
+    # A NaN counts as both infinities, whose sum it is.
+    sums = cell_sums(np.where(np.isfinite(data), data, 0))
+    sums = sums + np.where(cell_sums(~(data < np.inf)) > 0, np.inf, 0)
+    sums = sums - np.where(cell_sums(~(data > -np.inf)) > 0, np.inf, 0)
     return as_dtype(sums / np.maximum((bottom - top) * (right - left), 1), data.dtype)
 
 

@@ -54,14 +54,12 @@ def test_a_range_of_integers_truncates_its_start_and_its_step(tmp_path):
     assert osw.load_mxnet(graph.save(tmp_path))().tolist() == [0, 1, 2]
 
 
-def test_inputs_out_of_their_numbered_order_are_named_once(tmp_path, caplog):
-    graph = Graph().add("elemwise_sub", "a", "data2", "data0").add("_Div", "b", "a", "data1")
+def test_gluons_inputs_come_in_the_order_of_forward(tmp_path, caplog):
+    graph = Graph().add("elemwise_sub", "a", "data10", "data0").add("_Div", "b", "a", "data2")
     symbol, (x, y, z) = graph.save(tmp_path), normal(3, 4)
     model = osw.load_mxnet(symbol)
-    assert_close(model(data0=x, data1=y, data2=z), (z - x) / y)
-    assert_close(osw.load_mxnet(symbol, inputs=["data2", "data0", "data1"])(z, x, y), (z - x) / y)
+    assert model.input_names == ("data0", "data2", "data10")
+    assert_close(model(x, y, z), (z - x) / y)
+    assert_close(model(data0=x, data2=y, data10=z), (z - x) / y)
+    assert_close(osw.load_mxnet(symbol, inputs=["data10", "data0", "data2"])(z, x, y), (z - x) / y)
     assert not caplog.messages
-    for _ in range(2):
-        assert_close(model(z, x, y), (z - x) / y)
-    [message] = caplog.messages
-    assert "data2, data0, data1" in message

@@ -66,6 +66,26 @@ def test_a_region_of_no_image_gives_zeros(op, tmp_path):
     assert_close(result[:, :, 0, 0], np.array([[0.0, 0], [0, 0], [1, 1]]))
 
 
+@pytest.mark.parametrize("special", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("op", ["_contrib_ROIAlign", "_contrib_PSROIPooling"])
+def test_a_special_value_reaches_only_the_cells_that_hold_it(op, special, tmp_path):
+    size = "pooled_size=2 group_size=1 output_dim=1" if "PS" in op else "pooled_size=(2,2)"
+    model, data = one_node(tmp_path, op, f"{size} spatial_scale=1", 2), normal(1, 1, 8, 8)
+    rois = np.float32([[0, 0, 0, 5, 5], [0, 3, 3, 7, 7], [0, -9, -9, -4, -4], [-1, 0, 0, 5, 5]])
+    wanted = model(data, rois)
+    data[0, 0, 0, 0] = wanted[0, 0, 0, 0] = special
+    assert_close(model(data, rois), wanted)
+
+
+@pytest.mark.parametrize("modulated", [False, True])
+def test_a_nan_on_the_edge_stays_out_of_taps_that_leave_the_image(modulated, tmp_path):
+    op = f"_contrib_{'Modulated' * modulated}DeformableConvolution"
+    model = one_node(tmp_path, op, "kernel=(1,1) num_filter=1 no_bias=True", 3 + modulated)
+    data, ones = np.full((1, 1, 2, 2), np.nan, np.float32), np.ones((1, 1, 2, 2), np.float32)
+    offsets = np.full((1, 2, 2, 2), 5.5, np.float32)
+    assert not model(data, offsets, *[ones] * modulated, ones[..., :1, :1]).any()
+
+
 def test_of_proposals_with_equal_scores_the_first_anchor_comes_first(tmp_path):
     text = "scales=(1,) ratios=(1,) rpn_post_nms_top_n=3"
     chances, moves = np.ones((1, 2, 1, 3), "float32"), np.zeros((1, 4, 1, 3), "float32")
