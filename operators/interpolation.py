@@ -82,7 +82,9 @@ def sampled_axes(
         old = shape[axis]
         scale, span = scales[axis] if scales else sizes[axis] / old, roi[axis :: len(shape)]
         places = _places(old, sizes[axis], scale, coordinate_transformation_mode, *span or (0, 1))
-        if np.array_equal(places, np.arange(old)):
+        # This mode would shift even the batch and the channels by half a step.
+        is_spared = coordinate_transformation_mode == "tf_half_pixel_for_nn" and scale == 1
+        if is_spared or np.array_equal(places, np.arange(old)):
             continue
         is_cropped = coordinate_transformation_mode == "tf_crop_and_resize"
         outside = ((places < 0) | (places > old - 1)) & is_cropped

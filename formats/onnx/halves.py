@@ -4,18 +4,46 @@ A result keeps its dtype and remembers the float32 that it was rounded from. The
 that, so a trace rounds only where the model casts, and at its outputs. ONNX Runtime does the same.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
+from onnx import NodeProto, TensorProto, defs
 
 from opswitch.dispatch.hooks import Traced
-from opswitch.formats.onnx.steps import Step
+from opswitch.formats.onnx.nodes.table import same_dtype
+from opswitch.formats.onnx.steps import Step, Types
 from opswitch.storage.casts import constant
 from opswitch.storage.constants import derived, is_constant
 
-# The dtypes of their results do not follow from that of their first float.
-_TYPED = {"BitCast", "Cast", "CastLike", "DequantizeLinear", "EyeLike", "Identity", "Shape", "Size"}
+# They convert, or only hand on a value or its shape.
+_AS_GIVEN = {"BitCast", "CastLike", "DequantizeLinear", "Identity", "Shape", "Size"}
+_HALF = "tensor(float16)"
+_WIDER = TensorProto.FLOAT, TensorProto.DOUBLE
+
+
+def types_of(node: NodeProto, schema: defs.OpSchema | None) -> Types | None:
+    """Of a node that is too new for its opset, the newest schema tells."""
+    if schema is None and not defs.has(node.op_type):
+        return None
+    schema = schema or defs.get_schema(node.op_type)
+    return _types(
+        schema.name, schema.since_version, schema.domain, len(node.input), len(node.output)
+    )
+
+
+@cache
+def _types(name: str, version: int, domain: str, inputs: int, outputs: int) -> Types | None:
+    schema = defs.get_schema(name, version, domain)
+    if any("seq(" in allowed for each in schema.outputs for allowed in each.types):
+        return None
+
+    def variables(formal: Sequence[Any], count: int) -> list[str]:
+        return [formal[min(at, len(formal) - 1)].type_str for at in range(count) if formal]
+
+    can_be_half = frozenset(each.type_str for each in schema.outputs if _HALF in each.types)
+    return Types(variables(schema.inputs, inputs), variables(schema.outputs, outputs), can_be_half)
 
 
 def _is_half(value: Any) -> bool:
@@ -32,25 +60,27 @@ def _widened(value: Any) -> Any:
     return value.astype(np.float32)
 
 
-def widened(step: Step, inputs: Sequence[Any]) -> Sequence[Any]:
-    is_cast_up = step.op_type == "Cast" and step.attrs.get("to") in (1, 11)
-    applies = step.is_standard and step.rule.folds and (is_cast_up or step.op_type not in _TYPED)
-    return [*map(_widened, inputs)] if applies else inputs
-
-
-def narrowed(step: Step, inputs: Sequence[Any], results: tuple[Any, ...]) -> tuple[Any, ...]:
-    """`inputs` are as they were before they were widened."""
-    floats = (x for x in inputs if hasattr(x, "dtype") and x.dtype.kind == "f")
-    if not (step.is_standard and _is_half(next(floats, None))) or step.op_type in _TYPED:
-        return results
-    # LayerNormalization's statistics have a type of their own.
-    count = 1 if step.op_type == "LayerNormalization" else len(results) * step.rule.folds
-    return *map(_narrowed, results[:count]), *results[count:]
+def in_float32(
+    step: Step, inputs: Sequence[Any], run: Callable[[Sequence[Any]], tuple[Any, ...]]
+) -> tuple[Any, ...]:
+    """`run(inputs)`. A result is float16 if it shares its type variable with a float16 input."""
+    types = step.types
+    if types is None or not step.rule.folds or not any(map(_is_half, inputs)):
+        return run(inputs)
+    given = [pair for pair in zip(types.inputs, inputs, strict=False) if pair[1] is not None]
+    halves = {variable for variable, value in given if _is_half(value)}
+    for variable in halves:
+        same_dtype(*(value for other, value in given if other == variable))
+    is_cast_up = step.op_type == "Cast" and step.attrs.get("to") in _WIDER
+    chooses_dtype = not types.open.intersection(types.outputs) <= dict(given).keys()
+    if step.op_type in _AS_GIVEN or (chooses_dtype and not is_cast_up):
+        return run(inputs)
+    results = run([*map(_widened, inputs)])
+    pairs = zip(types.outputs, results, strict=False)
+    return tuple(_narrowed(value) if variable in halves else value for variable, value in pairs)
 
 
 def _narrowed(value: Any) -> Any:
-    if type(value) is list:
-        return [*map(_narrowed, value)]
     if getattr(value, "dtype", None) != np.float32:
         return value
     half = value.astype(np.float16)

@@ -1,7 +1,7 @@
 """Running a body's steps, on traced values or on real arrays."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache, partial
 from typing import Any
 
@@ -19,8 +19,11 @@ from opswitch.formats.onnx.values import (
     known,
     with_recipe,
 )
+from opswitch.graph.compiled import Compiled
+from opswitch.graph.tracing.lowering.table import leaves_of, mapped
 from opswitch.graph.tracing.tracer import labelled
 from opswitch.runtime.errors import InvalidValue, LimitError, OpswitchError, citing
+from opswitch.storage import Spec
 from opswitch.storage.casts import constant
 
 # Runs a body on its inputs, given the values that it captures.
@@ -71,7 +74,35 @@ class Interpreter:
     def _subgraph(self, body: Body, values: Values, compiled: Runner | None) -> Subgraph:
         captured = {number: values[number] for number in body.captured if number in values}
         run = partial(compiled or self.inlined, body, captured)
-        return Subgraph(run, compiled is None, len(body.steps), body.results)
+        results = partial(self._result_specs, body, captured)
+        return Subgraph(run, compiled is None, len(body.steps), len(body.outputs), results)
+
+    def _result_specs(self, body: Body, captured: Values, *inputs: Any) -> Sequence[Spec | None]:
+        """By a trace that is never run or, where they depend on values, as the file declares."""
+        found = list(body.results)
+        values = with_inputs(body, captured, inputs)
+        values = {number: mapped(_without_contents, each) for number, each in values.items()}
+        unknown = [x for x, each in values.items() if Spec in map(type, leaves_of([each]))]
+
+        def traced(*arrays: Any) -> tuple[()]:
+            given = values | dict(zip(unknown, arrays, strict=True))
+            results = self.inlined(body, given, *(given[number] for number in body.inputs))
+            found[:] = [Spec(x.shape, x.dtype) if hasattr(x, "shape") else None for x in results]
+            return ()
+
+        # A body may well be wrong for inputs on which it never runs.
+        with hooks.unwatched(), suppress(Blocked, OpswitchError):
+            Compiled(traced).plan(*(values[number] for number in unknown))
+        return found
+
+
+def _without_contents(value: Any) -> Any:
+    """A Spec, unless the value is small and known, as those are from which shapes follow."""
+    if not hasattr(value, "shape"):
+        return value
+    spec = Spec([*map(int, value.shape)], value.dtype)
+    is_kept = type(value) is not Spec and follows_from_lengths(value)
+    return known(value) if is_kept and spec.size <= shape_arithmetic.MOST_ITEMS else spec
 
 
 def with_inputs(body: Body, captured: Values, inputs: Sequence[Any]) -> Values:
@@ -94,8 +125,7 @@ def _results(
                 return found
     runs_now = step.rule.folds and not has_lengths and all(map(is_static, inputs))
     with hooks.unwatched() if runs_now and not is_running else nullcontext():
-        results = _as_arrays(step.rule(halves.widened(step, inputs), attrs))
-        results = halves.narrowed(step, inputs, results)
+        results = halves.in_float32(step, inputs, lambda x: _as_arrays(step.rule(x, attrs)))
     if step.rule.folds and not runs_now and all(map(follows_from_lengths, inputs)):
         again = cache(lambda: _results(step, known(list(inputs)), attrs, False))
         for at, result in enumerate(results):

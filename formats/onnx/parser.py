@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, checker, defs, helper
 
-from opswitch.formats.onnx import annotations, custom, nodes  # noqa: F401 - `nodes` fills the table
+from opswitch.formats.onnx import annotations, custom, halves, nodes  # noqa: F401 - fills the table
 from opswitch.formats.onnx.declared import declared
 from opswitch.formats.onnx.interpreter import Interpreter
 from opswitch.formats.onnx.nodes.table import Rule, rule_for, rule_of
@@ -139,29 +139,22 @@ class Parser:
                 raise InvalidValue("it must have one output")
             self._interpreter.constants[outputs[0]] = _constant(attrs)
             return
-        rule, is_standard = self._own_rule(node, len(inputs), attrs, scope), True
+        _check(node, schema := _schema(node, scope.opsets), scope)
+        rule, is_standard = _own_rule(node, len(inputs), attrs, schema, scope), True
         if rule is None:
-            (rule, attrs), is_standard = self._other_rule(node, attrs, scope), False
+            (rule, attrs), is_standard = self._other_rule(node, attrs, schema, scope), False
         inner = [value for each in attrs.values() if type(each) is Body for value in each.captured]
         reads = [value for value in (*inputs, *inner) if value is not None]
-        yield Step(node.op_type, rule, attrs, inputs, outputs, reads, scope.labels, is_standard)
+        # A user's operator gets its inputs as they are.
+        is_typed = is_standard or "run_body" in rule.signature.parameters
+        types = halves.types_of(node, schema) if is_typed else None
+        yield Step(
+            node.op_type, rule, attrs, inputs, outputs, reads, scope.labels, is_standard, types
+        )
 
-    def _own_rule(
-        self, node: NodeProto, count: int, attrs: MutableMapping[str, Any], scope: Scope
-    ) -> Rule | None:
-        """`attrs` gains what the rule takes beside the node's own attributes."""
-        _check(node, scope)
-        rule = None if _domain(node.domain) else rule_for(node.op_type, scope.opsets.get("", 0))
-        if rule is None or not rule.fits(count, attrs):
-            return None
-        if "outputs" in rule.signature.parameters:
-            attrs["outputs"] = max(at for at, name in enumerate(("_", *node.output)) if name)
-        if isinstance(seed := attrs.get("seed"), int | float):
-            attrs["seed"] = np.random.RandomState(hash(seed) % 2**32)
-        return rule
-
-    def _other_rule(self, node: NodeProto, attrs: Any, scope: Scope) -> tuple[Rule, Any]:
-        schema: Any = _schema(node, scope.opsets)
+    def _other_rule(
+        self, node: NodeProto, attrs: Any, schema: Any, scope: Scope
+    ) -> tuple[Rule, Any]:
         if custom.is_registered(node.op_type, by_a_user=schema is not None):
             return custom.rule_and_attributes(node.op_type, attrs)
         if schema and (schema.has_function or schema.has_context_dependent_function):
@@ -208,6 +201,23 @@ class Parser:
         return value if type(value) in (int, float) else None
 
 
+def _own_rule(
+    node: NodeProto, count: int, attrs: MutableMapping[str, Any], schema: Any, scope: Scope
+) -> Rule | None:
+    """`attrs` gains what the rule takes beside the node's own attributes."""
+    domain = _domain(node.domain)
+    rule = rule_for(node.op_type, scope.opsets.get(domain, 0)) if schema or not domain else None
+    if rule is None or not rule.fits(count, attrs):
+        return None
+    if rule.gives_way and (not schema or custom.is_registered(node.op_type, by_a_user=True)):
+        return None
+    if "outputs" in rule.signature.parameters:
+        attrs["outputs"] = max(at for at, name in enumerate(("_", *node.output)) if name)
+    if isinstance(seed := attrs.get("seed"), int | float):
+        attrs["seed"] = np.random.RandomState(hash(seed) % 2**32)
+    return rule
+
+
 def _with_attributes(node: NodeProto, bound: Mapping[str, AttributeProto]) -> NodeProto:
     """The node of a function, with the call's attributes in place of those that refer to them."""
     if not any(each.ref_attr_name for each in node.attribute):
@@ -231,9 +241,9 @@ def _schema(node: NodeProto, opsets: Mapping[str, int]) -> defs.OpSchema | None:
     )
 
 
-def _check(node: NodeProto, scope: Scope) -> None:
+def _check(node: NodeProto, schema: defs.OpSchema | None, scope: Scope) -> None:
     """Have `onnx` check a standard node's inputs and attributes."""
-    if (schema := _schema(node, scope.opsets)) is None:
+    if schema is None:
         if not _domain(node.domain) and "" not in scope.opsets:
             raise InvalidValue("it is a standard node, and the model names no standard opset")
         return

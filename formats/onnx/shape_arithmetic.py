@@ -15,12 +15,15 @@ from opswitch.storage import Array
 from opswitch.storage.lengths import equal, larger, smaller
 
 # Any larger array is data, and no shape.
-_MOST_ITEMS = 64
+MOST_ITEMS = 64
 # For the nodes that only move elements: the inputs that those come from.
 _MOVES = {"Concat": slice(None), "Where": slice(1, None)} | dict.fromkeys(
     ("Gather", "Slice", "Split", "Squeeze", "Unsqueeze", "Reshape", "Flatten", "Transpose"),
     slice(1),
 )
+# A node that sets any other attribute is left to its rule. On whole numbers in a vector, the last
+# three change nothing.
+_UNDERSTOOD = {"to", "keepdims", "axes", "saturate", "round_mode"}
 
 
 def _quotient(a: int, b: int) -> int:
@@ -33,7 +36,8 @@ def _at_least(a: int, b: int) -> bool:
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": _quotient,
-    "Mod": operator.mod, "Neg": operator.neg, "Abs": abs, "Max": larger, "Min": smaller,
+    "Mod": operator.mod, "Neg": operator.neg, "Abs": abs,
+    "Max": lambda *x: reduce(larger, x), "Min": lambda *x: reduce(smaller, x),
     "Floor": operator.pos, "Ceil": operator.pos, "Cast": operator.pos,
 }  # fmt: skip
 _COMPARISONS: dict[str, Callable[..., Any]] = {
@@ -48,24 +52,24 @@ _COMPARISONS: dict[str, Callable[..., Any]] = {
 def folded(step: Step, inputs: Sequence[Any]) -> tuple[Any, ...] | None:
     """The node's results, if its inputs are known and it keeps whole numbers whole."""
     given = [each for each in inputs if each is not None]
-    if not all(type(x) in (Lengths, np.ndarray) and x.size <= _MOST_ITEMS for x in given):
+    if not all(type(x) in (Lengths, np.ndarray) and x.size <= MOST_ITEMS for x in given):
         return None
     if step.op_type in _MOVES:
         return _moved(step, inputs, range(len(inputs))[_MOVES[step.op_type]])
     dtype, items = given[0].dtype, [*map(_items, given)]
-    if None in items or step.attrs.get("fmod"):
+    if None in items or any(step.attrs[x] for x in step.attrs.keys() - _UNDERSTOOD):
         return None
     if step.op_type == "ReduceProd" and len(given) == given[0].ndim == 1:
         return (array_of([math.prod(given[0].items)], (1,) * step.attrs.get("keepdims", 1), dtype),)
     dtype = dtype_of(step.attrs["to"]) if step.op_type == "Cast" else dtype
     function = _ARITHMETIC.get(step.op_type) or _COMPARISONS.get(step.op_type)
-    if function is None or dtype.itemsize < 4 or (step.op_type == "Div" and dtype.kind == "f"):
+    # An unsigned number would wrap where a length goes below zero.
+    can_hold = dtype.itemsize >= 4 and dtype.kind in "if"
+    if function is None or not can_hold or (step.op_type == "Div" and dtype.kind == "f"):
         return None
     places = np.broadcast_arrays(*(np.arange(x.size).reshape(x.shape) for x in given))
     columns = [[found[at] for at in x.flat] for found, x in zip(items, places, strict=True)]  # type: ignore[index]
-    results = [
-        reduce(function, x) if len(x) > 1 else function(*x) for x in zip(*columns, strict=True)
-    ]
+    results = [function(*each) for each in zip(*columns, strict=True)]
     return (array_of(results, places[0].shape, bool if step.op_type in _COMPARISONS else dtype),)
 
 

@@ -11,12 +11,24 @@ from opswitch.storage import Spec
 Values = dict[int, Any]
 
 
+class Types(NamedTuple):
+    """The type variable of each input and output. Those that share one have one dtype.
+
+    open: the variables of the outputs that can be float16.
+    """
+
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    open: frozenset[str]
+
+
 class Step(NamedTuple):
     """One node. An input or output that is left out is None.
 
     reads: the inputs that are there, and what its subgraphs take from outside.
     labels: the fields of the traced nodes that plans show.
     is_standard: `op_type` has the standard's meaning.
+    types: what the standard says of its dtypes.
     """
 
     op_type: str
@@ -27,6 +39,7 @@ class Step(NamedTuple):
     reads: Sequence[int]
     labels: Mapping[str, Any]
     is_standard: bool = False
+    types: Types | None = None
 
     def __str__(self) -> str:
         return f"node {self.labels['name']!r:.200} ({self.op_type:.200})"

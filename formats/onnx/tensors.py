@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -167,13 +168,23 @@ def _external_bytes(tensor: TensorProto, model: Path | None) -> bytes:
         numbers = entries.get("offset", "0"), entries.get("length", "0")
         if not all(type(x) is str and x.isascii() and x.isdigit() and len(x) < 20 for x in numbers):
             raise InvalidValue(f"the offset and length must be whole numbers, got {numbers}")
-        offset, length = map(int, numbers)
+        offset, length = int(numbers[0]), int(numbers[1]) or _byte_count(tensor)
         if offset + length > size:
             raise InvalidValue(
                 f"it is truncated: it has {size} bytes, of {offset + length} or more"
             )
         file.seek(offset)
-        return file.read(length if "length" in entries else -1)
+        return file.read(length)
+
+
+def _byte_count(tensor: TensorProto) -> int:
+    """Elements of less than a byte are packed, and their types' names give their bits."""
+    if tensor.data_type not in helper.get_all_tensor_dtypes():
+        raise InvalidValue(f"its element type, {tensor.data_type}, is unknown")
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    named = re.search(r"\d+", dtype.name)
+    bits = int(named[0]) if named else 8 * dtype.itemsize
+    return (math.prod(checked_shape(tuple(tensor.dims))) * bits + 7) // 8
 
 
 def _inside(model: Path, location: Any) -> Path:

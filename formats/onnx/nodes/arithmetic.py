@@ -5,11 +5,11 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
-from scipy import special
 
 from opswitch.formats.onnx.nodes.table import Shaped, dtype_of, in_dtype, reads, same_dtype
 from opswitch.operators import unary
 from opswitch.operators.activation import activation, leaky_relu
+from opswitch.runtime import special
 from opswitch.storage import Spec, Tensor
 from opswitch.storage.spec import broadcast_shapes, require_memory
 

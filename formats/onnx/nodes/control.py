@@ -20,12 +20,13 @@ _MOST_UNROLLED = 2000
 
 
 class Subgraph(NamedTuple):
-    """`run` takes its inputs and gives a tuple. `results` are as the file declares them."""
+    """`run` takes its inputs and gives a tuple. `results` takes them too, and gives Specs."""
 
     run: Callable[..., tuple[Any, ...]]
     is_traced: bool
     size: int
-    results: Sequence[Spec | None]
+    output_count: int
+    results: Callable[..., Sequence[Spec | None]]
 
     def require_short(self, trips: int | None) -> None:
         if self.is_traced and (
@@ -33,14 +34,15 @@ class Subgraph(NamedTuple):
         ):
             raise Blocked
 
-    def stacked(self, rows: Sequence[Sequence[Tensor]], skipped: int) -> list[Tensor]:
-        """Each output but the first `skipped`, with the trips as a new first axis."""
-        if rows:
-            return [np.stack(as_operand(list(each))) for each in zip(*rows, strict=True)][skipped:]
-        empty = Spec((), np.float32)
-        return [
-            np.zeros((0, *(x or empty).shape), (x or empty).dtype) for x in self.results[skipped:]
-        ]
+    def without_trips(self, inputs: Sequence[Any], skipped: int) -> list[Tensor]:
+        """Each output but the first `skipped`, stacked no times."""
+        specs = [each or Spec((), np.float32) for each in self.results(*inputs)[skipped:]]
+        return [np.zeros((0, *each.shape), each.dtype) for each in specs]
+
+
+def _stacked(rows: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+    """Each output, with the trips as a new first axis."""
+    return [np.stack(as_operand(list(each))) for each in zip(*rows, strict=True)]
 
 
 @reads("If", folds=False)
@@ -59,7 +61,9 @@ def _loop(trips: Int = None, condition: Shaped = None, *state: Any, body: Subgra
         condition, *results = body.run(np.array(trip, np.int64), condition, *state)
         state = tuple(results[: len(state)])
         rows.append(results[len(state) :])
-    return *state, *body.stacked(rows, 0 if rows else 1 + len(state))
+    if rows or body.output_count == 1 + len(state):
+        return *state, *_stacked(rows)
+    return *state, *body.without_trips([Spec((), np.int64), condition, *state], 1 + len(state))
 
 
 @reads("Scan", since=9, folds=False)
@@ -81,7 +85,8 @@ def _scan(
         results = body.run(*state, *(each[trip, ...] for each in scanned))
         state = results[: len(state)]
         rows.append(results[len(state) :])
-    outputs = body.stacked(rows, 0 if rows else len(state))
+    slices = [Spec(each.shape[1:], each.dtype) for each in scanned]
+    outputs = _stacked(rows) if rows else body.without_trips([*state, *slices], len(state))
     return *state, *(
         np.moveaxis(each[:: -1 if backward else 1], 0, axis)
         for each, axis, backward in _with_zeros(outputs, scan_output_axes, scan_output_directions)
@@ -107,4 +112,4 @@ def _scan_batches(lengths: Known, *inputs: Tensor, directions: Any = (), **given
             np.pad(x, [(0, longest - length), *[(0, 0)] * (x.ndim - 1)]) for x in results[kept:]
         ]
         rows.append([*results[:kept], *rest])
-    return tuple(given["body"].stacked(rows, 0))
+    return tuple(_stacked(rows))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -14,7 +14,7 @@ from opswitch.operators import checks
 from opswitch.operators.batch_norm import batch_norm
 from opswitch.operators.fully_connected import fully_connected
 from opswitch.operators.normalization import instance_norm, layer_norm, lrn
-from opswitch.operators.recurrent import USUAL_FUNCTIONS, recurrent
+from opswitch.operators.recurrent import USUAL_FUNCTIONS, FunctionName, recurrent
 from opswitch.operators.reductions import argmax
 from opswitch.operators.slicing import transpose
 from opswitch.operators.softmax import log_softmax, softmax
@@ -25,6 +25,7 @@ _EPSILON = float(np.float32(1e-5))
 _ALPHAS = {"Affine": 1, "LeakyRelu": 0.01, "ThresholdedRelu": 1, "ScaledTanh": 1, "Elu": 1}
 _ALPHAS |= {"HardSigmoid": 0.2}
 _BETAS = {"Affine": 0, "ScaledTanh": 1, "HardSigmoid": 0.5}
+_SPELLINGS = {name.lower(): name for name in get_args(FunctionName)}
 
 
 @reads("MatMul")
@@ -96,13 +97,16 @@ def _batch_norm(
         return result if data is x else result.reshape(x.shape)
     others = (0, *range(2, data.ndim))
     seen, per_channel = (data.mean(others), data.var(others)), (-1, *[1] * (data.ndim - 2))
-    factor = (vectors[0] / np.sqrt(seen[1] + epsilon)).reshape(per_channel)
+    inverse_deviation = 1 / np.sqrt(seen[1] + epsilon)
+    factor = (vectors[0] * inverse_deviation).reshape(per_channel)
     result = (data - seen[0].reshape(per_channel)) * factor + vectors[1].reshape(per_channel)
     moved = [
         in_dtype(old * momentum + new * (1 - momentum), old.dtype)
         for old, new in zip(vectors[2:], seen, strict=True)
     ]
-    return in_dtype(result, x.dtype).reshape(x.shape), *moved
+    # Before opset 14 it also gives what its gradient needs. The "variance" there is ONNX Runtime's.
+    statistics = (each.reshape(mean.shape) for each in (*moved, seen[0], inverse_deviation))
+    return in_dtype(result, x.dtype).reshape(x.shape), *statistics
 
 
 @reads("InstanceNormalization")
@@ -160,7 +164,7 @@ def _recurrent_layer(cell: Any) -> None:
             x, *rest[2:4] = (v if v is None else np.swapaxes(v, 0, 1) for v in (x, *rest[2:4]))
         usual = USUAL_FUNCTIONS[cell] * weight.shape[0]
         names, alphas, betas = (
-            activations[: len(usual)],
+            tuple(_SPELLINGS.get(name.lower(), name) for name in activations[: len(usual)]),
             iter(activation_alpha),
             iter(activation_beta),
         )

@@ -94,6 +94,12 @@ def _multinomial(logits: Tensor, *, dtype: int = 6, sample_size: int = 1, seed: 
 
 
 @reads("Dropout", folds=False)
+def _first_dropout(data: Tensor, *, ratio: float = 0.5, outputs: int = 1) -> Any:
+    """It never trains, and its mask has the data's dtype."""
+    return data if outputs == 1 else (data, broadcast(np.ones((), data.dtype), data.shape))
+
+
+@reads("Dropout", since=10, folds=False)
 def _dropout(
     data: Tensor, ratio: Known = None, training: Known = None, *, seed: Any = None, outputs: int = 1
 ) -> Any:

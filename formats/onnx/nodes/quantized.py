@@ -57,7 +57,8 @@ def _dequantize(
 
 @reads("DynamicQuantizeLinear")
 def _quantize_dynamically(x: Tensor) -> tuple[Tensor, ...]:
-    low, high = np.minimum(x.min(), 0), np.maximum(x.max(), 0)
+    seen = x if x.size else np.zeros(1, x.dtype)
+    low, high = np.minimum(seen.min(), 0), np.maximum(seen.max(), 0)
     scale = np.where(high == low, 1, (high - low) / 255)
     zero = _rounded(-low / scale, np.zeros((), np.uint8))
     return _rounded(x / scale, zero), scale, zero

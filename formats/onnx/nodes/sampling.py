@@ -54,9 +54,12 @@ def _scaled(length: int, factor: float) -> int:
 
 @reads("Upsample", "Resize")
 def _upsample(x: Tensor, scales: Known, *, mode: str = "nearest") -> Tensor:
-    rounding = "floor" if min(scales) >= 1 else "ceil"
-    older = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": rounding}
-    return _resize(x, None, scales, mode=mode.removeprefix("bi"), **older)  # type: ignore[arg-type]
+    """The nearest pixel is the next one along an axis that shrinks, and else the one before."""
+    older: Any = {"coordinate_transformation_mode": "asymmetric", "mode": mode.removeprefix("bi")}
+    if mode == "nearest" and min(scales) < 1:
+        x = _resize(x, None, np.minimum(scales, 1), nearest_mode="ceil", **older)
+        scales = np.maximum(scales, 1)
+    return _resize(x, None, scales, nearest_mode="floor", **older)
 
 
 @reads("GridSample")

@@ -9,7 +9,7 @@ parameter `outputs` gets the number of outputs that the node lists.
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -40,13 +40,17 @@ Shaped = Annotated[Any, lambda value: value]
 
 
 class Rule(NamedTuple):
-    """`folds` is False for a node that must be traced even if its inputs are all known."""
+    """`folds` is False for a node that must be traced even if its inputs are all known.
+
+    A rule that `gives_way` does so to a user's operator of the node's name.
+    """
 
     run: Callable[..., Any]
     signature: inspect.Signature
     converters: Sequence[Callable[[Any], Any]]
     since: int = 1
     folds: bool = True
+    gives_way: bool = False
 
     def fits(self, input_count: int, attributes: Mapping[str, Any]) -> bool:
         try:
@@ -74,13 +78,19 @@ def rule_of(run: Callable[..., Any], since: int = 1, folds: bool = True) -> Rule
 _RULES: defaultdict[str, list[Rule]] = defaultdict(list)
 
 
-def reads(*op_types: str, since: int = 1, folds: bool = True) -> Callable[[F], F]:
+def reads(
+    *op_types: str, since: int = 1, folds: bool = True, gives_way: bool = False
+) -> Callable[[F], F]:
     def register(run: F) -> F:
         for op_type in op_types:
-            _RULES[op_type].append(rule_of(run, since, folds))
+            _RULES[op_type].append(rule_of(run, since, folds)._replace(gives_way=gives_way))
         return run
 
     return register
+
+
+#: For a rule in place of the standard's function body, or of `onnx.reference`.
+replaces = partial(reads, gives_way=True)
 
 
 def rule_for(op_type: str, opset: int) -> Rule | None:

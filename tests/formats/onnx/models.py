@@ -2,7 +2,7 @@
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 import opswitch as osw
 
@@ -36,3 +36,28 @@ def on_onnx_runtime(model, *inputs):
     names = [each.name for each in model.graph.input if each.name not in weights]
     session = onnxruntime.InferenceSession(model.SerializeToString())
     return tuple(session.run(None, dict(zip(names, map(np.asarray, inputs), strict=True))))
+
+
+def of_one_node(op_type, *inputs, opset=21, outputs=1, **attributes):
+    """Its inputs have the dtypes and ranks of these, and free lengths."""
+    names = [f"x{at}" for at in range(len(inputs))]
+    results = [f"y{at}" for at in range(outputs)]
+    domain = "" if onnx.defs.has(op_type) else "ai.onnx.ml"
+    graph = helper.make_graph(
+        [helper.make_node(op_type, names, results, domain=domain, **attributes)],
+        "g",
+        [
+            helper.make_tensor_value_info(
+                name, helper.np_dtype_to_tensor_dtype(x.dtype), [None] * x.ndim
+            )
+            for name, x in zip(names, inputs, strict=True)
+        ],
+        [*map(helper.make_empty_tensor_value_info, results)],
+    )
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("ai.onnx.ml", 4)]
+    return helper.make_model(graph, ir_version=10, opset_imports=opsets)
+
+
+def run_node(op_type, *inputs, **options):
+    with osw.config(fallback="error"):
+        return osw.load_onnx(of_one_node(op_type, *inputs, **options))(*inputs)

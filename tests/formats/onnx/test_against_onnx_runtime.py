@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import opswitch as osw
-from tests.formats.onnx.models import as_tuple, on_onnx_runtime, parsed
+from tests.formats.onnx.models import as_tuple, of_one_node, on_onnx_runtime, parsed
 from tests.support import assert_close, normal
 
 pytestmark = pytest.mark.peers
@@ -131,3 +131,104 @@ def test_pytorchs_exports(opset, tmp_path):
             )  # fmt: skip
         for shape in shapes:
             assert_agrees(onnx.load(tmp_path / "net.onnx"), normal(*shape))
+
+
+def node_agrees(op_type, *inputs, **options):
+    assert_agrees(of_one_node(op_type, *inputs, **options), *inputs)
+
+
+@pytest.mark.parametrize("aligned", [0, 1])
+@pytest.mark.parametrize("image", [(3, 4), (1, 4), (2, 1, 3)])
+def test_affine_grids(image, aligned):
+    for batch in (1, 2):
+        theta, size = normal(batch, len(image), len(image) + 1), np.array([batch, 1, *image])
+        node_agrees("AffineGrid", theta, size, align_corners=aligned)
+
+
+@pytest.mark.parametrize("scales", [(2, 0.5), (0.6, 1.7), (0.5, 0.7)])
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_the_first_form_of_resize(mode, scales):
+    node_agrees("Resize", normal(1, 2, 5, 6), np.float32([1, 1, *scales]), opset=10, mode=mode)
+
+
+def numbers(count):
+    return normal(count).tolist()
+
+
+def forest(kind, columns):
+    """Two trees, whose leaves score each of `columns`."""
+    leaves = [(0, 2), (0, 3), (0, 4), (1, 1), (1, 2)]
+    trees, nodes, ids = zip(*[(*leaf, at) for leaf in leaves for at in columns], strict=True)
+    return {
+        "nodes_treeids": [0, 0, 0, 0, 0, 1, 1, 1],
+        "nodes_nodeids": [0, 1, 2, 3, 4, 0, 1, 2],
+        "nodes_featureids": [0, 1, 0, 0, 0, 2, 0, 0],
+        "nodes_values": [0.0, 1.0, 0.0, 0.0, 0.0, -0.5, 0.0, 0.0],
+        "nodes_modes": ["BRANCH_LEQ", "BRANCH_GT", *["LEAF"] * 3, "BRANCH_LT", "LEAF", "LEAF"],
+        "nodes_truenodeids": [1, 3, 0, 0, 0, 1, 0, 0],
+        "nodes_falsenodeids": [2, 4, 0, 0, 0, 2, 0, 0],
+        "nodes_missing_value_tracks_true": [1, 0, 0, 0, 0, 0, 0, 0],
+        f"{kind}_treeids": trees,
+        f"{kind}_nodeids": nodes,
+        f"{kind}_ids": ids,
+        f"{kind}_weights": np.cos(np.arange(len(ids))).tolist(),
+    }
+
+
+def machine(classes, kernel, calibrated):
+    pairs = classes * (classes - 1) // 2
+    return {
+        "classlabels_ints": [5, 7, 9][:classes],
+        "vectors_per_class": [2] * classes,
+        "support_vectors": numbers(6 * classes),
+        "coefficients": numbers(4 * pairs),
+        "rho": numbers(pairs),
+        "kernel_type": kernel,
+        "kernel_params": [0.3, 0.5, 2.0],
+    } | ({"prob_a": [-1.0] * pairs, "prob_b": [0.1] * pairs} if calibrated else {})
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape"),
+    [("float32", (6, 3)), ("float32", (3,)), ("float64", (1, 3)), ("int64", (6, 3))],
+)
+def test_classical_models(dtype, shape):
+    x = (2 * normal(*shape)).astype(dtype)
+    node_agrees("Scaler", x, offset=numbers(3), scale=numbers(3))
+    node_agrees("FeatureVectorizer", x, x, inputdimensions=[2, 4])
+    node_agrees("OneHotEncoder", x, cats_int64s=[0, 1, -1])
+    for norm in ("MAX", "L1", "L2"):
+        node_agrees("Normalizer", x, norm=norm)
+    for count, transform in ((1, "NONE"), (1, "LOGISTIC"), (3, "SOFTMAX")):
+        labels, given = [5, 7, 9][: max(count, 2)], {"outputs": 2, "post_transform": transform}
+        line = {"coefficients": numbers(3 * count), "intercepts": numbers(count)}
+        node_agrees("LinearClassifier", x, classlabels_ints=labels, **line, **given)
+        given |= forest("class", range(count))
+        node_agrees("TreeEnsembleClassifier", np.atleast_2d(x), classlabels_int64s=labels, **given)
+    for kind in ((2, "RBF", False), (2, "POLY", True), (3, "SIGMOID", False), (3, "LINEAR", True)):
+        node_agrees("SVMClassifier", x, outputs=2, **machine(*kind))
+
+
+def test_classical_regressors_and_missing_values():
+    x = normal(8, 3)
+    given = {"support_vectors": numbers(6), "coefficients": numbers(2), "rho": [0.1]}
+    node_agrees(
+        "SVMRegressor", x, n_supports=2, kernel_params=[0.3, 0, 0], kernel_type="RBF", **given
+    )
+    node_agrees("LinearRegressor", x, targets=2, coefficients=numbers(6), post_transform="LOGISTIC")
+    x[::3, :2] = np.nan
+    node_agrees("Imputer", x, imputed_value_floats=numbers(3), replaced_value_float=np.nan)
+    node_agrees("LabelEncoder", x.round(), keys_floats=[1, np.nan, 0], values_int64s=[4, 5, 6])
+    for aggregate in ("SUM", "AVERAGE", "MIN", "MAX"):
+        given = {"aggregate_function": aggregate, "base_values": [0.5, 2.0, 1.0]}
+        node_agrees("TreeEnsembleRegressor", x, n_targets=3, **given, **forest("target", range(3)))
+
+
+@pytest.mark.parametrize("weights", [{}, {"weights": [0.5, 2.0, 3.0, 4.0]}])
+@pytest.mark.parametrize("mode", ["TF", "IDF", "TFIDF"])
+def test_counting_grams(mode, weights):
+    given = {"min_gram_length": 1, "max_gram_length": 2, "max_skip_count": 1, **weights}
+    given |= {"ngram_counts": [0, 2], "ngram_indexes": [3, 1, 0, 2]}
+    tokens = np.int32([[1, 2, 3, 2, 1, 1], [3, 3, 1, 2, 2, 2]])
+    for x in (tokens, tokens[:1], tokens[1]):
+        node_agrees("TfIdfVectorizer", x, mode=mode, pool_int64s=[1, 2, 1, 2, 3, 1], **given)

@@ -7,7 +7,7 @@ from tests.formats.onnx.standard import cases, is_plain, run
 SHARES = 4
 ON_THE_REFERENCE = {
     *("Adagrad", "Adam", "Momentum", "ArrayFeatureExtractor", "Binarizer", "TreeEnsemble"),
-    *("DequantizePacked", "ImageDecoder", "TfIdfVectorizer"),
+    *("DequantizePacked", "ImageDecoder"),
 }
 
 
@@ -37,7 +37,7 @@ def test_the_nodes_that_we_lack_pass_on_the_reference():
     chosen = [
         x for x in cases().values() if is_plain(x) and x.model.graph.node[0].op_type in lacking
     ]
-    assert len(chosen) > 20
+    assert {x.model.graph.node[0].op_type for x in chosen} == lacking
     with osw.config(fallback="ignore"):
         for case in chosen:
             run(case)
