@@ -94,8 +94,8 @@ def position_sensitive_pooling(
     # In the table, a NaN or an infinity would reach every later cell, so those are counted apart.
     # A NaN counts as both infinities, whose sum it is.
     sums = cell_sums(np.where(np.isfinite(data), data, 0))
-    sums = sums + np.where(cell_sums(~(data < np.inf)) > 0, np.inf, 0)
-    sums = sums - np.where(cell_sums(~(data > -np.inf)) > 0, np.inf, 0)
+    above, below = cell_sums(~(data < np.inf)) > 0, cell_sums(~(data > -np.inf)) > 0
+    sums = np.where(above & below, np.nan, np.where(above, np.inf, np.where(below, -np.inf, sums)))
     return as_dtype(sums / np.maximum((bottom - top) * (right - left), 1), data.dtype)
 
 

@@ -75,12 +75,17 @@ def _label_encoder(
     x: Tensor, *, keys_floats: Any = (), keys_int64s: Any = (), keys_tensor: Any = None,
     values_floats: Any = (), values_int64s: Any = (), values_tensor: Any = None,
     default_float: float = -0.0, default_int64: int = -1, default_tensor: Any = None,
+    values_strings: Any = (), default_string: str = "_Unused",
 ) -> Tensor:  # fmt: skip
     keys = np.array(keys_floats or keys_int64s, x.dtype) if keys_tensor is None else keys_tensor
-    if values_tensor is None:
+    if values_strings:
+        values_tensor = np.array(values_strings, object)
+    elif values_tensor is None:
         values_tensor = np.float32(values_floats) if values_floats else np.int64(values_int64s)
     if default_tensor is None:
-        usual = {"f": default_float, "O": "_Unused"}.get(values_tensor.dtype.kind, default_int64)
+        usual = {"f": default_float, "O": default_string}.get(
+            values_tensor.dtype.kind, default_int64
+        )
         default_tensor = np.array([usual], values_tensor.dtype)
     if not 0 < len(keys) == len(values_tensor):
         raise ValueError(f"it has {len(keys)} keys and {len(values_tensor)} values")

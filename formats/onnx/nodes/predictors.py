@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from opswitch.formats.onnx.nodes.features import looked_up
-from opswitch.formats.onnx.nodes.forests import Forest
+from opswitch.formats.onnx.nodes.forests import Forest, in_older_form
 from opswitch.formats.onnx.nodes.table import in_dtype, replaces
 from opswitch.operators.activation import activation
 from opswitch.operators.primitives.calls import NumPyCall, Operand, numpy_call
@@ -35,14 +35,14 @@ def _rows(x: Tensor) -> Tensor:
     return np.atleast_2d(x if x.dtype == np.float64 else in_dtype(x, np.float32))
 
 
-def _transformed(scores: Tensor, post_transform: str) -> Tensor:
-    return in_dtype(_TRANSFORMS[post_transform](scores), np.float32)
+def _transformed(scores: Tensor, post_transform: str, dtype: Any = np.float32) -> Tensor:
+    return in_dtype(_TRANSFORMS[post_transform](scores), dtype)
 
 
-def _regressed(scores: Tensor, post_transform: str) -> Tensor:
+def _regressed(scores: Tensor, post_transform: str, dtype: Any = np.float32) -> Tensor:
     """A single target takes no transform but PROBIT."""
     is_plain = scores.shape[1] == 1 and post_transform in _TRANSFORMS.keys() - {"PROBIT"}
-    return _transformed(scores, "NONE" if is_plain else post_transform)
+    return _transformed(scores, "NONE" if is_plain else post_transform, dtype)
 
 
 def _linear(x: Tensor, coefficients: Any, intercepts: Any) -> Tensor:
@@ -177,6 +177,18 @@ def _forest_regressor(
 ) -> Tensor:  # fmt: skip
     scores = Forest(given, "target", n_targets, aggregate_function).scores(_rows(x))
     return _regressed(scores, post_transform)
+
+
+@replaces("TreeEnsemble")
+def _forest(
+    x: Tensor, *, n_targets: int = 0, aggregate_function: int = 1, post_transform: int = 0,
+    **given: Any,
+) -> Tensor:  # fmt: skip
+    aggregate = ("AVERAGE", "SUM", "MIN", "MAX")[aggregate_function]
+    transform = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")[post_transform]
+    width = n_targets or max(given["leaf_targetids"]) + 1
+    scores = Forest(in_older_form(given), "target", width, aggregate).scores(_rows(x))
+    return _regressed(scores, transform, x.dtype)
 
 
 @replaces("TreeEnsembleClassifier")

@@ -48,7 +48,13 @@ def _size(data: Shaped) -> Any:
 def _reshape(data: Tensor, shape: Ints, *, allowzero: int = 0) -> Tensor:
     if any(length < -1 for length in shape):
         raise ValueError(f"a length cannot be under -1, got {shape}")
-    return data.reshape([n if allowzero or n else data.shape[at] for at, n in enumerate(shape)])
+    copied = [] if allowzero else [at for at, length in enumerate(shape) if not length]
+    lengths = [data.shape[at] if at in copied else length for at, length in enumerate(shape)]
+    if copied and not data.size:
+        # Function bodies leave a length open beside a copied batch, which may be empty.
+        rest = math.prod(length for at, length in enumerate(data.shape) if at not in copied)
+        lengths = [rest // abs(math.prod(filter(None, shape))) if n == -1 else n for n in lengths]
+    return data.reshape(lengths)
 
 
 @reads("Flatten")

@@ -54,7 +54,8 @@ def of_one_node(op_type, *inputs, opset=21, outputs=1, **attributes):
         ],
         [*map(helper.make_empty_tensor_value_info, results)],
     )
-    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("ai.onnx.ml", 4)]
+    ml_opset = 5 if op_type == "TreeEnsemble" else 4
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("ai.onnx.ml", ml_opset)]
     return helper.make_model(graph, ir_version=10, opset_imports=opsets)
 
 

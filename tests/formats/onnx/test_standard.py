@@ -6,7 +6,7 @@ from tests.formats.onnx.standard import cases, is_plain, run
 
 SHARES = 4
 ON_THE_REFERENCE = {
-    *("Adagrad", "Adam", "Momentum", "ArrayFeatureExtractor", "Binarizer", "TreeEnsemble"),
+    *("Adagrad", "Adam", "Momentum", "ArrayFeatureExtractor", "Binarizer"),
     *("DequantizePacked", "ImageDecoder"),
 }
 

@@ -61,6 +61,32 @@ class TestFeatures:
         labels, scores = run_node("LinearClassifier", np.float32([[-2], [3]]), outputs=2, **options)
         assert (labels.tolist(), scores.tolist()) == (["down", "up"], [[-2, 2], [3, -3]])
 
+    def test_numbers_are_encoded_as_strings(self):
+        options = {"keys_int64s": [2, 1], "values_strings": ["two", "one"], "default_string": "?"}
+        assert run_node("LabelEncoder", np.arange(3), **options).tolist() == ["?", "one", "two"]
+
+    @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+    def test_a_forest_is_transformed_and_a_target_without_a_score_is_zero(self, dtype):
+        def tensor(*values, dtype=dtype):
+            return onnx.numpy_helper.from_array(np.array(values, dtype))
+
+        # One tree asks whether x <= 0, and the other whether x is 1, 2 or missing.
+        forest = {
+            "n_targets": 2, "tree_roots": [0, 1], "nodes_modes": tensor(0, 6, dtype="uint8"),
+            "nodes_featureids": [0, 0], "nodes_splits": tensor(0, 0),
+            "membership_values": tensor(1, 2, np.nan), "nodes_missing_value_tracks_true": [0, 1],
+            "nodes_truenodeids": [0, 2], "nodes_trueleafs": [1, 1],
+            "nodes_falsenodeids": [1, 3], "nodes_falseleafs": [1, 1],
+            "leaf_targetids": [0, 1, 0, 1], "leaf_weights": tensor(1, 2, 3, 4),
+        }  # fmt: skip
+        x = np.array([[0], [2], [3], [np.nan]], dtype)
+        least = run_node("TreeEnsemble", x, aggregate_function=2, **forest)
+        assert (least.dtype, least.tolist()) == (dtype, [[1, 4], [3, 2], [0, 2], [3, 2]])
+        sums = np.array([[1, 4], [3, 2], [0, 6], [3, 2]])
+        chances = run_node("TreeEnsemble", x, post_transform=2, **forest)
+        assert_close(chances, (1 / (1 + np.exp(-sums))).astype(dtype))
+        assert run_node("TreeEnsemble", x[:0], **forest).shape == (0, 2)
+
     def test_a_tree_with_a_cycle_is_refused(self):
         branch = {
             f"nodes_{x}ids": [0] for x in ("tree", "node", "feature", "truenode", "falsenode")
@@ -161,6 +187,11 @@ class TestEmpty:
             y = Scan <num_scan_inputs = 1, body = b (float[k] a) => (float[k] r) { r = Neg(a) }> (x)
         }""")
         assert model(normal(0, 3)).shape == (0, 3)
+
+    def test_a_function_body_takes_an_empty_batch(self):
+        x, angles = normal(0, 3, 8), normal(0, 3, 2)
+        result = run_node("RotaryEmbedding", x, angles, angles, num_heads=2, opset=23)
+        assert result.shape == x.shape
 
     def test_an_empty_array_is_quantized(self):
         values, scale, zero = run_node("DynamicQuantizeLinear", ONES[:0], outputs=3)
