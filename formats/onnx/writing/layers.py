@@ -203,8 +203,8 @@ def _int8_layer(op: Any, layer: Any) -> None:
         is_apart = not _can_fuse_bias(w, data, weight, scale, bias)
         sums = layer(w, floats, _dequantized(w, data), weight, None if is_apart else bias, **attrs)
         if is_apart:
-            # Engines would take an Add into the layer again.
-            sums = w("Sum", sums, w.reshape(bias, [-1, *[1] * (weight.ndim - 2)]))
+            # Engines would take an Add or a Sum into the layer again.
+            sums = w("Sub", sums, w("Neg", w.reshape(bias, [-1, *[1] * (weight.ndim - 2)])))
         found = _epilogue(w, floats, sums, _dequantized(w, addend), slopes, attrs)
         return _quantized(w, result, found, factor, weight.ndim - 2)
 

@@ -72,13 +72,17 @@ def test_slices_follow_a_free_length_down_to_nothing(engine, path):
 @on_every_engine
 @pytest.mark.parametrize("layer", ["dense", "sequence", "convolution"])
 @pytest.mark.parametrize("scale", [1, 1e-5])
-def test_an_int8_layer_keeps_its_bias(layer, scale, engine, path):
+@pytest.mark.parametrize("depth", [1, 2])
+def test_an_int8_layer_keeps_its_bias(layer, scale, depth, engine, path):
     shapes = {"dense": (40, 64), "sequence": (1, 40, 64), "convolution": (2, 64, 4, 4)}
-    x, bias = normal(*shapes[layer]), np.full(16, 2, "float32")
-    weight = normal(16, 64) / 8
+    x, bias = normal(*shapes[layer]), np.full(64, 2, "float32")
+    x, weight = x if depth == 1 else np.abs(x), normal(64, 64) / 8
     weight[3] *= scale
 
     def function(x):
+        return one(x) if depth == 1 else one(ops.relu(one(x)))
+
+    def one(x):
         if layer == "convolution":
             return ops.convolution(x, weight[..., None, None], bias)
         return ops.fully_connected(x, weight, bias, flatten=False)
@@ -106,3 +110,21 @@ def test_a_call_that_standard_nodes_cannot_answer_is_refused_with_its_line(path)
     with pytest.raises(TracingError, match=r"(?s)cannot be saved.*test_saved_values\.py"):
         osw.save_onnx(osw.compile(lambda x: x << x), path, of("i4", 1, 2))
     assert not path.exists()
+
+
+# With its notes a file runs NumPy's own float32 functions, which on some processors are inexact.
+@pytest.mark.parametrize("engine", [sweep.on_reference, sweep.without_notes, ON_ONNX_RUNTIME])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("function", "inverse", "count"),
+    [
+        (np.log2, lambda n: 2**n, 100),
+        (np.log10, lambda n: 10**n, 11),
+        (np.cbrt, lambda n: n**3, 200),
+    ],
+    ids=["log2", "log10", "cbrt"],
+)
+def test_an_exact_power_gives_a_whole_number(function, inverse, count, dtype, engine, path):
+    x = np.array([float(inverse(n)) for n in range(count)], dtype)
+    osw.save_onnx(osw.compile(lambda x: function(x)), path, x)
+    np.testing.assert_array_equal(sweep.quietly(engine, path, x)[0], np.arange(count))
