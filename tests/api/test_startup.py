@@ -29,7 +29,7 @@ def test_scipys_array_api_switch_changes_nothing(tmp_path):
         x, path = np.linspace(-2, 2, 64, dtype="float32"), {str(tmp_path / "smooth.onnx")!r}
         with osw.config(prefer="llvm"), osw.record() as ran:
             results = [ops.erf(x), *osw.compile(osw.value_and_grad(smooth))(x)]
-        osw.save_onnx(lambda x: special.erf(x) * special.expit(x), path, x)
+        osw.save_onnx(osw.compile(lambda x: special.erf(x) * special.expit(x)), path, x)
         print(results, osw.load_onnx(path)(x), [(each.op, each.backend) for each in ran])
     """
     printed = run_python(script, SCIPY_ARRAY_API="1").stdout

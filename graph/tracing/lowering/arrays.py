@@ -2,13 +2,14 @@
 
 import inspect
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from opswitch.dispatch.hooks import Traced
+from opswitch.graph.tracing import trees
 from opswitch.graph.tracing.lowering.subscripts import as_copied
 from opswitch.graph.tracing.lowering.table import as_array, lowers, mapped, scalar_if_0d
 from opswitch.graph.tracing.scalars import concrete, plain
@@ -20,7 +21,7 @@ from opswitch.operators.reshaping import inferred
 from opswitch.operators.slicing import transpose
 from opswitch.runtime.errors import InvalidType, InvalidValue, TracingError
 from opswitch.storage import Shape, Tensor
-from opswitch.storage.lengths import as_length, equal, example
+from opswitch.storage.lengths import as_length, equal, example, is_free
 from opswitch.storage.spec import broadcast_shapes
 
 
@@ -363,14 +364,24 @@ def _diff(a: Any, n: int = 1, axis: int = -1, **ends: Any) -> Any:
     return a
 
 
+def _widths(pad_width: Any, ndim: int) -> Any:
+    """A pair for each axis. A free length stays free."""
+    leaves, structure = trees.flatten(pad_width)
+    if not any(map(is_free, leaves)) or any(map(np.ndim, example(leaves))):
+        return np.broadcast_to(concrete(pad_width), (ndim, 2)).tolist()
+    given = [each if is_free(each) else concrete(each) for each in leaves]
+    places = np.broadcast_to(trees.unflatten(structure, range(len(leaves))), (ndim, 2))
+    return [[given[at] for at in pair] for pair in places]
+
+
 @lowers(np.pad)
 def _pad(array: Tensor, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Any:
     if not array.ndim:
         return numpy_astype(array)
     if mode != "constant" or np.ndim(_blank(constant_values)) or isinstance(pad_width, dict):
         return NotImplemented
-    widths: Sequence[Any] = np.broadcast_to(concrete(pad_width), (array.ndim, 2)).tolist()
-    if np.min(widths) < 0 or np.asarray(widths).dtype.kind != "i":
+    widths = _widths(pad_width, array.ndim)
+    if np.asarray(example(widths)).dtype.kind != "i" or any(n < 0 for x in widths for n in x):
         return NotImplemented
     spans = list(zip(widths, array.shape, strict=True))
     shape = [before + length + after for (before, after), length in spans]

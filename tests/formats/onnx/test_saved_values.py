@@ -57,11 +57,11 @@ def test_a_sample_of_the_sweep(engines, path, subtests):
 
 
 @on_every_engine
-def test_slices_follow_a_free_length_down_to_nothing(engine, path):
+def test_slices_and_padding_follow_a_free_length_down_to_nothing(engine, path):
     def function(x):
         a = x.copy()
         a[:-1] += a[1:]
-        return a, x[-9::-1]
+        return a, np.pad(x, (0, -x.shape[0] % 8)), x[-9::-1]
 
     osw.save_onnx(osw.compile(function), path, Spec(("n",), "float32"))
     for length in (0, 1, 6, 8, 13):
