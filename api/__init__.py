@@ -17,26 +17,39 @@ __version__ = "0.1.0"
 # imports, does not bring in NumPy and SciPy.
 _read_environment()
 
+# The public names that a direct call does not need, by the module that has each.
+_LATER = {
+    **dict.fromkeys(("Compiled", "compile"), "graph.compile.compiled"),
+    **dict.fromkeys(("value_and_grad", "vjp"), "graph.gradients.transforms"),
+    **dict.fromkeys(("load_onnx", "save_onnx"), "formats.onnx.entry"),
+    "load_mxnet": "formats.mxnet.reader.model",
+    "load_params": "formats.mxnet.reader.params",
+    "quantize": "graph.quantization.quantize",
+}
+
 if TYPE_CHECKING:
     from opswitch import testing as testing
     from opswitch._public import *  # noqa: F403
-    from opswitch._public_formats import *  # noqa: F403
-    from opswitch._public_graph import *  # noqa: F403
+    from opswitch.formats.mxnet.reader.model import load_mxnet as load_mxnet
+    from opswitch.formats.mxnet.reader.params import load_params as load_params
+    from opswitch.formats.onnx.entry import load_onnx as load_onnx
+    from opswitch.formats.onnx.entry import save_onnx as save_onnx
+    from opswitch.graph.compile.compiled import Compiled as Compiled
+    from opswitch.graph.compile.compiled import compile as compile
+    from opswitch.graph.gradients.transforms import value_and_grad as value_and_grad
+    from opswitch.graph.gradients.transforms import vjp as vjp
+    from opswitch.graph.quantization.quantize import quantize as quantize
 else:
 
     def __getattr__(name: str) -> object:
         if name in ("ops", "testing"):
             return _import_module(f"opswitch.{name}")
         if name == "__all__" or not name.startswith("_"):
-            names: list[str] = []
-            # Each takes a while to import, so only those up to the wanted name are.
-            for part in ("_public", "_public_graph", "_public_formats"):
-                public = _import_module(f"opswitch.{part}")
-                globals().update({each: getattr(public, each) for each in public.__all__})
-                if name in public.__all__:
-                    return globals()[name]
-                names += public.__all__
-            globals()["__all__"] = sorted(names)
+            public = _import_module("opswitch._public")
+            globals().update({each: getattr(public, each) for each in public.__all__})
+            globals()["__all__"] = sorted([*public.__all__, *_LATER])
+        if name in _LATER:
+            globals()[name] = getattr(_import_module(f"opswitch.{_LATER[name]}"), name)
         if name not in globals():
             suggestion = _nearest(name, globals().get("__all__", ()))
             raise AttributeError(f"module 'opswitch' has no attribute {name!r}.{suggestion}")

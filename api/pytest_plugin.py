@@ -37,7 +37,7 @@ def opswitch_registry() -> Iterator[None]:
     """Undo, when the test ends, every operator, rule, kernel and fusion that it registers."""
     from opswitch.registry import table
 
-    # Or they would load inside the test, and be undone with it.
+    # Otherwise the plugins would load inside the test, and be undone when it ends.
     _load_built_ins()
     with table.scratch():
         yield

@@ -9,7 +9,7 @@ import numpy as np
 import opswitch as osw
 from benchmarks.timing import cpu_name
 from opswitch import ops
-from opswitch.operators import unary
+from opswitch.operators.arrays import unary
 
 _rng = np.random.default_rng(0)
 _COUNT = 1 << 18

@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 
 import opswitch as osw
 from benchmarks.timing import Work, cpu_name, interleave
-from opswitch.operators.unary import TABLE, Row
+from opswitch.operators.arrays.unary import TABLE, Row
 
 SIZES = [4**power for power in range(2, 11)]
 # A kernel must win by this much, since a near tie goes either way on the next machine.

@@ -19,7 +19,7 @@ from mpmath import mp
 
 Real: TypeAlias = Any
 
-OUTPUT = Path(__file__).parents[1] / "kernels/llvm/math/coefficients.py"
+OUTPUT = Path(__file__).parents[1] / "kernels/llvm/ir/math/coefficients.py"
 PRECISION = {32: 24, 64: 53}
 GRID_POINTS = 300
 # Rounding a later coefficient moves the polynomial too little to be worth another fit.

@@ -31,7 +31,7 @@ def call(
         given, attributes = op.schema.bind(arguments, keywords)
         outs = out if isinstance(out, tuple | list) else (out,)
         if trace := hooks.trace_for((*given, *attributes.values(), *outs)):
-            return trace.take_over(hooks.Call(op, given, attributes, out, req))
+            return trace.take_over(hooks.Invocation(op, given, attributes, out, req))
         only_returns = out is None and type(req) is str and req == "write"
         if only_returns and (kernel := _checking_kernel(op, given, attributes)):
             try:

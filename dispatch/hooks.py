@@ -18,7 +18,7 @@ from opswitch.storage import Shape, Spec, StorageType, Tensor
 from opswitch.storage.tensors import as_tensor, spec_of
 
 
-class Call(NamedTuple):
+class Invocation(NamedTuple):
     """A call as its caller made it: nothing is checked but the number of inputs."""
 
     op: Definition
@@ -50,7 +50,7 @@ class Trace(ABC):
         self.level = next(_levels)
 
     @abstractmethod
-    def take_over(self, call: Call) -> Any: ...
+    def take_over(self, call: Invocation) -> Any: ...
 
     def kept(self, array: Tensor) -> Tensor:
         """An ordinary array as a line of NumPy reads it now, whatever later lines do to it."""

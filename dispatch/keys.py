@@ -52,7 +52,7 @@ def value_key(value: Any) -> object:
     if kind is tuple or kind is list:
         return (kind, *map(value_key, value))
     if kind is Length:
-        return value.family, value.terms
+        return value.shapes, value.terms
     if kind is float:
         return kind, value if value and value == value else repr(value)
     if kind is bool or kind.__eq__ is object.__eq__ or isinstance(value, np.dtype | Enum):
@@ -85,7 +85,7 @@ def fingerprint(value: object) -> tuple[object, tuple[object, ...]]:
     try:
         pickler.dump(value)
     except Exception:
-        # Its contents cannot be read, so it stands in for nothing else.
+        # Its contents cannot be compared, so it equals no other value.
         return next(_serial_numbers) if isinstance(value, tuple) else id(value), ()
     return file.getvalue(), tuple(pickler.noted)
 

@@ -22,7 +22,7 @@ from opswitch.dispatch.entry import set_entry
 from opswitch.dispatch.signature import public_signature
 from opswitch.registry import table
 from opswitch.registry.modes import FCOMPUTE, FCOMPUTE_EX, DispatchMode
-from opswitch.registry.records import Attrs, Definition, Function, Kernel, Objection
+from opswitch.registry.records import Attrs, Definition, Facts, Function, Kernel, Objection
 from opswitch.registry.samples import Sample
 from opswitch.registry.schema import Schema
 from opswitch.runtime.errors import OpswitchError, RegistrationError, nearest
@@ -216,7 +216,7 @@ def _check_options(owner: str, options: Iterable[str], known: type) -> None:
             )
 
 
-def _define(body: Function, options: OperatorOptions) -> Definition:
+def _define(body: Function, options: OperatorOptions, facts: Facts) -> Definition:
     schema = Schema(body)
     name, aliases = options.get("name", body.__name__), options.get("aliases", ())
     aliases = (aliases,) if isinstance(aliases, str) else aliases
@@ -243,13 +243,16 @@ def _define(body: Function, options: OperatorOptions) -> Definition:
         kernels=(Kernel("reference", body, FCOMPUTE, "numpy", -math.inf),),
         pure=options.get("pure", True),
         derived=options.get("derive", False),
+        **facts,
     )
 
 
-def unlisted(body: Function, options: OperatorOptions) -> Operator[..., Any]:
+def unlisted(
+    body: Function, options: OperatorOptions, /, **facts: Unpack[Facts]
+) -> Operator[..., Any]:
     """An operator that is not in the table, so that nothing finds it by name."""
     try:
-        definition = _define(body, options)
+        definition = _define(body, options, facts)
     except OpswitchError as error:
         error.blame(options.get("name", body.__name__))
         raise

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.sparse import csr_array, csr_matrix
 
 from opswitch.dispatch.plan import UNWANTED
 from opswitch.registry.records import Definition
+from opswitch.runtime import sparse
 from opswitch.runtime.errors import DeviceError, InvalidOption, InvalidType, InvalidValue
 from opswitch.storage import DENSE, Array, Device, Spec
 from opswitch.storage.casts import add_into, cast, map_buffers
@@ -117,7 +117,7 @@ def writable(given: Any, name: str) -> Tensor:
     """A view of an array that the call may change, or an error that says why it may not."""
     if device_of(given) is not Device.CPU:
         raise DeviceError(f"{name} must be on the CPU: nothing is copied silently")
-    if isinstance(given, RowSparse | csr_array | csr_matrix):
+    if isinstance(given, RowSparse) or (sparse.issparse(given) and given.format == "csr"):
         array: Tensor = given
         as_tensor(array)
     elif is_dense_array(given):

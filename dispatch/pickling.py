@@ -47,9 +47,9 @@ def reduced(op: Any) -> tuple[Any, ...]:
 
 def _named(name: str, module: str) -> Any:
     importlib.import_module("opswitch.ops")
-    if module.startswith("opswitch.") and name in table.built_ins:
-        return table.built_ins[name].operator
-    if name not in table.names() or table.find(name).yields_name:
+    if module.startswith("opswitch.") and (built_in := table.built_in(name)):
+        return built_in.operator
+    if table.users_own(name) is None:
         importlib.import_module(module)
     return table.find(name).operator
 

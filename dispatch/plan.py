@@ -6,6 +6,7 @@ from types import MappingProxyType
 from typing import Any
 
 import attrs
+import numpy as np
 
 from opswitch.dispatch import fallback
 from opswitch.dispatch.decision import Decision
@@ -187,11 +188,10 @@ class Plan:
             kernel = self.kernel.function
             if request.attrs:
                 return partial(kernel, **request.attrs)
-            if kernel is op.body and op.elementwise:
+            call = kernel is op.body and op.as_primitive and op.as_primitive(*request.specs)
+            if call and type(call.attrs.get("function")) is np.ufunc and not call.attrs["numbers"]:
                 # The body's own frame would be a twentieth of a small call.
-                function, operands = op.elementwise(*request.specs)
-                if [*map(id, operands)] == [*map(id, request.specs)]:
-                    return function
+                return call.attrs["function"]  # type: ignore[no-any-return]
             return kernel
         if self._allocators is None:
             return partial(self.prepared.run, out=None)

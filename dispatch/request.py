@@ -16,7 +16,7 @@ from opswitch.registry.rules import dense_rule
 from opswitch.runtime.errors import DeviceError, DispatchError, OpswitchError
 from opswitch.runtime.locks import lazy
 from opswitch.storage import DENSE, Array, Device, Shape, Spec, StorageType
-from opswitch.storage.lengths import Fix, example, in_a_family, lengths_in
+from opswitch.storage.lengths import Fix, example, lengths_in, symbolic_shapes
 from opswitch.storage.spec import guessed, require_memory
 from opswitch.storage.tensors import as_tensor, spec_of
 
@@ -60,7 +60,7 @@ def apply_storage_rule(
             f"{count} outputs, got {answer!r}"
         ) from None
     if mode is DispatchMode.FCOMPUTE and not query.all_dense:
-        # FCompute kernels take dense inputs only, so this is a fallback by another name.
+        # FCompute kernels take only dense inputs, so sparse ones must be densified.
         mode = DispatchMode.FALLBACK
     return mode, out_stypes
 
@@ -138,7 +138,7 @@ class Request:
         if not self.storage[1]:
             return ()
         try:
-            return self._guessed_outputs() if in_a_family() else self._outputs_on(np.zeros)
+            return self._guessed_outputs() if symbolic_shapes() else self._outputs_on(np.zeros)
         except Exception as error:
             error.add_note(
                 f"{self.op.name} has no shape rule, so its body was to run on dense zeros to show "

@@ -86,12 +86,7 @@ class Scope:
     def settings(self) -> dict[str, Setting]:
         switches = {each.name: Setting(True, "default") for each in backends.switchable()}
         known = switches | _DEFAULTS
-        given = _from_environment | _process_wide | self.overrides
-        chosen = known | given
-        for each in backends.switchable():
-            followed = [chosen[name].value for name in each.follows]
-            if followed and not any(followed) and each.name not in given:
-                chosen[each.name] = Setting(False, f"{' and '.join(each.follows)} are off")
+        chosen = known | _from_environment | _process_wide | self.overrides
         return {name: chosen[name] for name in known}
 
     def refresh(self) -> None:

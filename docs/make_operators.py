@@ -23,8 +23,6 @@ A combination such as `C D → R` gives the storage types of the inputs and outp
 `C` CSR and `R` row-sparse. `*` marks one that holds for some attributes only. Any other falls back:
 its sparse inputs are densified. An operator with any number of inputs is shown with two.
 
-† marks a name that you may take for an operator of your own.
-
 | Operator | Other names | FCompute | FComputeEx | Backends | Gradient |
 | --- | --- | --- | --- | --- | --- |
 """
@@ -39,7 +37,7 @@ def _row(op: Definition) -> str:
         by_mode[each.mode].append(f"`{inputs} → {outputs or 'none'}{'' if each.always else '*'}`")
     used = {kernel.backend for kernel in op.kernels}
     cells = [
-        f"`{op.name}`" + " †" * op.yields_name,
+        f"`{op.name}`",
         ", ".join(f"`{alias}`" for alias in op.aliases),
         ", ".join(by_mode[FCOMPUTE]),
         ", ".join(by_mode[FCOMPUTE_EX]),
@@ -53,7 +51,7 @@ def render() -> str:
     with osw.config(onednn=True):
         if reason := backends.why_not("onednn", current_flags()):
             raise SystemExit(f"the page describes an installation with oneDNN, and {reason}")
-        built_in = [op for op in table.definitions() if op.built_in]
+        built_in = sorted(table.built_ins(), key=table.alphabetical)
         return _INTRODUCTION + "".join(map(_row, built_in))
 
 

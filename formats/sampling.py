@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from opswitch.graph.tracing.lowering.subscripts import grid_of
-from opswitch.operators.interpolation import cubic
+from opswitch.operators.define.windows import Window
+from opswitch.operators.numpy.operands import grid_of
 from opswitch.operators.primitives.indexing import ARRAY, numpy_broadcast, numpy_gather
-from opswitch.operators.windows import Window
+from opswitch.operators.vision.interpolation import cubic
 from opswitch.storage import Tensor
 
 

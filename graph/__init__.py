@@ -1,1 +1,1 @@
-"""Tracing, gradients, fusion, quantization, memory planning and MXNet checkpoints."""
+"""A function as a graph: tracing, gradients, passes, execution, tuning and quantization."""

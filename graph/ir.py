@@ -3,17 +3,18 @@
 from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from contextlib import suppress
+from hashlib import blake2b
 from types import MappingProxyType
 from typing import Any
 
 import attrs
 
 from opswitch.dispatch.environment import Setting
-from opswitch.dispatch.keys import value_key
+from opswitch.dispatch.keys import fingerprint, value_key
 from opswitch.dispatch.operator import Operator, definition_of
-from opswitch.registry.records import Attrs, Definition
+from opswitch.registry.records import Attrs, Call, Definition
 from opswitch.runtime.locks import lazy
-from opswitch.storage import Spec, Tensor
+from opswitch.storage import DENSE, Spec, Tensor
 from opswitch.storage.constants import array_of, handle_of
 from opswitch.storage.lengths import Length, lengths_in, replaced
 
@@ -43,8 +44,29 @@ def value_of(operand: Any, arguments: Sequence[Any]) -> Any:
 
 
 @attrs.frozen(eq=False)
+class Row:
+    """The MXNet operator that gives a call of a primitive its name, its mode and its kernels.
+
+    was_called: the user's code called it, and not NumPy. A gradient then takes its rule at ties.
+    """
+
+    call: Call
+    was_called: bool
+
+    def with_attributes(self, attributes: Attrs) -> "Row":
+        return Row(Call(self.call.op, attributes), self.was_called)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restored_row, (self.call.op.operator, self.call.attrs, self.was_called)
+
+
+def _restored_row(op: Operator[..., Any], attributes: Attrs, was_called: bool) -> Row:
+    return Row(Call(definition_of(op), attributes), was_called)
+
+
+@attrs.frozen(eq=False)
 class Node:
-    """One call.
+    """One call of a primitive, of a coarse operator such as a layer, or of a user's operator.
 
     attrs: checked and complete. One may be a `Graph`, as the body of a branch or a loop.
     runtime: the `Runtime` attributes, as values or `Argument`s.
@@ -68,6 +90,19 @@ class Node:
     source: str
     note: str | None = None
     errstate: Mapping[str, Any] | None = None
+    row: Row | None = None
+
+    @property
+    def call(self) -> Call:
+        """What is dispatched. With `out=`, a line of NumPy runs as NumPy has it."""
+        if (row := self.row) and (row.was_called or self.into == _NEW_RESULT):
+            return row.call
+        return Call(self.op, self.attrs)
+
+    @property
+    def original(self) -> Call:
+        """What the user's code called."""
+        return self.row.call if self.row and self.row.was_called else Call(self.op, self.attrs)
 
     @property
     def written(self) -> list[Slot]:
@@ -100,6 +135,7 @@ class Node:
         slots: Mapping[Any, Any],
         attributes: Attrs | None = None,
         runtime: Attrs | None = None,
+        row: Row | None = None,
     ) -> "Node":
         """With other slots in the place of these."""
 
@@ -110,7 +146,7 @@ class Node:
             self.name, self.op, all_of(self.inputs), all_of(self.outputs),
             self.attrs if attributes is None else attributes, runtime or self.runtime,
             tuple([(slots.get(slot, slot), req) for slot, req in self.into]),
-            self.settings, self.members, self.source, self.note, self.errstate,
+            self.settings, self.members, self.source, self.note, self.errstate, row or self.row,
         )  # fmt: skip
 
     def runtime_values(self, arguments: Sequence[Any]) -> dict[str, Any]:
@@ -123,6 +159,17 @@ class Node:
             return next(iter(outs), None), next(iter(reqs), "write")
         is_plain = set(reqs) <= {"write"}
         return outs if any(slot for slot, _ in self.into) else None, "write" if is_plain else reqs
+
+    def key(self, keys: Mapping[Slot, bytes]) -> bytes:
+        """A digest of what it computes, from those of the slots that it reads.
+
+        Shapes, names and source lines have no part in it. A function counts by its identity, so a
+        key means something only while its graph lives.
+        """
+        contents, noted = fingerprint((tuple(self.original), dict(self.runtime), self.errstate))
+        reads = [slot and keys[slot] for slot in (*self.inputs, *(slot for slot, _ in self.into))]
+        described = contents, [*map(id, noted)], reads, [req for _, req in self.into]
+        return blake2b(repr(described).encode()).digest()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restored_node, (self.op.operator, attrs.asdict(self, recurse=False) | {"op": None})
@@ -164,17 +211,23 @@ class Graph:
         specs, nodes = self._free_parts
         slots: dict[Any, Any] = {}
         for spec, owners in specs:
-            fixed = spec.with_lengths(convert)
-            slots |= {slot: Slot(fixed, slot.name) for slot in owners}
+            sized = spec.with_lengths(convert)
+            slots |= {slot: Slot(sized, slot.name) for slot in owners}
 
         made: dict[int, Any] = {}
+
+        def fixed(attributes: Attrs) -> Any:
+            if id(attributes) not in made:
+                made[id(attributes)] = replaced(convert, dict(attributes))
+            return made[id(attributes)]
 
         def fixed_node(node: Node) -> Node:
             if not nodes[node]:
                 return node.renamed(slots)
-            if id(node.attrs) not in made:
-                made[id(node.attrs)] = replaced(convert, dict(node.attrs))
-            return node.renamed(slots, made[id(node.attrs)], replaced(convert, dict(node.runtime)))
+            row = node.row and node.row.with_attributes(fixed(node.row.call.attrs))
+            return node.renamed(
+                slots, fixed(node.attrs), replaced(convert, dict(node.runtime)), row
+            )
 
         return Graph(
             {position: slots.get(slot, slot) for position, slot in self.inputs.items()},
@@ -194,7 +247,8 @@ class Graph:
                 by_spec[value_key(spec.shape), spec.dtype, spec.stype].append(slot)
         free, nodes = {slot for slots in by_spec.values() for slot in slots}, {}
         for node in self.nodes:
-            has_lengths = bool(lengths_in([dict(node.attrs), dict(node.runtime)]))
+            attributes = node.attrs, node.runtime, node.row.call.attrs if node.row else {}
+            has_lengths = bool(lengths_in([*map(dict, attributes)]))
             if has_lengths or not free.isdisjoint((*node.reads(), *node.outputs)):
                 nodes[node] = has_lengths
         return [(slots[0].spec, slots) for slots in by_spec.values()], nodes
@@ -249,10 +303,34 @@ class Graph:
                 return known.setdefault((*given, *map(value_key, given.values())), given)
             return given
 
-        nodes = [
-            attrs.evolve(x, attrs=shared(x.attrs), settings=shared(x.settings)) for x in self.nodes
-        ]
-        return attrs.evolve(self, nodes=tuple(nodes))
+        def sharing(node: Node) -> Node:
+            row = node.row and node.row.with_attributes(shared(node.row.call.attrs))
+            fields = {"attrs": shared(node.attrs), "settings": shared(node.settings)}
+            return attrs.evolve(node, row=row, **fields)
+
+        return attrs.evolve(self, nodes=tuple(map(sharing, self.nodes)))
+
+    def slot_keys(self, includes: Callable[[Node], bool] = lambda node: True) -> dict[Slot, bytes]:
+        """A structural key for each slot that the included nodes make from inputs and constants.
+
+        Equal keys mean equal values, in this graph or another, unless something writes to them.
+        """
+        keys = {slot: b"input %d" % position for position, slot in self.inputs.items()}
+        for slot, array in self.constants.items():
+            is_number = slot.spec.ndim == 0 and slot.spec.stype is DENSE
+            identity = value_key(array) if is_number else id(handle_of(array))
+            keys[slot] = repr(identity).encode()
+        for node in self.nodes:
+            if node.outputs and all(slot in keys for slot in node.reads()) and includes(node):
+                key = node.key(keys)
+                keys |= {slot: b"%d " % at + key for at, slot in enumerate(node.outputs)}
+        return keys
+
+    def key(self) -> Hashable:
+        """Equal for two graphs that make the same calls in the same order, on any shapes."""
+        keys = self.slot_keys()
+        nodes = [node.key(keys) for node in self.nodes]
+        return *nodes, *(keys[slot] for slot in self.outputs), fingerprint(self.numbers)
 
     def pruned(self) -> "Graph":
         """Without the nodes and constants that neither an output nor an effect depends on."""

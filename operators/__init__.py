@@ -1,1 +1,1 @@
-"""Built-in operators by family: reference body, shape and storage rules, gradient, samples."""
+"""The built-in operators: bodies, shape and storage rules, gradients and samples."""

@@ -11,9 +11,9 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from opswitch.dispatch.operator import Operator, P, definition_of, operator
-from opswitch.operators import checks
-from opswitch.operators.checks import Finite, Fraction, NotNegative
+from opswitch.dispatch.operator import Operator, P, operator
+from opswitch.operators.define import checks
+from opswitch.operators.define.checks import Finite, Fraction, NotNegative
 from opswitch.registry.hints import Must, Runtime
 from opswitch.registry.modes import FCOMPUTE_EX, DispatchMode, StorageQuery
 from opswitch.registry.records import BUILT_IN_PRIORITY, Function
@@ -33,10 +33,10 @@ RULES: dict[Operator[..., None], Function] = {}
 _BLOCK = 1 << 16
 
 
-def _update(*samples: Sample, released: bool = False) -> Callable[[Rule[P]], Operator[P, None]]:
+def _update(*samples: Sample) -> Callable[[Rule[P]], Operator[P, None]]:
     def register(rule: Rule[P]) -> Operator[P, None]:
         weight, _, *states = Schema(rule).inputs
-        names, applied = (weight, *states), rule if released else _in_float32_or_more(rule)
+        names, applied = (weight, *states), _in_float32_or_more(rule)
 
         @wraps(rule)
         def body(*inputs: P.args, **attrs: P.kwargs) -> None:
@@ -45,7 +45,7 @@ def _update(*samples: Sample, released: bool = False) -> Callable[[Rule[P]], Ope
             _assign([weight, *states], ..., applied(*inputs, **attrs))
 
         op = operator(body, mutates=names, num_outputs=0, derive=True)
-        RULES[op], definition_of(op).yields_name = rule, not released
+        RULES[op] = rule
         op.infer_shape(partial(_shape, names))
         op.infer_storage(_storage)
         # Not in kernels/, because it is no mere speed-up: a densified gradient moves every row.
@@ -175,7 +175,7 @@ _ANY, _SQUARES = Uniform((6, 3)), Uniform((6, 3), 0.1, 2)
 _ALL_ROWS = (6, 3), Uniform((6, 3), stype="row_sparse")
 
 
-@_update(*_samples(wd=0.2), Sample(*_ALL_ROWS, lr=0.1, wd=0.2, lazy_update=False), released=True)
+@_update(*_samples(wd=0.2), Sample(*_ALL_ROWS, lr=0.1, wd=0.2, lazy_update=False))
 def sgd_update(
     weight: Tensor,
     grad: Tensor,
@@ -192,10 +192,7 @@ def sgd_update(
     gradient touches only its rows; with `lazy_update=False` the others decay by `wd` too.
     """
     if clip_gradient >= 0:
-        # The clip undoes an overflow.
-        with np.errstate(over="ignore"):
-            rescaled = rescale_grad * grad
-        step = lr * _clipped(rescaled, clip_gradient)
+        step = lr * _clipped(rescale_grad * grad, clip_gradient)
     else:
         step = (lr * rescale_grad) * grad
     return ((weight * (1 - lr * wd) if wd else weight) - step,)

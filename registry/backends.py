@@ -34,7 +34,6 @@ class Backend:
     probe: loads the library on its first call, and remembers the outcome.
     canonical: its sparse results are sorted and distinct, so that nothing need check them.
     falls_back: while it is off, the operators that it serves have the mode Fallback.
-    follows: unless its flag is set, it is off while all of these backends are.
     """
 
     name: str
@@ -43,7 +42,6 @@ class Backend:
     built_in: bool = False
     canonical: bool = False
     falls_back: bool = False
-    follows: tuple[str, ...] = ()
 
     @property
     def variable(self) -> str:
@@ -61,15 +59,7 @@ by_name = {
         Backend("sparse", "SciPy", built_in=True, canonical=True),
         Backend("mkl", "MKL", _without_kernels, built_in=True),
         Backend("onednn", "oneDNN", _without_kernels, built_in=True, falls_back=True),
-        # Switching off oneDNN and MKL has always meant the reference bodies.
-        Backend(
-            "llvm",
-            "LLVM",
-            _without_kernels,
-            built_in=True,
-            canonical=True,
-            follows=("onednn", "mkl"),
-        ),
+        Backend("llvm", "LLVM", _without_kernels, built_in=True, canonical=True),
     )
 }
 

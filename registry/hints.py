@@ -23,12 +23,6 @@ _RUNTIME = "opswitch.Runtime"
 #: `lr: Runtime[float]` is passed on each call. It stays out of the plan's key and of rules.
 Runtime: TypeAlias = Annotated[T, _RUNTIME]
 
-_ADDED = "opswitch.Added"
-
-#: For an attribute that a released operator has gained. At its default it is left out, so that the
-#: kernels and rules which were written for that release get only the keywords that they know.
-Added: TypeAlias = Annotated[T, _ADDED]
-
 
 @attrs.frozen
 class Must:
@@ -48,10 +42,6 @@ class Checker:
 
 def is_runtime(hint: Any) -> bool:
     return typing.get_origin(hint) is Annotated and _RUNTIME in hint.__metadata__
-
-
-def is_added(hint: Any) -> bool:
-    return typing.get_origin(hint) is Annotated and _ADDED in hint.__metadata__
 
 
 def checker_for(hint: Any) -> Checker:

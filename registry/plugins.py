@@ -3,6 +3,7 @@
 import contextvars
 import inspect
 import logging
+import sys
 from importlib.metadata import EntryPoint, entry_points
 
 import attrs
@@ -31,7 +32,7 @@ _lock = locks.held_across_forks()
 _loading = _finished = False
 
 
-def load() -> None:
+def load(skip_half_imported: bool = False) -> None:
     """Import every plugin, once. An entry point names a module, or a function to call."""
     global _loading, _finished
     if _finished:
@@ -42,14 +43,20 @@ def load() -> None:
             return
         _loading = True
         try:
-            for entry in sorted(entry_points(group=GROUP), key=lambda each: each.name):
+            entries = sorted(entry_points(group=GROUP), key=lambda each: each.name)
+            for entry in entries:
                 # After an interrupt, the next call goes on from the plugin that it cut short.
-                if entry.value not in found:
+                if entry.value not in found and not (skip_half_imported and _is_importing(entry)):
                     # The first call may be traced, recorded or configured; the plugin is not.
                     found[entry.value] = contextvars.Context().run(_loaded, entry)
-            _finished = True
+            _finished = all(entry.value in found for entry in entries)
         finally:
             _loading = False
+
+
+def _is_importing(entry: EntryPoint) -> bool:
+    """Whether its package may be part of the way through an import that the user began."""
+    return entry.module.partition(".")[0] in sys.modules
 
 
 def _loaded(entry: EntryPoint) -> Plugin:

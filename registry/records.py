@@ -1,11 +1,12 @@
 """The records that describe operators and their kernels."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypedDict
 
 import attrs
 
 from opswitch.registry import backends
+from opswitch.registry.costs import Cost, Work
 from opswitch.registry.modes import DispatchMode, StorageQuery, StorageRule
 from opswitch.registry.samples import Sample
 from opswitch.registry.schema import Schema
@@ -80,6 +81,8 @@ class Kernel:
     explain: Callable[[StorageQuery], str | None] | None = None
     # It checks the indices of CSR inputs as it uses them, and hands on what is not canonical.
     checks_indices: bool = False
+    # A graph may prefer a kernel that has an estimate to the one that a direct call would get.
+    cost: Callable[[Work], Cost] | None = None
 
     def takes(self, stypes: Sequence[StorageType]) -> bool:
         """Whether the storage types fit. The last declared entry covers any further inputs."""
@@ -88,6 +91,41 @@ class Kernel:
             stype in declared[min(position, len(declared) - 1)]
             for position, stype in enumerate(stypes)
         )
+
+
+class Call(NamedTuple):
+    """An operator with all its attributes. Where the call stands says what its inputs are."""
+
+    op: "Definition"
+    attrs: Attrs
+
+
+class Facts(TypedDict, total=False):
+    """What a built-in operator's registration may tell the engine, beyond what a user's can.
+
+    primitive: its body is what a line of NumPy does, with NumPy's checks and handling of overlaps.
+    as_primitive: for a row, from Specs and attributes to the call of a primitive that has the same
+        values, or None if there is none.
+    inlined: says, from a call's inputs and attributes, whether a trace records the body instead.
+    takes_overlaps: it gets the inputs that overlap one which it changes as they are, not as copies.
+    may_copy: its view is a copy for some layouts of the input.
+    guesses_shapes: its shape rule is a guess. The call must run, so that a wrong one shows.
+    why_foreign: from the attributes to why a call runs on another library, as a fallback.
+    explicit_cast: the caller asked for densifying, so the limit on dense results does not apply.
+    products: from the result's Spec, the inputs' and the attributes to the multiplications.
+    int8_layer: for a linear layer, the name of the operator that multiplies in 8 bits.
+    """
+
+    primitive: bool
+    as_primitive: Callable[..., Call | None]
+    inlined: Callable[[Sequence[Any], Attrs], bool]
+    takes_overlaps: bool
+    may_copy: bool
+    guesses_shapes: bool
+    why_foreign: Callable[[Attrs], str]
+    explicit_cast: bool
+    products: Callable[..., int]
+    int8_layer: str
 
 
 @attrs.define(eq=False, repr=False)
@@ -108,8 +146,6 @@ class Definition:
     gradient: Function | None = None
     bound_rule: Function | None = None
     int8_form: Function | None = None
-    # For a built-in linear layer: the operator that multiplies in 8 bits.
-    int8_layer: Any = None
     samples: tuple[Sample, ...] = ()
     # False if it is random or has effects, so that every call must run.
     pure: bool = True
@@ -117,30 +153,24 @@ class Definition:
     derived: bool = False
     # The fields that hold derived rules, which a rule written by hand may replace.
     derived_rules: frozenset[str] = frozenset()
-    # Says, from a call's inputs and attributes, whether a trace records the body in its place.
-    inlined: Callable[[Sequence[Any], Attrs], bool] | None = None
     # From Specs and attributes to the `Graph` of its body, for a loop to take in.
     expansion: Callable[[Sequence[Any], Attrs], Any] | None = None
-    # From its inputs and attributes to the element-wise NumPy function and operands that it is.
-    elementwise: Callable[..., tuple[Function, Sequence[Any]]] | None = None
-    # Its body is what a line of NumPy does, with NumPy's checks and handling of overlaps.
-    primitive: bool = False
-    # It gets the inputs that overlap one which it changes as they are, and not as copies.
-    takes_overlaps: bool = False
-    # Its view is a copy for some layouts of the input.
-    may_copy: bool = False
-    # Its shape rule is a guess. The call must run, so that a wrong one shows.
-    guesses_shapes: bool = False
-    # It is newer than the first release, so a user's operator may have its name.
-    yields_name: bool = False
     # Some graph holds a call of it, which a new rule could change.
     was_traced: bool = False
-    # From the attributes to why a call runs on another library, which makes it a fallback.
-    why_foreign: Callable[[Attrs], str] | None = None
-    # Densifying is what the caller asked for, so the limit on dense results does not apply.
-    explicit_cast: bool = False
     # The callable that users hold, which `dispatch` makes.
     operator: Any = None
+
+    # `Facts` explains these.
+    primitive: bool = False
+    as_primitive: Callable[..., Call | None] | None = None
+    inlined: Callable[[Sequence[Any], Attrs], bool] | None = None
+    takes_overlaps: bool = False
+    may_copy: bool = False
+    guesses_shapes: bool = False
+    why_foreign: Callable[[Attrs], str] | None = None
+    explicit_cast: bool = False
+    products: Callable[..., int] | None = None
+    int8_layer: str | None = None
 
     @property
     def returns_tuple(self) -> bool:

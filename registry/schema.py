@@ -11,7 +11,7 @@ from typing import Any
 
 import attrs
 
-from opswitch.registry.hints import Checker, checker_for, is_added, is_runtime
+from opswitch.registry.hints import Checker, checker_for, is_runtime
 from opswitch.runtime.errors import InvalidOption, InvalidType, RegistrationError, nearest
 from opswitch.runtime.locks import lazy
 
@@ -62,7 +62,6 @@ class Schema:
         self.optional: set[str] = set()
         self.variadic: str | None = None
         self.attributes: dict[str, Attribute] = {}
-        self._added: list[Attribute] = []
         for parameter in self.signature.parameters.values():
             self._declare(parameter, getattr(inspect.unwrap(body), "__globals__", {}))
         self.runtime = tuple(name for name, found in self.attributes.items() if found.runtime)
@@ -79,7 +78,6 @@ class Schema:
             if not attribute.required and attribute.default is not None:
                 attribute.check(attribute.default)
             self.attributes[name] = attribute
-            self._added += [attribute] * is_added(hint)
         elif parameter.kind is Parameter.VAR_POSITIONAL:
             self.variadic = name
         elif parameter.default is None or parameter.default is Parameter.empty:
@@ -146,11 +144,7 @@ class Schema:
             if attribute.required and not attribute.runtime and name not in given:
                 raise _missing(attribute)
         record = self._record(**{k: v for k, v in given.items() if k not in self.runtime})
-        found = attrs.asdict(record, recurse=False)
-        for attribute in self._added:
-            if found[attribute.name] == attribute.default:
-                del found[attribute.name]
-        return found
+        return attrs.asdict(record, recurse=False)
 
     def runtime_attributes(self, given: Mapping[str, Any]) -> dict[str, Any]:
         values = {}

@@ -1,6 +1,7 @@
 """The table of operators by name. Every change to it, or to an operator, goes through here."""
 
 import copy
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,9 +13,10 @@ from opswitch.registry.records import Definition, Kernel
 from opswitch.runtime import locks
 from opswitch.runtime.errors import RegistrationError, UnknownOperator, nearest
 
-_by_name: dict[str, Definition] = {}
-#: The built-in operators by their own names, also where a user's has taken one.
-built_ins: dict[str, Definition] = {}
+# Both are by name and by alias. Where both have a name, callers get the user's operator.
+_built_ins: dict[str, Definition] = {}
+_users: dict[str, Definition] = {}
+_by_name = ChainMap(_users, _built_ins)
 
 # Fusion patterns, which `graph` applies.
 patterns: list[Any] = []
@@ -45,17 +47,17 @@ def place_of(function: Any) -> str:
 def add(definition: Definition, replace: bool) -> None:
     names = (definition.name, *definition.aliases)
     with changing(revises=any(name in _by_name for name in names)):
-        taken = [name for name in names if name in _by_name and not _by_name[name].yields_name]
-        if taken and not replace:
+        if definition.built_in:
+            _built_ins.update(dict.fromkeys(names, definition))
+            return
+        if not replace and (taken := [name for name in names if name in _users]):
             raise RegistrationError(
-                f"the name {taken[0]!r} is registered at {_by_name[taken[0]].place} and again at "
+                f"the name {taken[0]!r} is registered at {_users[taken[0]].place} and again at "
                 f"{definition.place}; choose another name, or pass replace=True"
             )
-        replaced = {_by_name[name] for name in taken}
+        replaced = {_by_name.get(name) for name in names if replace}
         inherited = [name for name, old in _by_name.items() if old in replaced]
-        _by_name.update(dict.fromkeys((*inherited, *names), definition))
-        if definition.built_in:
-            built_ins[definition.name] = definition
+        _users.update(dict.fromkeys((*inherited, *names), definition))
 
 
 def add_backend(backend: backends.Backend) -> None:
@@ -91,9 +93,34 @@ def add_pattern(pattern: Any) -> None:
 
 def find(name: str) -> Definition:
     plugins.load()
+    return as_it_stands(name)
+
+
+def as_it_stands(name: str) -> Definition:
+    """Like `find`, without loading plugins."""
     if not isinstance(name, str) or name not in _by_name:
         raise UnknownOperator(f"there is no operator {name!r}.{nearest(name, list(_by_name))}")
     return _by_name[name]
+
+
+def built_in(name: str) -> Definition | None:
+    """What the engine and the file readers mean by the name, even if a user has taken it."""
+    return _built_ins.get(name)
+
+
+def built_ins() -> list[Definition]:
+    return list(dict.fromkeys(_built_ins.values()))
+
+
+def users_own(name: str) -> Definition | None:
+    plugins.load()
+    return _users.get(name)
+
+
+def names_taken() -> dict[str, Definition]:
+    """The users' operators that have a built-in's name, by that name."""
+    plugins.load()
+    return {name: op for name, op in sorted(_users.items()) if name in _built_ins}
 
 
 def names() -> list[str]:
@@ -104,7 +131,11 @@ def names() -> list[str]:
 
 def definitions() -> list[Definition]:
     plugins.load()
-    return sorted(set(_by_name.values()), key=lambda op: (op.name.lstrip("_").lower(), op.name))
+    return sorted(set(_by_name.values()), key=alphabetical)
+
+
+def alphabetical(op: Definition) -> tuple[str, str]:
+    return op.name.lstrip("_").lower(), op.name
 
 
 def backend_names() -> list[str]:
@@ -117,8 +148,8 @@ def scratch() -> Iterator[None]:
     """Undo every registration of the block when it ends."""
     plugins.load()
     with locks.tables:
-        started, names_before, patterns_before = generation, dict(_by_name), list(patterns)
-        before = {definition: copy.copy(definition) for definition in set(_by_name.values())}
+        started, names_before, patterns_before = generation, dict(_users), list(patterns)
+        before = {each: copy.copy(each) for each in {*_users.values(), *_built_ins.values()}}
         backends_before = dict(backends.by_name)
     try:
         yield
@@ -128,8 +159,8 @@ def scratch() -> Iterator[None]:
                 backends.by_name.clear()
                 backends.by_name.update(backends_before)
                 patterns[:] = patterns_before
-                _by_name.clear()
-                _by_name.update(names_before)
+                _users.clear()
+                _users.update(names_before)
                 for definition, saved in before.items():
                     for field in attrs.fields(Definition):
                         setattr(definition, field.name, getattr(saved, field.name))

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from opswitch.runtime.caches import Bounded
 from opswitch.storage import layout
 from opswitch.storage.layout import Array
 from opswitch.storage.spec import Spec, require_memory
@@ -27,7 +28,7 @@ class ConstantStore:
 
     def __init__(self, memory: Array) -> None:
         self._memory = memory
-        self.forms: dict[Hashable, Any] = {}
+        self.forms: Bounded[Hashable, Any] = Bounded(MAX_FORMS)
         self.__array_interface__ = {
             **memory.__array_interface__,
             "data": (memory.ctypes.data, True),
@@ -78,14 +79,12 @@ def derived(array: Array, key: Hashable, make: Callable[[Array], T]) -> T:
     store: object = array.base
     if type(store) is not ConstantStore:
         return make(array)
-    form: T | None = store.forms.get(key)
+    form: T | None = store.forms.find(key)
     if form is None:
-        form = make(array)
-        # Replaced whole, so that threads need no lock.
-        store.forms = dict([*store.forms.items(), (key, form)][-MAX_FORMS:])
+        form = store.forms[key] = make(array)
     return form
 
 
 def forget_derived(array: object) -> None:
     if type(store := getattr(array, "base", None)) is ConstantStore:
-        store.forms = {}
+        store.forms = Bounded(MAX_FORMS)

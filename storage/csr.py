@@ -2,14 +2,17 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
-from scipy.sparse import csr_array
 
+from opswitch.runtime import sparse
 from opswitch.runtime.errors import InvalidType, InvalidValue
 from opswitch.storage.layout import Array, Shape
 from opswitch.storage.spec import numeric_dtype, plain_array
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 Csr: TypeAlias = "csr_array[Any, Any]"
 
@@ -35,9 +38,9 @@ def trusted_csr(data: Array, indices: Array, indptr: Array, shape: Shape) -> Csr
         raise InvalidType("SciPy has no float16 CSR arrays; use float32 or float64")
     shape, index = (shape[0], shape[1]), indices.dtype
     if index != indptr.dtype or index not in _UNSIGNED or max(shape) >= 2**31:
-        return csr_array((data, indices, indptr), shape=shape)
+        return cast("Csr", sparse.csr_array((data, indices, indptr), shape=shape))
     # With no indices to convert, SciPy's constructor would only check, for 20 microseconds.
-    matrix: Csr = object.__new__(csr_array)
+    matrix: Csr = object.__new__(sparse.csr_array)
     vars(matrix).update(_other_fields(shape), data=data, indices=indices, indptr=indptr)
     return matrix
 
@@ -45,17 +48,17 @@ def trusted_csr(data: Array, indices: Array, indptr: Array, shape: Shape) -> Csr
 @lru_cache(maxsize=64)
 def _other_fields(shape: tuple[int, int]) -> dict[str, Any]:
     """What a CSR array of this shape holds besides its three arrays."""
-    fields = vars(csr_array(shape))
+    fields = vars(sparse.csr_array(shape))
     return {name: value for name, value in fields.items() if not isinstance(value, np.ndarray)}
 
 
-def has_many_values(tensor: object) -> bool:
-    return isinstance(tensor, csr_array) and getattr(tensor.data, "size", 0) >= MANY_VALUES
+def has_many_values(tensor: Any) -> bool:
+    return sparse.is_csr_array(tensor) and getattr(tensor.data, "size", 0) >= MANY_VALUES
 
 
 def has_plain_parts(matrix: Any) -> bool:
     """Whether it is a canonical CSR array, as far as shows without a pass over its indices."""
-    if type(matrix) is not csr_array:
+    if type(matrix) is not sparse.csr_array:
         return False
     data, indices, indptr, shape = matrix.data, matrix.indices, matrix.indptr, matrix.shape
     return (
@@ -97,8 +100,8 @@ def canonical_csr(matrix: Any) -> Csr:
         precise.data = precise.data.astype(np.float64)
         data = canonical_csr(precise).data.astype(np.float32)
     unchanged = data is matrix.data and indices is matrix.indices and indptr is matrix.indptr
-    if unchanged and type(matrix) is csr_array:
-        return matrix
+    if unchanged and type(matrix) is sparse.csr_array:
+        return cast("Csr", matrix)
     return trusted_csr(data, indices, indptr, matrix.shape)
 
 

@@ -1,4 +1,4 @@
-"""Free lengths: integers that let one trace stand for a whole family of shapes.
+"""Free lengths: integers that let one trace stand for many shapes.
 
 A `Length` is a polynomial in the free lengths, and acts as its value in the call that is traced.
 Whatever code learns of that value becomes a *guard*, which other calls must pass to share the
@@ -24,7 +24,7 @@ Terms = tuple[tuple[tuple[int, ...], int], ...]
 Fix = Callable[[Any], Any]
 Reason = Literal["result", "path", "emptiness", "guess"]
 
-_family: ContextVar["Family | None"] = ContextVar("opswitch.family", default=None)
+_in_use: ContextVar["SymbolicShapes | None"] = ContextVar("opswitch.symbolic_shapes", default=None)
 #: Makes a `Length` a number of the graph that is being traced, for arithmetic with floats.
 as_number: ContextVar[Callable[["Length"], Any]] = ContextVar("opswitch.as_number", default=int)
 
@@ -51,7 +51,7 @@ class Guard(NamedTuple):
     edges: Sequence[int]
 
 
-class Family:
+class SymbolicShapes:
     """The free lengths of one trace, which are its first atoms, and its guards."""
 
     def __init__(self, values: Sequence[int]) -> None:
@@ -60,15 +60,15 @@ class Family:
         self.guards: dict[object, Guard] = {}
         self._made: dict[object, Length] = {}
 
-    def in_use(self) -> Assigned["Family | None"]:
+    def in_use(self) -> Assigned["SymbolicShapes | None"]:
         """Outside this block its lengths are plain integers."""
-        return Assigned(_family, self)
+        return Assigned(_in_use, self)
 
     def at(self, lengths: Sequence[int]) -> Fix:
         values = list(lengths)
 
         def value(length: Length) -> int:
-            return _evaluated(length.terms, values) if length.family is self else length.value
+            return _evaluated(length.terms, values) if length.shapes is self else length.value
 
         for function, operands, _ in self.atoms[len(values) :]:
             assert function is not None
@@ -101,17 +101,17 @@ class Family:
 class Length:
     """See the module. Type checkers, like `isinstance`, are told that it is an `int`."""
 
-    __slots__ = ("family", "terms", "value")
+    __slots__ = ("shapes", "terms", "value")
 
-    def __init__(self, family: Family, terms: Terms) -> None:
-        self.family, self.terms, self.value = family, terms, _evaluated(terms, family.values)
+    def __init__(self, shapes: SymbolicShapes, terms: Terms) -> None:
+        self.shapes, self.terms, self.value = shapes, terms, _evaluated(terms, shapes.values)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return int
 
     def __index__(self) -> int:
-        self.family.guard(self.terms, lambda fix: fix(self) == self.value, "result")
+        self.shapes.guard(self.terms, lambda fix: fix(self) == self.value, "result")
         return self.value
 
     def __bool__(self) -> bool:
@@ -121,7 +121,7 @@ class Length:
         return not _compared(self, operator.eq, reason)
 
     def __hash__(self) -> int:
-        return hash((self.family, self.terms) if _is_engine(sys._getframe(1)) else int(self))
+        return hash((self.shapes, self.terms) if _is_engine(sys._getframe(1)) else int(self))
 
     def __repr__(self) -> str:
         return repr(self.value if _is_engine(sys._getframe(1)) else int(self))
@@ -147,15 +147,15 @@ class Length:
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         is_key = _is_engine(sys._getframe(1))
-        return (Length, (self.family, self.terms)) if is_key else (int, (int(self),))
+        return (Length, (self.shapes, self.terms)) if is_key else (int, (int(self),))
 
 
 def is_free(value: object) -> bool:
-    return type(value) is Length and value.family is _family.get()
+    return type(value) is Length and value.shapes is _in_use.get()
 
 
-def in_a_family() -> Family | None:
-    return _family.get()
+def symbolic_shapes() -> SymbolicShapes | None:
+    return _in_use.get()
 
 
 def as_length(value: Any) -> int:
@@ -208,13 +208,13 @@ def smaller(a: Any, b: Any) -> int:
     """`min(a, b)`, with no guard on which it is."""
     if _least(b - a) >= 0 or _least(a - b) >= 0:
         return a if _least(b - a) >= 0 else b  # type: ignore[no-any-return]
-    return (a - b).family.atom(min, a, b, min(_least(a), _least(b)))  # type: ignore[no-any-return]
+    return (a - b).shapes.atom(min, a, b, min(_least(a), _least(b)))  # type: ignore[no-any-return]
 
 
 def larger(a: Any, b: Any) -> int:
     if _least(b - a) >= 0 or _least(a - b) >= 0:
         return b if _least(b - a) >= 0 else a  # type: ignore[no-any-return]
-    return (a - b).family.atom(max, a, b, max(_least(a), _least(b)))  # type: ignore[no-any-return]
+    return (a - b).shapes.atom(max, a, b, max(_least(a), _least(b)))  # type: ignore[no-any-return]
 
 
 def _is_engine(frame: Any) -> bool:
@@ -233,8 +233,8 @@ def _sum(terms: Iterable[tuple[tuple[int, ...], int]]) -> Any:
     total: Counter[tuple[int, ...]] = Counter()
     for atoms, factor in terms:
         total[atoms] += factor
-    kept, family = tuple(sorted(each for each in total.items() if each[1])), _family.get()
-    return Length(family, kept) if family and any(atoms for atoms, _ in kept) else total[()]
+    kept, shapes = tuple(sorted(each for each in total.items() if each[1])), _in_use.get()
+    return Length(shapes, kept) if shapes and any(atoms for atoms, _ in kept) else total[()]
 
 
 def _least(value: Any) -> float:
@@ -243,7 +243,7 @@ def _least(value: Any) -> float:
         return int(value)
     total = 0.0
     for atoms, factor in value.terms:
-        bounds = [value.family.atoms[at].least for at in atoms]
+        bounds = [value.shapes.atoms[at].least for at in atoms]
         if atoms and (factor < 0 or (len(atoms) > 1 and min(bounds) < 0)):
             return -math.inf
         total += factor * math.prod(bounds)
@@ -254,12 +254,12 @@ def _compared(difference: Length, relation: Callable[[int, int], bool], reason: 
     """`relation(difference, 0)`, for `==` and `>=`. It leaves a guard if other lengths differ.
 
     The engine takes its general path where two lengths are unequal, so that needs no guard. One
-    would cut a family wherever a length happens to meet another.
+    would need a new trace wherever a length happens to meet another.
     """
     answer, low, high = relation(difference.value, 0), _least(difference), -_least(_neg(difference))
     is_certain = low > 0 or high < 0 or (relation is operator.ge and low >= 0)
     if not is_certain and (reason != "path" or answer or relation is operator.ge):
-        difference.family.guard(
+        difference.shapes.guard(
             (difference.terms, relation, reason),
             lambda fix: relation(fix(difference), 0) == answer,
             reason,
@@ -286,8 +286,8 @@ def _sub(a: Any, b: Any) -> Any:
 
 def _floordiv(a: Any, b: Any) -> Any:
     """Long division of the polynomials. The quotient of what remains is a new atom."""
-    family, quotient, rest = _family.get(), 0, 0
-    assert family is not None
+    shapes, quotient, rest = _in_use.get(), 0, 0
+    assert shapes is not None
     if not b:
         raise ZeroDivisionError("integer division or modulo by zero")
     by_atoms, by_factor = max(_terms(b), key=_rank)
@@ -307,7 +307,7 @@ def _floordiv(a: Any, b: Any) -> Any:
     least = -math.inf
     if math.isfinite(_least(rest)) and _least(b) > 0:
         least = min(_least(rest), 0) if type(b) is Length else _least(rest) // b
-    return _add(quotient, family.atom(operator.floordiv, rest, b, least))
+    return _add(quotient, shapes.atom(operator.floordiv, rest, b, least))
 
 
 def _rank(term: tuple[tuple[int, ...], int]) -> tuple[int, tuple[int, ...]]:

@@ -256,7 +256,7 @@ def guessed(find: Callable[[Fix], Sequence[Spec]], inputs: Sequence[Spec]) -> tu
         except Exception:
             return False
 
-    next(iter(known.values())).family.guard(holds, holds, "guess")
+    next(iter(known.values())).shapes.guard(holds, holds, "guess")
     return specs
 
 

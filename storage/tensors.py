@@ -4,8 +4,8 @@ import sys
 from typing import Any, TypeAlias
 
 import numpy as np
-from scipy.sparse import csr_array, issparse
 
+from opswitch.runtime import sparse
 from opswitch.runtime.errors import InvalidType
 from opswitch.storage.constants import is_constant
 from opswitch.storage.csr import canonical_csr, has_many_values
@@ -30,7 +30,7 @@ def stype(array: Tensor) -> StorageType:
     """The storage type of an array or a `Spec`. Every SciPy sparse format counts as CSR."""
     if isinstance(array, RowSparse):
         return ROW_SPARSE
-    if issparse(array):
+    if sparse.issparse(array):
         return CSR
     described = getattr(array, "stype", DENSE)
     return described if isinstance(described, StorageType) else DENSE
@@ -42,7 +42,7 @@ def as_tensor(value: object) -> Tensor:
         return value
     if isinstance(value, RowSparse):
         return canonical_row_sparse(value)
-    if issparse(value):
+    if sparse.issparse(value):
         return canonical_csr(value)
     if device_of(value) is not Device.CPU:
         if not (hasattr(value, "shape") and hasattr(value, "dtype")):
@@ -99,7 +99,7 @@ def spec_of(tensor: Tensor) -> Spec:
         )
     if isinstance(tensor, Spec):
         return tensor
-    if isinstance(tensor, csr_array | RowSparse):
+    if isinstance(tensor, RowSparse) or sparse.is_csr_array(tensor):
         return Spec(tensor.shape, tensor.dtype, stype(tensor), many_values=has_many_values(tensor))
     dtype = tensor.dtype
     if type(dtype).__module__ == "torch":

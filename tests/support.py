@@ -17,7 +17,7 @@ BACKENDS = [
     pytest.param({"prefer": "onednn"}, id="onednn", marks=pytest.mark.onednn),
     pytest.param({"prefer": "mkl"}, id="mkl", marks=pytest.mark.mkl),
     pytest.param({"prefer": "llvm"}, id="llvm"),
-    pytest.param({"onednn": False, "mkl": False}, id="off"),
+    pytest.param({"onednn": False, "mkl": False, "llvm": False}, id="off"),
 ]
 
 

@@ -67,7 +67,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         print(text, end="\n" if text else "", flush=True)
     except BrokenPipeError:
-        # Or Python would report the closed pipe again as it exits.
+        # Without this, Python would report the closed pipe again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _PIPE_CLOSED
     return report.status

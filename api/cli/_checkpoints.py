@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from opswitch.cli._words import parse_spec, split_named
-from opswitch.formats.mxnet.model import load_mxnet
+from opswitch.formats.mxnet.reader.model import load_mxnet
 from opswitch.formats.onnx.entry import load_onnx
-from opswitch.graph.compiled import Compiled, parts_of
+from opswitch.graph.compile.compiled import Compiled, parts_of
 from opswitch.runtime.errors import InvalidOption, nearest
 
 

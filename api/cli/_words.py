@@ -25,7 +25,7 @@ def parse_spec(word: str, dtype: Any = "float32", takes_names: bool = False) -> 
     qualities = [each.lower() for each in qualities]
     if shape.lower() == "none" and not qualities:
         return None
-    # A name may hold an x, so commas alone part the lengths if there are any.
+    # A length's name may contain an x, so x separates lengths only where there is no comma.
     separator = "," if takes_names and "," in shape else "[xX,]"
     lengths = re.split(rf"\s*{separator}\s*", shape.strip("()[], "))
     if shape.lower() in ("scalar", "()", "[]"):

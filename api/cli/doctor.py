@@ -51,6 +51,7 @@ def run(arguments: Namespace) -> Report:
         "settings": _settings(),
         "environment": {name: os.environ[name] for name in _NATIVE_VARIABLES if name in os.environ},
         "plugins": _plugins(problems),
+        "names_taken": _names_taken(),
         "problems": problems,
     }
     return Report(data, _text(data), PROBLEM if problems else 0)
@@ -119,7 +120,7 @@ def _disk_cache() -> Data | None:
 
     if not util.find_spec("opswitch.kernels"):
         return None
-    from opswitch.kernels.llvm import disk
+    from opswitch.kernels.llvm.jit import disk
 
     return {"enabled": current_flags().disk_cache, **disk.usage()._asdict()}
 
@@ -146,6 +147,12 @@ def _plugins(problems: list[Data]) -> list[Data]:
         if plugin.error
     ]
     return [attrs.asdict(plugin) for plugin in plugins.found.values()]
+
+
+def _names_taken() -> Data:
+    from opswitch.registry import table
+
+    return {name: op.place for name, op in table.names_taken().items()}
 
 
 def _text(data: Data) -> str:
@@ -181,12 +188,14 @@ def _text(data: Data) -> str:
         )
         for each in data["plugins"]
     ]
+    taken = [(f"  {name}", place) for name, place in data["names_taken"].items()]
     problems = [f"  {each['problem']}\n    cure: {each['cure']}" for each in data["problems"]]
     return "\n\n".join(
         [
             aligned(machine),
             f"Settings\n{aligned(settings)}",
             f"Plugins\n{aligned(plugins) or '  none'}",
+            *([f"Built-in names that are taken\n{aligned(taken)}"] if taken else []),
             "\n".join(["Problems", *problems]) if problems else "No problems found.",
         ]
     )

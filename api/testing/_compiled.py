@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opswitch.dispatch.operator import unlisted
-from opswitch.graph.compiled import compile
+from opswitch.graph.compile.compiled import compile
 from opswitch.storage import DENSE, Tensor
 from opswitch.storage.tensors import stype
 from opswitch.testing._case import Case

@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 
 from opswitch.dispatch.call import call
-from opswitch.graph.compiled import compile
+from opswitch.graph.compile.compiled import compile
 from opswitch.graph.gradients.transforms import vjp
 from opswitch.storage import DENSE, Array, Tensor
 from opswitch.storage.casts import map_buffers, to_dense

@@ -23,7 +23,7 @@ def poisoned(like: Array) -> Array:
 def stepped(array: Array, step: int = 2) -> Array:
     if array.ndim == 0:
         return array.copy()
-    # With room after it, a native kernel that ignores strides is wrong and does not crash.
+    # Spare memory follows it, so a native kernel that ignores strides cannot crash.
     room = poisoned(np.empty((2, *array.shape[:-1], abs(step) * array.shape[-1]), array.dtype))
     view = room[0, ..., ::step]
     view[...] = array

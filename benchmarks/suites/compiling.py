@@ -9,10 +9,12 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from huggingface_hub import hf_hub_download
 
 import opswitch as osw
 from benchmarks import restarts
-from benchmarks.timing import Figure, Result, duration, race
+from benchmarks.timing import Figure, Result, against_fastest, duration, race
+from examples import embeddings
 from opswitch import ops
 
 WIDTH = 16
@@ -71,7 +73,7 @@ def first_call(fn: Callable[..., Any], arguments: tuple[Any, ...]) -> float:
 
 
 def new_process() -> Result:
-    """Against the imports that we cannot do without. The goal is the first release's ratio."""
+    """Against the imports that a program with sparse arrays and special functions pays anyway."""
 
     def python(code: str) -> None:
         # With cached bytecode, as after an install.
@@ -93,8 +95,24 @@ def first_derived_call() -> Figure:
     )
 
 
+def first_result_of_a_model() -> Result:
+    path = hf_hub_download(embeddings.REPOSITORY, "onnx/model.onnx")
+    start = f"""
+import numpy as np
+path, ids = {path!r}, np.arange(1000, 1016)[None]
+feed = dict(input_ids=ids, attention_mask=np.ones_like(ids), token_type_ids=0 * ids)
+"""
+    ours = "import opswitch; opswitch.load_onnx(path)(**feed)"
+    theirs = "import onnxruntime; onnxruntime.InferenceSession(path).run(None, feed)"
+    work = "MiniLM's first result in a new process, with kernels on disk: import, load and call"
+    return against_fastest(
+        work, restarts.seconds(start, {"opswitch": ours, "ONNX Runtime": theirs}), 5.0
+    )
+
+
 def run() -> Iterator[Result | Figure]:
     yield new_process()
+    yield first_result_of_a_model()
     yield first_derived_call()
     for title, case in (("A training step", training_step), ("Fused layers", inference)):
         first_call(*case(10))

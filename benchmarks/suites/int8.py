@@ -14,7 +14,7 @@ from benchmarks import engines, exports, photographs
 from benchmarks.models import TorchResNet50
 from benchmarks.timing import Figure, Result, against_fastest, interleave, require_agreement
 from examples.resnet import ResNet50, download
-from opswitch.operators.int8 import largest_weight
+from opswitch.operators.fused.int8 import largest_weight
 
 Classifier = Callable[[np.ndarray], np.ndarray]
 

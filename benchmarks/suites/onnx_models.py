@@ -16,7 +16,7 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 import opswitch as osw
-from benchmarks import exports, restarts
+from benchmarks import exports
 from benchmarks.engines import ENGINES, Engine, Feed, onnx_runtime
 from benchmarks.models import TorchResNet50
 from benchmarks.timing import (
@@ -29,7 +29,7 @@ from benchmarks.timing import (
     seconds_each,
 )
 from examples import embeddings, resnet
-from opswitch.kernels.llvm import machine
+from opswitch.kernels.llvm.jit import machine
 
 PIPER = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 PEER = "ONNX Runtime"
@@ -112,21 +112,8 @@ def _in_int8(path: Path) -> Iterator[Result | Figure]:
         )
 
 
-def _from_a_new_process(path: Path) -> Result:
-    start = f"""
-import numpy as np
-path, ids = {str(path)!r}, np.arange(1000, 1016)[None]
-feed = dict(input_ids=ids, attention_mask=np.ones_like(ids), token_type_ids=0 * ids)
-"""
-    ours = "import opswitch; opswitch.load_onnx(path)(**feed)"
-    theirs = "import onnxruntime; onnxruntime.InferenceSession(path).run(None, feed)"
-    work = "MiniLM's first result in a new process, with kernels on disk: import, load and call"
-    return against_fastest(work, restarts.seconds(start, {"opswitch": ours, PEER: theirs}), 5.0)
-
-
 def _minilm() -> Iterator[Result | Figure]:
     path = Path(hf_hub_download(embeddings.REPOSITORY, "onnx/model.onnx"))
-    yield _from_a_new_process(path)
     mixed = [_tokens(RANDOM.integers(1000, 20_000, (1, n))) for n in RANDOM.integers(5, 101, 300)]
     title = "MiniLM, 300 sentences of 5 to 100 tokens"
     yield from _changing(title, path, lambda engine: [engine(x)[0] for x in mixed], (2.0, 1.0))

@@ -12,7 +12,7 @@ from scipy import special
 import opswitch as osw
 from benchmarks.crossovers import ordinary_values
 from benchmarks.timing import Result, Work, is_intel, race
-from opswitch.operators.unary import TABLE
+from opswitch.operators.arrays.unary import TABLE
 
 MILLION = 10**6
 SIZES = (16, 256, 4096, 65_536, MILLION, 10 * MILLION)

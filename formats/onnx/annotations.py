@@ -6,27 +6,24 @@ gives the same plan. The notes count only while the nodes are as they were writt
 
 import json
 import pickle
-from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from hashlib import sha256
-from inspect import unwrap
 from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
 from onnx import ModelProto, NodeProto, helper
-from scipy import special
 
-from opswitch.formats.onnx import custom
-from opswitch.formats.onnx.steps import Step
 from opswitch.graph.ir import Node
 from opswitch.graph.tracing.closures import reached_by
-from opswitch.registry import table
-from opswitch.registry.records import Definition
-from opswitch.runtime.errors import InvalidValue, OpswitchError
+from opswitch.registry.records import Call, Definition
+from opswitch.runtime import special
+from opswitch.runtime.errors import InvalidValue
 from opswitch.storage import StorageType
 
 VERSION = 1
+#: The domain of the nodes that the standard lacks.
+DOMAIN = "opswitch"
 _VERSION, _DIGEST, _CALL = "opswitch.format_version", "opswitch.digest", "opswitch.call"
 
 
@@ -64,51 +61,32 @@ def forget_if_edited(model: ModelProto) -> None:
         del model.metadata_props[:]
 
 
-def annotate(last: NodeProto, call: Node, attrs: Mapping[str, Any], names: Any) -> None:
+def note_of(node: NodeProto) -> str | None:
+    return _metadata(node).get(_CALL)
+
+
+def annotate(last: NodeProto, node: Node, call: Call, names: Any) -> None:
     """`names` are those of the inputs and outputs. A call that JSON cannot hold gets no note."""
     with suppress(TypeError):
         note = {"op": call.op.name, "inputs": names[0], "outputs": names[1]}
-        note |= {"attrs": {name: _encoded(value) for name, value in attrs.items()}}
+        note |= {"attrs": {name: _encoded(value) for name, value in call.attrs.items()}}
         # How a plan shows a primitive depends on the lengths.
-        members = () if call.op.primitive else call.members
-        note |= {"name": call.name, "members": members, "note": call.note}
-        note |= {} if call.op.built_in else {"body": call.op.derived and _body_digest(call.op)}
+        members = () if call.op.primitive else node.members
+        note |= {"name": node.name, "members": members, "note": node.note}
+        note |= {} if call.op.built_in else {"body": call.op.derived and body_digest(call.op)}
         last.metadata_props.add(key=_CALL, value=json.dumps(note, separators=(",", ":")))
 
 
 def names_read_by(node: NodeProto) -> list[str]:
     """Those of its inputs, and of the inputs of the call that it has a note of."""
-    return [*node.input, *json.loads(_metadata(node).get(_CALL, "{}")).get("inputs", ())]
+    return [*node.input, *json.loads(note_of(node) or "{}").get("inputs", ())]
 
 
-def steps_in(node: NodeProto, find: Callable[[str], int | None]) -> Iterator[Step]:
-    """The call that the node's note names, if that operator is here and takes the attributes."""
-    try:
-        note = json.loads(_metadata(node)[_CALL], object_hook=_decoded)
-        is_users = "body" in note
-        op = table.find(note["op"]) if is_users else table.built_ins[note["op"]]
-        attrs = {name: _as_tuples(value) for name, value in note["attrs"].items()}
-        if op.mutated_positions(op.schema.static_attributes(attrs)):
-            return
-        if is_users and (op.built_in or (note["body"] and note["body"] != _body_digest(op))):
-            return
-        inputs, outputs = ([*map(find, note[side])] for side in ("inputs", "outputs"))
-        labels = {"name": str(note["name"]), "members": tuple(map(str, note["members"]))}
-        labels |= {"note": str(note["note"] or "")}
-    except (KeyError, TypeError, ValueError, AttributeError, RecursionError, OpswitchError):
-        return
-    rule, reads = custom.calling(op.name, False, not is_users), [x for x in inputs if x is not None]
-    yield Step(op.name, rule, attrs, inputs, outputs, reads, {k: x for k, x in labels.items() if x})
-
-
-def _functions() -> dict[str, Any]:
-    # SciPy may wrap its ufuncs in plain functions.
-    found = [unwrap(x) for module in (special, np) for x in vars(module).values() if callable(x)]
-    ufuncs: Any = [each for each in found if type(each) is np.ufunc]
-    return {each.__name__: each for each in (*ufuncs, np.where, np.clip)}
-
-
-_FUNCTIONS = _functions()
+def named_function(name: str) -> Any:
+    """The element-wise function of NumPy's, or else of SciPy's, that has this name."""
+    if type(found := getattr(np, name, None)) is np.ufunc or name in ("where", "clip"):
+        return found
+    return found if type(found := getattr(special, name, None)) is np.ufunc else None
 
 
 def _encoded(value: Any) -> Any:
@@ -124,28 +102,12 @@ def _encoded(value: Any) -> Any:
         return {"number": repr(value.item()), "as": value.dtype.name}
     if isinstance(value, np.dtype):
         return {"as": value.name}
-    if value is ... or _FUNCTIONS.get(getattr(value, "__name__", "")) is value:
+    if value is ... or named_function(getattr(value, "__name__", "")) is value:
         return {"named": getattr(value, "__name__", "...")}
     raise TypeError
 
 
-def _decoded(item: dict[str, Any]) -> Any:
-    if item.keys() == {"named"}:
-        return ... if item["named"] == "..." else _FUNCTIONS[item["named"]]
-    if item.keys() == {"as"}:
-        return np.dtype(item["as"])
-    if item.keys() == {"number", "as"}:
-        text = item["number"]
-        kind = np.dtype(item["as"]).type if item["as"] else float
-        return kind(text == "True") if kind is np.bool_ else kind(text)
-    return item
-
-
-def _as_tuples(value: Any) -> Any:
-    return tuple(map(_as_tuples, value)) if type(value) is list else value
-
-
-def _body_digest(op: Definition) -> str:
+def body_digest(op: Definition) -> str:
     """It changes with the body's code, and with the values that the code names."""
     parts = sorted(_described(variable.value) for variable in reached_by(op.body))
     return sha256(b"".join(parts)).hexdigest()

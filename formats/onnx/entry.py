@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from opswitch.formats.files import FilePath, listed_names
-from opswitch.graph.compiled import Compiled, compile
+from opswitch.graph.compile.compiled import Compiled, compile
 from opswitch.graph.tuning.tuner import Tune
 from opswitch.runtime.errors import InvalidType, citing
 
@@ -30,7 +30,7 @@ def load_onnx(
     from onnx import ModelProto
 
     from opswitch.formats.onnx import tensors
-    from opswitch.formats.onnx.model import Model
+    from opswitch.formats.onnx.reader.model import Model
 
     names = listed_names("outputs", outputs) or ()
     if isinstance(model, ModelProto):
@@ -53,6 +53,6 @@ def save_onnx(model: Compiled, path: FilePath, /, *examples: Any, **named: Any) 
     Give an example for each argument, as in a call: an array, or a `Spec` in whose shape a string
     names a free length. Any other argument, such as a number, is fixed at its value.
     """
-    from opswitch.formats.onnx.writing.saving import save
+    from opswitch.formats.onnx.writer.saving import save
 
     save(model, path, examples, named)

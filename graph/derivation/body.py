@@ -7,7 +7,7 @@ from typing import Any
 
 from opswitch.dispatch.hooks import described, trace_for
 from opswitch.dispatch.keys import fingerprint, snapshot
-from opswitch.graph.compiled import assembled
+from opswitch.graph.compile.compiled import assembled
 from opswitch.graph.gradients.transforms import gradients_of
 from opswitch.graph.tracing.captures import Captures
 from opswitch.graph.tracing.closures import Closure

@@ -13,8 +13,8 @@ from opswitch.graph.execution.program import Program
 from opswitch.graph.execution.schedule import schedule
 from opswitch.graph.ir import Graph
 from opswitch.graph.passes.loops.fusion import fuse_loops
-from opswitch.graph.passes.spelling import respell, without_needless_writes
-from opswitch.operators.loop import WORTH_COMPILING
+from opswitch.graph.passes.writes import settle_writes, without_needless_writes
+from opswitch.operators.fused.loop import WORTH_COMPILING
 from opswitch.operators.primitives.elementwise import numpy_number
 from opswitch.registry.records import Attrs, Definition, Prepared
 from opswitch.runtime.errors import Unsupported
@@ -52,8 +52,8 @@ def prepare(op: Definition, /, *specs: Spec | None, **attributes: Any) -> Prepar
         if op.schema.runtime
         else expansion(op, specs, attributes)
     )
-    program = Program(schedule(fuse_loops(respell(traced), also_alone=True), specs))
-    loops = [step.plan.prepared for step in program.schedule.steps if step.is_generated]
+    program = Program(schedule(fuse_loops(settle_writes(traced)), specs))
+    loops = [step.plan.prepared for step in program.schedule.steps if step.plan.decision.code]
     if not (loops and loops[0]):
         raise Unsupported("no part of the body makes a loop that repays compiling it")
     graph, rest = program.schedule.graph, body.attributes(attributes)

@@ -11,7 +11,7 @@ from opswitch.storage.spec import require_memory
 
 # A larger one is not kept for a program that needs half of it or less.
 MAX_ARENA_BYTES = 1 << 30
-# More threads than this make their own and drop them.
+# Threads beyond this count allocate an arena for each call.
 _MOST_IDLE = 8
 
 

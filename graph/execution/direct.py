@@ -1,4 +1,4 @@
-"""Running a stretch of NumPy steps and loops as generated Python, with no work between them.
+"""Running a segment of NumPy steps and loops as generated Python, with no work between them.
 
 A step that goes through its plan takes about 10 µs more, as long as NumPy takes for 50,000 floats.
 """
@@ -13,7 +13,7 @@ import numpy as np
 from opswitch.graph.execution.memory import MemoryPlan, in_layout
 from opswitch.graph.execution.schedule import Schedule, Scheduled
 from opswitch.graph.ir import Node, Slot
-from opswitch.operators.loop import uninitialised
+from opswitch.operators.fused.loop import uninitialised
 from opswitch.operators.primitives.indexing import index_of, numpy_view, numpy_write
 from opswitch.registry.modes import FALLBACK
 from opswitch.registry.records import Attrs, Definition
@@ -28,10 +28,10 @@ ARGUMENTS: Any = object()
 Values = dict[Any, Any]
 
 
-def stretches(
+def numpy_segments(
     schedule: Schedule, memory: MemoryPlan
 ) -> Iterator[tuple[range, Callable[[Values], None]]]:
-    """The positions of each stretch, and a function that runs it on a frame's values."""
+    """The positions of each segment, and a function that runs it on a frame's values."""
     start = 0
     marks = [at not in memory.bound and _is_direct(step) for at, step in enumerate(schedule.steps)]
     for is_direct, group in groupby(marks):
@@ -48,7 +48,7 @@ def _is_direct(step: Scheduled) -> bool:
         return False
     if not node.has_effects:
         return not node.op.returns_tuple
-    return node.op.primitive and (
+    return node.call.op.primitive and (
         not node.outputs or (node.into[0][1] == "write" and bool(step.ufunc))
     )
 
@@ -144,7 +144,8 @@ class _Source:
         is_assignment = op.operator is numpy_write and not (node.attrs["function"] or node.errstate)
         if is_assignment and len(node.inputs) == 2:
             return f"{self._subscript(node)} = {self._operand(node.inputs[1])}"
-        body = partial(op.body if op.primitive else partial(_blamed_body, op), **node.attrs)
+        op, attributes = node.call
+        body = partial(op.body if op.primitive else partial(_blamed_body, op), **attributes)
         runtime = [f"**{self._global(runtime_of)}({self._global(node)}, values)"] * bool(
             node.runtime
         )

@@ -9,12 +9,13 @@ import numpy as np
 
 from opswitch.graph.execution.schedule import Schedule, Scheduled
 from opswitch.graph.ir import Slot
+from opswitch.operators.primitives.elementwise import numpy_elementwise
 from opswitch.runtime.pool import CACHE_LINE
 from opswitch.storage import DENSE, Array, Spec
 from opswitch.storage.spec import has_layout, zeros_like_spec
 
 _MOST_SEARCHED = 512
-# Copying the most takes about as long as a step that is not bound.
+# Copying this many bytes takes about as long as running a step that is not bound.
 _LEAST_STAGED_BYTES, _MOST_STAGED_BYTES = 1 << 14, 1 << 20
 
 
@@ -165,13 +166,17 @@ def _in_place(schedule: Schedule, fixed: set[Slot]) -> tuple[set[Slot], set[int]
     return views, bound
 
 
+def _is_elementwise(step: Scheduled) -> bool:
+    return step.node.op.operator is numpy_elementwise
+
+
 def _is_among_layers(step: Scheduled, schedule: Schedule, in_arena: Set[Slot]) -> bool:
     """Its kernel is then best bound to a place in the arena, which outlives the call.
 
     The rest of NumPy code gets its arrays as the plain call does, and so needs no more memory.
     """
     node = step.node
-    is_layer = not node.op.elementwise and any(x in schedule.graph.constants for x in node.inputs)
+    is_layer = not _is_elementwise(step) and any(x in schedule.graph.constants for x in node.inputs)
     return is_layer or not in_arena.isdisjoint(node.inputs)
 
 
@@ -187,7 +192,7 @@ def _recycled(
             continue
         if step.node.op.returns_view and step.node.inputs[0] in in_arena:
             in_arena.update(step.node.outputs)
-        if not step.node.has_effects and step.node.op.elementwise:
+        if not step.node.has_effects and _is_elementwise(step):
             (output,), spec = step.node.outputs, schedule.specs[step.node.outputs[0]]
             for slot in step.node.inputs if step.ufunc else [_overwritable(step, owners)]:
                 if (
@@ -228,7 +233,7 @@ def _place(blocks: list[Block]) -> int:
     for count, block in enumerate(sorted(blocks, key=lambda each: -each.nbytes)):
         live = np.flatnonzero((firsts[:count] <= block.last) & (lasts[:count] >= block.first))
         block.offset = int(ends[live].max(initial=0))
-        # Among many, the search for a gap would take longer than all else in a compilation.
+        # With many live blocks, searching for a gap would dominate the time to compile.
         if 0 < len(live) <= _MOST_SEARCHED:
             live = live[starts[live].argsort()]
             free_from = np.maximum.accumulate(np.append(0, ends[live[:-1]]))

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy.sparse import issparse
 
 from opswitch.dispatch import call, hooks
 from opswitch.dispatch.outputs import writable
@@ -15,13 +14,14 @@ from opswitch.dispatch.request import as_outputs, blaming
 from opswitch.dispatch.settings import overriding
 from opswitch.graph.execution.arenas import Arenas
 from opswitch.graph.execution.bounds import SCANNED, plan_scans
-from opswitch.graph.execution.direct import ARGUMENTS, runtime_of, stretches
+from opswitch.graph.execution.direct import ARGUMENTS, numpy_segments, runtime_of
 from opswitch.graph.execution.memory import in_layout, plan_memory
 from opswitch.graph.execution.merging import BoundStep, merged
 from opswitch.graph.execution.schedule import Schedule
 from opswitch.graph.ir import Node, Slot
 from opswitch.graph.tracing.errors import at_line
 from opswitch.registry.records import Attrs
+from opswitch.runtime import sparse
 from opswitch.runtime.errors import DispatchError, InvalidValue, OpswitchError, Unsupported
 from opswitch.runtime.locks import lazy
 from opswitch.runtime.native import NativeCalls
@@ -60,9 +60,9 @@ class Program:
         self._copied = [at for at, x in enumerate(graph.outputs) if owners.get(x, x) in kept]
 
     @lazy
-    def stretches(self) -> dict[int, tuple[int, Callable[[Any], None]]]:
-        """By its first position: where each stretch of NumPy steps stops, and what runs it."""
-        return {at.start: (at.stop, run) for at, run in stretches(self.schedule, self.memory)}
+    def numpy_segments(self) -> dict[int, tuple[int, Callable[[Any], None]]]:
+        """By its first position: where each segment of NumPy steps stops, and what runs it."""
+        return {at.start: (at.stop, run) for at, run in numpy_segments(self.schedule, self.memory)}
 
     @property
     def nbytes(self) -> int:
@@ -99,7 +99,7 @@ class Program:
             results[at] = map_buffers(results[at], np.copy)
         self._arenas.give_back(arena)
         for position in self._written_inputs:
-            if given[position] is not arguments[position] and issparse(given[position]):
+            if given[position] is not arguments[position] and sparse.issparse(given[position]):
                 _refill(given[position], arguments[position])
         return results
 
@@ -107,7 +107,7 @@ class Program:
 def _require_in_place(given: Any, validated: Tensor, position: int) -> None:
     if given is validated and type(given) is np.ndarray and given.flags.carray:
         return
-    if given is not validated and issparse(given):
+    if given is not validated and sparse.issparse(given):
         return  # It is refilled from its CSR form after the run.
     name = f"argument {position}, which the function changes in place,"
     view = writable(given, name)
@@ -200,9 +200,9 @@ class _Frame:
                 self.planned[slot][...] = arguments[position]
             else:
                 values[slot] = arguments[position]
-        # Only a plan reports to observers, so a watched call trusts nothing.
+        # Only plans report to observers, so a watched call runs every step through its plan.
         trusted, steps = hooks.watch.get() is None, self.single if visit else self.merged
-        direct = program.stretches if trusted and not visit else {}
+        direct = program.numpy_segments if trusted and not visit else {}
         position = stop = 0
         try:
             while (position := stop) < len(steps):
@@ -224,7 +224,7 @@ class _Frame:
                 stop = position + 1
                 trusted &= self._run_by_plan(program, position, trusted)
         except OpswitchError as error:
-            names = (step.node.op.name for step in schedule.steps[position:stop])
+            names = (step.plan.request.op.name for step in schedule.steps[position:stop])
             error.blame(" or ".join(dict.fromkeys(names)))
             raise
         results = [values[slot] for slot in schedule.graph.outputs]
@@ -247,8 +247,8 @@ class _Frame:
         ):
             if node.has_effects:
                 # A call that writes takes the general path, with its checks and announcements.
-                keywords = {**node.attrs, **runtime}
-                result = call.call(node.op, inputs, keywords, *node.out_and_req(self.values))
+                op, keywords = plan.request.op, {**plan.request.attrs, **runtime}
+                result = call.call(op, inputs, keywords, *node.out_and_req(self.values))
                 results = result if node.op.returns_tuple else [result] * len(node.outputs)
             else:
                 targets = [

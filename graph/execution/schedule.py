@@ -12,7 +12,8 @@ from opswitch.dispatch.plan import Plan
 from opswitch.dispatch.request import as_outputs, blaming
 from opswitch.dispatch.settings import overriding
 from opswitch.graph.ir import Argument, Graph, Node, Slot
-from opswitch.operators.loop import loop
+from opswitch.operators.fused.loop import loop
+from opswitch.operators.primitives.elementwise import numpy_elementwise, operands_of
 from opswitch.registry.modes import FALLBACK
 from opswitch.storage import DENSE, Device, Spec
 from opswitch.storage.constants import derived, is_constant
@@ -53,10 +54,10 @@ class Scheduled(NamedTuple):
     def ufunc(self) -> tuple[np.ufunc, Sequence[Any]] | None:
         """The ufunc that the body is, if it runs, and its operands, with slots for the arrays."""
         node = self.node
-        if not (node.op.elementwise and self.runs_body):
+        is_elementwise = self.runs_body and node.op.operator is numpy_elementwise
+        if not (is_elementwise and isinstance(function := node.attrs["function"], np.ufunc)):
             return None
-        function, operands = node.op.elementwise(*node.inputs, **node.attrs)
-        return (function, operands) if isinstance(function, np.ufunc) else None
+        return function, operands_of(node.inputs, node.attrs["numbers"])
 
 
 class Schedule(NamedTuple):
@@ -84,17 +85,12 @@ def schedule(graph: Graph, arguments: Sequence[Any], choose: Chooser | None = No
     steps, known = [], dict[Hashable, Scheduled]()
     for node in graph.nodes:
         inputs = [*map(specs.get, node.inputs)]
-        call = (
-            node.op,
-            id(node.attrs),
-            id(node.settings or None),
-            node.has_effects,
-            *map(id, inputs),
-        )
+        op, attributes = node.call
+        call = op, id(attributes), id(node.settings or None), node.has_effects, *map(id, inputs)
         key = node if node.runtime or choose else call
         if (step := known.get(key)) is None:
-            with overriding(node.settings), blaming(node.op):
-                plan = plan_for(node.op, inputs, node.attrs)
+            with overriding(node.settings), blaming(op):
+                plan = plan_for(op, inputs, attributes)
                 step = _scheduled(node, choose(node, plan) if choose else plan)
             outputs = [shared.setdefault(each, each) for each in step.outputs]
             step = known[key] = step._replace(outputs=outputs)
@@ -104,7 +100,7 @@ def schedule(graph: Graph, arguments: Sequence[Any], choose: Chooser | None = No
 
 
 def _scheduled(node: Node, plan: Plan) -> Scheduled:
-    decision, request, op = plan.decision, plan.request, node.op
+    decision, request, op = plan.decision, plan.request, plan.request.op
     stypes, is_on_cpu = set(decision.out_stypes), request.device is Device.CPU
     fills = bool(plan.prepared and is_on_cpu and stypes == {DENSE} and not node.has_effects)
     fills &= not op.returns_view or decision.code is not None

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 import attrs
 import numpy as np
-from scipy.sparse import csr_array
 
 from opswitch.dispatch import hooks
 from opswitch.dispatch.hooks import described
@@ -16,16 +15,18 @@ from opswitch.graph.gradients.moves import memory_order, sources_of
 from opswitch.graph.tracing.errors import add_line
 from opswitch.graph.tracing.lowering.table import leaves_of
 from opswitch.graph.tracing.tracer import labelled
-from opswitch.operators.binary import elemwise_add, summed_for
-from opswitch.operators.casting import backward_cast
-from opswitch.operators.primitives.derivatives import no_gradient
+from opswitch.operators.arrays.binary import elemwise_add
+from opswitch.operators.arrays.casting import cast
+from opswitch.operators.arrays.reductions import summed_for
+from opswitch.operators.numpy.derivatives import no_gradient
 from opswitch.operators.primitives.elementwise import (
-    numpy_astype,
+    densified,
     numpy_elementwise,
     numpy_full_like,
 )
 from opswitch.operators.primitives.indexing import ARRAY, Placed, index_of
 from opswitch.registry.records import Definition, Function
+from opswitch.runtime import sparse
 from opswitch.runtime.errors import DispatchError, GradientError
 from opswitch.storage import DENSE, Tensor
 from opswitch.storage.casts import map_buffers, to_dense
@@ -65,17 +66,16 @@ class View(NamedTuple):
 
 def usable(value: Any) -> Tensor:
     """Whatever an operator accepts as an input, as something with a shape and a dtype."""
-    known = value is None or isinstance(value, hooks.Traced | csr_array | RowSparse)
-    return value if known else as_tensor(value)
+    known = value is None or isinstance(value, hooks.Traced | RowSparse)
+    return value if known or sparse.is_csr_array(value) else as_tensor(value)
 
 
 def in_dtype(value: Tensor, dtype: np.dtype[Any]) -> Tensor:
     if described(value).dtype == dtype:
         return value
     if isinstance(value, hooks.Traced):
-        name: Any = dtype.name
-        return backward_cast(value, dtype=name)
-    if dtype == np.float16 and isinstance(value, csr_array):
+        return cast(value, dtype=dtype)
+    if dtype == np.float16 and sparse.is_csr_array(value):
         value = to_dense(value)  # SciPy has no float16 arrays.
     values = buffers(value)[0]
     return map_buffers(value, lambda part: part.astype(dtype) if part is values else part)
@@ -220,7 +220,7 @@ def _by_rule(entry: Entry, arrived: Sequence[Tensor]) -> Sequence[Tensor]:
             for found, output in zip(arrived, entry.outputs, strict=True)
         ]
     if op.primitive and op.operator is not numpy_elementwise:
-        dy = [each if stype(each) is DENSE else numpy_astype(each) for each in dy]
+        dy = [*map(densified, dy)]
     dy_and_y = (tuple(dy), tuple(entry.outputs)) if op.returns_tuple else (dy[0], entry.outputs[0])
     results = op.gradient(*dy_and_y, *entry.inputs, **keywords)
     results = results if isinstance(results, tuple | list) else (results,)
@@ -235,6 +235,9 @@ def _by_rule(entry: Entry, arrived: Sequence[Tensor]) -> Sequence[Tensor]:
 
 def _checked_result(entry: Entry, position: int, gradient: Tensor) -> Tensor:
     value = entry.inputs[position]
+    if entry.op.built_in and gradient.shape != value.shape:
+        # No built-in rule undoes broadcasting by itself.
+        gradient = summed_for(value, gradient)
     if tuple(gradient.shape) != tuple(value.shape):
         raise DispatchError(
             f"the gradient of input {entry.op.schema.input_name(position)!r} must have its shape, "

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from opswitch.graph.tracing.lowering.arrays import along
 from opswitch.graph.tracing.lowering.table import as_array
-from opswitch.operators.binary import summed_for
+from opswitch.operators.arrays.reductions import summed_for
+from opswitch.operators.numpy.operands import along
 from opswitch.operators.primitives.calls import NumPyCall, Operand, numpy_call
 from opswitch.operators.primitives.chain import chain
 from opswitch.operators.primitives.elementwise import apply

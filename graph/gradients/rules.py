@@ -1,7 +1,6 @@
-"""Gradients of the reductions, and of the NumPy functions that run as one step."""
+"""Gradients of the NumPy functions that run as one step."""
 
 import inspect
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,49 +10,21 @@ import optree
 from opswitch.dispatch.hooks import described
 from opswitch.graph.gradients.moves import moved_back, moved_input, sources_of
 from opswitch.graph.gradients.pullbacks import PULLBACKS
-from opswitch.graph.gradients.rewrites import REWRITES
 from opswitch.graph.gradients.transforms import pulled_at_once
-from opswitch.graph.tracing.lowering.steps import changed_copy
+from opswitch.graph.tracing.lowering.unlowered import changed_copy
 from opswitch.graph.tracing.tracer import without_layout
+from opswitch.operators.numpy.derivatives import no_gradient
 from opswitch.operators.primitives.calls import (
     Calls,
     NumPyCall,
     Operand,
     numpy_call,
 )
-from opswitch.operators.primitives.derivatives import no_gradient
-from opswitch.operators.reduction_gradients import backward_sum
-from opswitch.operators.reductions import reduced_shape
 from opswitch.runtime.errors import GradientError
 from opswitch.storage import Tensor
 
 # Unless a step moves elements, these change its float result by no more than rounding.
 _ABOUT_STORAGE = ("casting", "device", "dtype", "order", "signature", "subok")
-
-
-def reduce_gradient(
-    dy: Tensor, y: Tensor, data: Tensor, *, function: Any, axes: Any, initial: Any, **_: Any
-) -> tuple[Tensor]:
-    if function is np.add or not data.size:
-        return (backward_sum(dy, shape=data.shape, axes=axes, dtype=data.dtype),)
-    dy, y = (each.reshape(reduced_shape(data.shape, axes, True)) for each in (dy, y))
-    if function is np.multiply:
-        return (dy * _products_of_the_others(data, axes) * (1 if initial is None else initial),)
-    # Equal elements share the gradient.
-    hits = data.astype(y.dtype, copy=False) == y
-    counts = np.maximum(hits.sum(axes, keepdims=True), 1).astype(dy.dtype)
-    return (np.where(hits, dy / counts, 0),)
-
-
-def _products_of_the_others(data: Tensor, axes: Sequence[int]) -> Tensor:
-    """Dividing the whole product by each element would fail at zeros, and where it underflows."""
-    last = range(-len(axes), 0)
-    moved = np.moveaxis(data, axes, last)
-    rows = moved.reshape(-1, math.prod(data.shape[axis] for axis in axes))
-    ones = np.ones_like(rows[:, :1])
-    before = np.cumprod(np.hstack([ones, rows[:, :-1]]), 1)
-    after = np.cumprod(np.hstack([ones, rows[:, :0:-1]]), 1)[:, ::-1]
-    return np.moveaxis((before * after).reshape(moved.shape), last, axes)
 
 
 def step_gradient(
@@ -87,12 +58,9 @@ def step_gradient(
 
 def _rewritten(call: NumPyCall) -> NumPyCall | None:
     """A call with the same values, which is nearer to functions that have gradients."""
-    function, args, kwargs = call
-    if isinstance(owner := getattr(function, "__self__", None), np.ufunc):
-        function, args = f"ufunc.{call.name.partition('.')[2]}", (owner, *args)
-    if not kwargs.keys().isdisjoint(_ABOUT_STORAGE):
-        return call._replace(kwargs={k: v for k, v in kwargs.items() if k not in _ABOUT_STORAGE})
-    return NumPyCall(REWRITES[function], args, kwargs) if function in REWRITES else None
+    if call.kwargs.keys().isdisjoint(_ABOUT_STORAGE):
+        return call.decomposed(finite_floats=True)
+    return call._replace(kwargs={k: v for k, v in call.kwargs.items() if k not in _ABOUT_STORAGE})
 
 
 def _by_pullback(

@@ -6,12 +6,16 @@ from typing import Any
 
 import attrs
 import numpy as np
+from xxhash import xxh3_128_digest
 
 from opswitch.dispatch import hooks
 from opswitch.graph.gradients.backward import Entry
 from opswitch.graph.gradients.moves import moved_input
 from opswitch.graph.tracing.captures import same_contents
 from opswitch.graph.tracing.values import Value
+from opswitch.operators.arrays.dot import dot
+from opswitch.operators.arrays.embedding import embedding
+from opswitch.operators.arrays.indexing import take
 from opswitch.operators.primitives.elementwise import numpy_astype, numpy_full_like
 from opswitch.operators.primitives.indexing import numpy_gather
 from opswitch.registry.facts import reads_of
@@ -25,7 +29,8 @@ from opswitch.storage.tensors import buffers, stype
 # Their gradients need only the shapes of the first input and of the result.
 _MOVES = (numpy_astype, numpy_full_like, numpy_gather)
 _LARGE = 1 << 16
-_SAMPLE_SIZE = 256
+# The gradient of each input reads only the other, which spares a pass over a large table.
+_BILINEAR = (dot, embedding, take)
 
 
 @attrs.define
@@ -36,7 +41,7 @@ class _Saved:
     values: list[Tensor]
     position: int
     original: Tensor
-    sample: list[bytes] | None = None
+    digest: list[bytes] | None = None
 
     @property
     def is_copied(self) -> bool:
@@ -80,7 +85,7 @@ class SavedValues:
     """While the function runs, a value is copied before it is written. Later, that is an error.
 
     Only operators and traced values announce their writes. So an array that plain NumPy code can
-    reach is replaced by `copy_of(array)`. Without that function, a sample of it is compared.
+    reach is replaced by `copy_of(array)`. Without that function, its digest is compared.
     """
 
     def __init__(self, copy_of: Callable[[Tensor], Tensor] | None) -> None:
@@ -106,6 +111,8 @@ class SavedValues:
             unread, reads_result = {moved}, False
         elif op.operator in _MOVES or (op.returns_view and op.built_in):
             unread, reads_result = {0}, False
+        elif op.operator in _BILINEAR:
+            unread, reads_result = {at for at in (0, 1) if not are_traced[1 - at]}, False
         for at in range(len(entry.inputs) if reads.inputs else 0):
             if at not in unread:
                 self._save(entry, entry.inputs, at, are_traced[at])
@@ -127,10 +134,11 @@ class SavedValues:
         if isinstance(value, Value) or all(map(is_constant, buffers(value))):
             return
         if self._copy_of is None:
-            saved.sample = _sample(value)
+            saved.digest = _digest(value)
         elif type(value) is np.ndarray and 0 in value.strides and value.size:
-            stored = value[tuple(slice(None if step else 1) for step in value.strides)]
-            saved.values[saved.position] = np.broadcast_to(self._copy_of(stored), value.shape)
+            saved.values[saved.position] = np.broadcast_to(
+                self._copy_of(_stored(value)), value.shape
+            )
         else:
             saved.values[saved.position] = self._copy_of(value)
 
@@ -140,7 +148,7 @@ class SavedValues:
             self.expose(results)
         for group in self._by_owner.values():
             for saved in group:
-                if saved.sample is not None and saved.sample != _sample(saved.original):
+                if saved.digest is not None and saved.digest != _digest(saved.original):
                     saved.spoil("NumPy")
                 elif self._copy_of and not saved.is_copied and self._is_exposed(saved.original):
                     self._protect(saved)
@@ -157,7 +165,7 @@ class SavedValues:
                     self._by_owner[key].append(saved)
                 elif self.is_recording and saved.is_copied:
                     continue
-                elif saved.sample is not None and saved.sample != _sample(value):
+                elif saved.digest is not None and saved.digest != _digest(value):
                     saved.spoil("NumPy")
                 elif self.is_recording and stype(value) is DENSE:
                     if id(value) not in copies:
@@ -174,8 +182,15 @@ class SavedValues:
         return (each.values[each.position] for group in self._by_owner.values() for each in group)
 
 
-def _sample(value: Tensor) -> list[bytes]:
-    return [part.flat[:: part.size // _SAMPLE_SIZE | 1].tobytes() for part in buffers(value)]
+def _digest(value: Tensor) -> list[bytes]:
+    return [
+        xxh3_128_digest(_stored(part).ravel("K").view(np.uint8).data) for part in buffers(value)
+    ]
+
+
+def _stored(array: Array) -> Array:
+    """Without the repeats of a broadcast array."""
+    return array[..., *(slice(None if step else 1) for step in array.strides)]
 
 
 def _only_shape(value: Tensor) -> Tensor:

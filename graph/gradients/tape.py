@@ -16,11 +16,12 @@ from opswitch.graph.gradients.backward import Entry, Gradients, ValueId, View, u
 from opswitch.graph.gradients.saved import Copies, SavedValues, innermost, overlap
 from opswitch.graph.tracing.captures import Captures
 from opswitch.graph.tracing.errors import ORDINARY_ARRAY
-from opswitch.graph.tracing.lowering.steps import changed_copy
 from opswitch.graph.tracing.lowering.subscripts import without_masks
+from opswitch.graph.tracing.lowering.unlowered import changed_copy
 from opswitch.graph.tracing.scalars import as_attribute
 from opswitch.graph.tracing.tracer import GraphValue, without_layout
 from opswitch.graph.tracing.values import Value
+from opswitch.operators.arrays.serving import row_for
 from opswitch.operators.primitives.calls import (
     Calls,
     NumPyCall,
@@ -30,7 +31,6 @@ from opswitch.operators.primitives.calls import (
     numpy_write_call,
 )
 from opswitch.operators.primitives.indexing import ARRAY, numpy_write
-from opswitch.operators.primitives.spelling import spelling
 from opswitch.runtime.callers import users_line
 from opswitch.runtime.errors import GradientError, TracingError
 from opswitch.storage import Tensor
@@ -117,7 +117,7 @@ class Tape(hooks.Trace):
     def _source(self, value: Any) -> ValueId | None:
         return self.node_of(value) if self.owns(value) and carries_gradient(value) else None
 
-    def take_over(self, call: hooks.Call) -> Any:
+    def take_over(self, call: hooks.Invocation) -> Any:
         op, attributes = call.op, self._checked_attributes(call)
         if call.out is not None:
             return self._into(call)
@@ -164,7 +164,7 @@ class Tape(hooks.Trace):
                 value.base_value, value.base_node = first, base
                 value.made_by = View(entry, position)
 
-    def _checked_attributes(self, call: hooks.Call) -> dict[str, Any]:
+    def _checked_attributes(self, call: hooks.Invocation) -> dict[str, Any]:
         """Every attribute with its default filled in, if the call is one that can be taped."""
         schema = call.op.schema
         if not self.saved.is_recording:
@@ -180,7 +180,7 @@ class Tape(hooks.Trace):
             attributes[name] = snapshot(call.attrs.get(name, schema.attributes[name].default))
         return attributes
 
-    def _into(self, call: hooks.Call) -> Any:
+    def _into(self, call: hooks.Invocation) -> Any:
         """`out=` is the call and then a write."""
         op = call.op
         result = op.operator(*call.inputs, **call.attrs)
@@ -263,19 +263,19 @@ class Tape(hooks.Trace):
         return gradients.found
 
 
-def _run(call: hooks.Call, given: list[Any], attributes: dict[str, Any]) -> Any:
-    """On real arrays, a primitive runs as the operator that has native kernels."""
+def _run(call: hooks.Invocation, given: list[Any], attributes: dict[str, Any]) -> Any:
+    """On real arrays, a primitive runs as its row, which has the native kernels."""
     if call.op.primitive and hooks.trace_for(given) is None:
         specs = [described(usable(each)) for each in given if each is not None]
-        if found := spelling(call.op, specs, attributes):
-            return found.op(*given, **found.attrs)
+        if found := row_for(call.op, specs, attributes):
+            return found.op.operator(*given, **found.attrs)
     return call.op.operator(*given, **call.attrs, req=call.req)
 
 
 def _write_through_mask(target: Taped, value: Any, indices: Any, key: Any, function: Any) -> None:
     mask = indices[0]
     if all(type(innermost(each)) is np.ndarray for each in indices):
-        # The one known mask that is not a list of positions is one without axes.
+        # Known masks have become lists of positions, except for a mask without axes.
         if key != (ARRAY,):
             raise GradientError("no gradient follows a write through True or False; use np.where")
         numpy_write(target[None], value, mask[None], key=key, function=function)

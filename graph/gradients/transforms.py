@@ -8,7 +8,6 @@ from typing import Any
 
 import attrs
 import numpy as np
-from scipy.sparse import csr_array, issparse
 
 from opswitch.dispatch.hooks import described
 from opswitch.dispatch.queries import invoke
@@ -18,12 +17,13 @@ from opswitch.graph.gradients.tape import Tape, is_differentiable
 from opswitch.graph.tracing import trees
 from opswitch.graph.tracing.errors import located
 from opswitch.graph.tracing.lowering.matrices import as_kind, kind_of
-from opswitch.graph.tracing.lowering.steps import Deferred
 from opswitch.graph.tracing.lowering.subscripts import as_stored
+from opswitch.graph.tracing.lowering.unlowered import Deferred
 from opswitch.graph.tracing.opaque import require_no_stand_ins
 from opswitch.graph.tracing.trees import flatten, unflatten
 from opswitch.graph.tracing.values import Value
-from opswitch.operators.casting import cast
+from opswitch.operators.arrays.casting import cast
+from opswitch.runtime import sparse
 from opswitch.runtime.errors import InvalidOption, InvalidType, InvalidValue, citing
 from opswitch.storage import CSR, DENSE, Spec, Tensor
 from opswitch.storage.casts import map_buffers
@@ -273,7 +273,7 @@ def _callable(fn: Function | str) -> Function:
 
 
 def _is_array(value: object) -> bool:
-    return isinstance(value, Value | RowSparse) or issparse(value) or is_dense_array(value)
+    return isinstance(value, Value | RowSparse) or sparse.issparse(value) or is_dense_array(value)
 
 
 def _spec(value: Any) -> Spec:
@@ -314,7 +314,7 @@ def _zeros(spec: Spec) -> Tensor:
     if spec.stype is DENSE:
         return np.zeros(spec.shape, spec.dtype)
     if spec.stype is CSR:
-        return csr_array((spec.shape[0], spec.shape[1]), dtype=spec.dtype)
+        return sparse.csr_array((spec.shape[0], spec.shape[1]), dtype=spec.dtype)
     return RowSparse(np.zeros((0, *spec.shape[1:]), spec.dtype), [], spec.shape)
 
 

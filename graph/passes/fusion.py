@@ -16,7 +16,7 @@ from opswitch.runtime.errors import DispatchError, Unsupported
 
 def fuse(graph: Graph, quantized: bool = False) -> Graph:
     for pattern in sorted(table.patterns, key=lambda each: -each.priority):
-        if any(node.op in pattern.links[0].ops for node in graph.nodes):
+        if any(node.call.op in pattern.links[0].ops for node in graph.nodes):
             graph = _Pass(graph, pattern, quantized).run()
     return graph
 
@@ -41,7 +41,7 @@ class _Pass:
 
     def run(self) -> Graph:
         for node in self.graph.nodes:
-            if node.op in self.pattern.links[0].ops and node not in self.replaced:
+            if node.call.op in self.pattern.links[0].ops and node not in self.replaced:
                 with overriding(node.settings):
                     self._fuse_from(node)
         nodes = [new for old in self.graph.nodes for new in self.replaced.get(old, [old])]
@@ -54,7 +54,7 @@ class _Pass:
             try:
                 return self._replace(chain, why)
             except Unsupported as refusal:
-                why = f"stops before {chain.pop().node.op.name}: {refusal}"
+                why = f"stops before {chain.pop().node.call.op.name}: {refusal}"
         if why:
             self.replaced[start] = [attrs.evolve(start, note=start.note or why)]
 
@@ -72,7 +72,7 @@ class _Pass:
                 (at, reader)
                 for reader in self.readers[result]
                 for at in open_links
-                if reader.op in links[at].ops
+                if reader.call.op in links[at].ops
             ]
             if not options:
                 return chain, self._out_of_order(last.node)
@@ -81,14 +81,15 @@ class _Pass:
                 match = self._match(reader, last.match, result)
                 why = self._objection(links[at], match)
             if why is not None:
-                return chain, f"stops before {reader.op.name}: {why}"
+                return chain, f"stops before {reader.call.op.name}: {why}"
             chain.append(_Found(at, reader, match))
         return chain, why
 
     def _out_of_order(self, node: Node) -> str | None:
         for reader in self.readers[node.outputs[0]]:
-            if any(reader.op in link.ops for link in self.pattern.links[1:]):
-                return f"stops before {reader.op.name}: it cannot follow {node.op.name} in a chain"
+            if any(reader.call.op in link.ops for link in self.pattern.links[1:]):
+                first, second = node.call.op.name, reader.call.op.name
+                return f"stops before {second}: it cannot follow {first} in a chain"
         return None
 
     def _obstacle(self, node: Node, reader: Node) -> str | None:
@@ -114,10 +115,10 @@ class _Pass:
     def _match(self, node: Node, previous: Match | None, carried: Slot | None) -> Match:
         slots = [None if slot is carried else slot for slot in node.inputs]
         return Match(
-            op=node.op.name,
+            op=node.call.op.name,
             inputs=tuple(slot and GraphValue(self.tracer, slot) for slot in slots),
             constants=tuple(slot and self.graph.constants.get(slot) for slot in slots),
-            attrs={**node.attrs, **node.runtime},
+            attrs={**node.call.attrs, **node.runtime},
             output=node.outputs[0].spec,
             previous=previous,
             position=node.inputs.index(carried) if carried else None,

@@ -7,12 +7,12 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.sparse import issparse
 
 from opswitch.dispatch import hooks
 from opswitch.graph.tracing import trees
 from opswitch.graph.tracing.lowering.matrices import kind_of
 from opswitch.graph.tracing.scalars import Number
+from opswitch.runtime import sparse
 from opswitch.runtime.errors import InvalidType, OpswitchError
 from opswitch.storage import Spec
 from opswitch.storage.lengths import Length
@@ -21,12 +21,13 @@ from opswitch.storage.spec import require_numbers
 from opswitch.storage.tensors import as_tensor
 
 _PLAIN = frozenset([np.ndarray, int, float, bool, str, type(None)])
+_USUAL_DTYPES = frozenset(map(np.dtype, "fdq?"))
 
 
 def is_array(value: object) -> bool:
     if type(value) in _PLAIN or type(value) in (Number, Length):
         return type(value) is np.ndarray
-    if isinstance(value, np.ndarray | RowSparse | Spec | hooks.Traced) or issparse(value):
+    if isinstance(value, np.ndarray | RowSparse | Spec | hooks.Traced) or sparse.issparse(value):
         return True
     if isinstance(value, type | np.generic):
         return False
@@ -99,6 +100,9 @@ def validated(given: Sequence[Any], dry_run: bool = False) -> list[Any]:
     """An array that is passed twice is converted once, so that a write to it shows in both."""
     leaves, converted = [], dict[int, Any]()
     for position, leaf in enumerate(given):
+        if type(leaf) is np.ndarray and leaf.dtype in _USUAL_DTYPES:
+            leaves.append(leaf)
+            continue
         try:
             is_spec = dry_run and isinstance(leaf, Spec) and require_numbers(leaf)
             as_given = is_spec or not is_array(leaf)

@@ -21,6 +21,7 @@ from opswitch.graph.tracing.scalars import asks_for_types, concrete, is_number
 from opswitch.graph.tracing.tracer import without_layout
 from opswitch.registry import plugins, table
 from opswitch.runtime import locks
+from opswitch.runtime.caches import Bounded
 from opswitch.runtime.errors import InvalidType, LimitError
 from opswitch.storage import Spec, Tensor
 from opswitch.storage.constants import handle_of
@@ -45,7 +46,7 @@ class TracedFunction:
         self.lock = locks.PerProcess()
         #: By the form of a call: the positions of the numbers on whose values a trace depended.
         self.baked_in: dict[Any, frozenset[int]] = {}
-        self.recordings: dict[tuple[Any, ...], Recording] = {}
+        self.recordings: Bounded[tuple[Any, ...], Recording] = Bounded(MAX_SIGNATURES)
         self._captures = Captures()
         self._received: list[Recording] = []
         # By the id of a constant that was made here: itself, and the sender's that replaces it.
@@ -74,7 +75,7 @@ class TracedFunction:
         with self.lock():
             plugins.load()
             revision = table.revision
-            found = self.recordings.get(self._filed_under(revision, *call))
+            found = self.recordings.find(self._filed_under(revision, *call))
             if found is None:
                 self.keep(found := self._retraced(*call), revision)
             return found
@@ -84,8 +85,6 @@ class TracedFunction:
 
     def keep(self, recording: Recording, revision: int) -> None:
         self.recordings[self._filed_under(revision, *recording.call)] = recording
-        if len(self.recordings) > MAX_SIGNATURES:
-            del self.recordings[next(iter(self.recordings))]
 
     def traced_anew(self, leaves: list[Any], form: Any) -> Recording:
         """A trace that is not kept. It has the same copies of arrays as those that are."""
@@ -170,7 +169,8 @@ class TracedFunction:
 
     @property
     def holds_arrays(self) -> bool:
-        return any(each.graph.constants for each in [*self.recordings.values(), *self._received])
+        recordings = [*self.recordings.snapshot().values(), *self._received]
+        return any(each.graph.constants for each in recordings)
 
     def __reduce__(self) -> tuple[Any, ...]:
         owner = getattr(under_name_of(self.fn), "_function", None)
@@ -231,5 +231,6 @@ def _received(
     plugins.load()
     function = TracedFunction(fn.carrier() if isinstance(fn, _Carried) else fn)
     function.baked_in, function._received = baked_in, list(to_match)
-    function.recordings = {function._filed_under(table.revision, *r.call): r for r in recordings}
+    for recording in recordings:
+        function.keep(recording, table.revision)
     return function

@@ -11,8 +11,8 @@ from opswitch.graph.tracing.arguments import as_form, is_array
 from opswitch.graph.tracing.captures import Captures
 from opswitch.graph.tracing.errors import located
 from opswitch.graph.tracing.lowering.matrices import kind_of
-from opswitch.graph.tracing.lowering.steps import Deferred
 from opswitch.graph.tracing.lowering.table import as_kind
+from opswitch.graph.tracing.lowering.unlowered import Deferred
 from opswitch.graph.tracing.opaque import require_no_stand_ins, require_readable
 from opswitch.graph.tracing.randomness import without_draws
 from opswitch.graph.tracing.scalars import Number, is_number
@@ -108,7 +108,7 @@ def record(
             with without_draws(fn, leaves):
                 returned, changed = fn(*args, **kwargs), changes.found()
         finally:
-            # A token is the caller's own object, which must not be left with traced values.
+            # A token is the caller's own object, so no traced value may stay in it.
             changes.undo()
         markers: dict[int, Any] = {id(x): _Part(at) for at, x in enumerate(changes.parts)}
         found, result_structure = trees.flatten((returned, changed), lambda x: id(x) in markers)

@@ -30,17 +30,15 @@ def replay(graph: Graph, arguments: Sequence[Any]) -> list[Tensor]:
     lift(graph.inputs.values())
     for node in graph.nodes:
         labels = {"members": node.members, "source": node.source, "note": node.note}
+        op, attributes = node.original
         # Numbered names are numbered again, so that they stay distinct.
-        if not (
-            node.op.primitive
-            or re.fullmatch(rf"{re.escape(node.op.operator.__name__)}\d+", node.name)
-        ):
+        if not (op.primitive or re.fullmatch(rf"{re.escape(op.operator.__name__)}\d+", node.name)):
             labels["name"] = node.name
         inputs, (out, req) = [values[slot] for slot in node.inputs], node.out_and_req(values)
-        keywords = {**node.attrs, **node.runtime_values(arguments)}
+        keywords = {**attributes, **node.runtime_values(arguments)}
         errstate = np.errstate(**node.errstate) if node.errstate else nullcontext()
         with settings.overriding(node.settings), labelled(**labels), errstate:
-            result = node.op.operator(*inputs, **keywords, out=out, req=req)
+            result = op.operator(*inputs, **keywords, out=out, req=req)
         values.update(
             zip(node.outputs, result if node.op.returns_tuple else [result], strict=False)
         )

@@ -15,16 +15,16 @@ from opswitch.dispatch.environment import Setting
 from opswitch.dispatch.keys import snapshot, value_key
 from opswitch.dispatch.outputs import Destination, per_output
 from opswitch.dispatch.request import Request
-from opswitch.graph.ir import Argument, Graph, Node, Slot
+from opswitch.graph.ir import Argument, Graph, Node, Row, Slot
 from opswitch.graph.tracing.captures import Captures
 from opswitch.graph.tracing.errors import at_line
 from opswitch.graph.tracing.reshapes import Reshapes
 from opswitch.graph.tracing.scalars import Arithmetic, as_attribute, concrete, plain
 from opswitch.graph.tracing.values import Value
+from opswitch.operators.arrays.serving import row_for
 from opswitch.operators.primitives.calls import NumPyCall, Operand, numpy_call
 from opswitch.operators.primitives.elementwise import numpy_number
-from opswitch.operators.primitives.spelling import spelling
-from opswitch.registry.records import Attrs, Definition
+from opswitch.registry.records import Attrs, Call, Definition
 from opswitch.runtime.callers import users_line
 from opswitch.runtime.errors import GradientError, LimitError, TracingError
 from opswitch.runtime.scoping import Assigned
@@ -65,6 +65,8 @@ class _Checked(NamedTuple):
     """What equal calls share. A plan lists the step as `title`, and numbers it after `stem`."""
 
     request: Request
+    call: Call
+    row: Row | None
     stem: str
     title: str
 
@@ -123,7 +125,7 @@ class Tracer(hooks.Trace):
             self.constants[slot] = copy
         return self._slots[id(copy)]
 
-    def take_over(self, call: hooks.Call) -> Any:
+    def take_over(self, call: hooks.Invocation) -> Any:
         if not self._open:
             raise TracingError("a traced value was kept after its trace ended; return it instead")
         if len(self.nodes) >= MAX_NODES:
@@ -139,16 +141,17 @@ class Tracer(hooks.Trace):
             return call.expanded()
         inputs = tuple([None if each is None else self.slot_of(each) for each in given])
         specs = tuple([slot and slot.spec for slot in inputs])
-        request, stem, title = self._checked(op, specs, call.attrs)
+        request, recorded, row, stem, title = self._checked(op, specs, call.attrs)
         outputs = tuple(map(Slot, request.outputs))
         into = per_output(op, call.out, call.req, len(outputs))
         errstate = {kind: mode for kind, mode in np.geterr().items() if mode != _UNSET}
         labels: dict[str, Any] = {"name": f"{stem}{self._calls[stem]}", "members": (title,)}
         node = Node(
-            op=op,
+            op=recorded.op,
+            row=row,
             inputs=inputs,
             outputs=outputs,
-            attrs=request.attrs,
+            attrs=recorded.attrs,
             runtime=self._runtime_attributes(op, call.attrs) if op.schema.runtime else {},
             into=tuple([(None if out is None else self.slot_of(out), req) for out, req in into]),
             settings=self._inner_settings() | (_ON_NUMPY if "raise" in errstate.values() else {}),
@@ -193,7 +196,7 @@ class Tracer(hooks.Trace):
             source, result = node.inputs[0], node.outputs[0]
             assert source is not None
             # The views of an argument have their layouts from the caller anyway.
-            self.exact_layouts |= node.op.primitive and self.owners[result].name is None
+            self.exact_layouts |= node.original.op.primitive and self.owners[result].name is None
             if (guess := self.reshapes.guesses.get(result)) is not None and result.spec.size:
                 check = NumPyCall(_check_guess, (Operand(0), Operand(1), guess, node.source), {})
                 pair = GraphValue(self, result), GraphValue(self, source)
@@ -213,7 +216,8 @@ class Tracer(hooks.Trace):
         op.was_traced = True
         checked = {k: snapshot(v) for k, v in op.schema.static_attributes(static).items()}
         request = Request(op, specs, checked, flags)
-        self._requests[key] = _Checked(request, *_names(request))
+        call, row = _as_recorded(request)
+        self._requests[key] = _Checked(request, call, row, *_names(row.call if row else call))
         return self._requests[key]
 
     def _runtime_attributes(self, op: Definition, given: Attrs) -> dict[str, Any]:
@@ -239,13 +243,20 @@ class Tracer(hooks.Trace):
         hooks.announce_writes([*mutated, *written], node.op.name)
 
 
-def _names(request: Request) -> tuple[str, str]:
-    """A primitive goes by the operator that will run it, or else by its NumPy function."""
-    op, attributes = request.op, request.attrs
+def _as_recorded(request: Request) -> tuple[Call, Row | None]:
+    """A row and its primitive give the same node, whichever of them was called."""
+    op, call = request.op, Call(request.op, request.attrs)
+    if op.as_primitive and (primitive := op.as_primitive(*request.specs, **request.attrs)):
+        return primitive, Row(call, was_called=True)
+    serving = row_for(op, request.present, request.attrs) if op.primitive else None
+    return call, serving and Row(serving, was_called=False)
+
+
+def _names(call: Call) -> tuple[str, str]:
+    """A primitive that no row serves goes by its NumPy function."""
+    op, attributes = call
     if not op.primitive:
         return op.operator.__name__, op.name
-    if found := spelling(op, request.present, attributes):
-        return found.op.__name__, found.op.name
     name = op.name.lstrip("_")
     if "calls" in attributes:
         name = attributes["calls"][-1].name

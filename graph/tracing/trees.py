@@ -19,7 +19,7 @@ import optree
 from opswitch.dispatch.keys import fingerprint, value_key
 
 _NAMESPACE = "opswitch"
-# optree would sort a dict's keys. This holds for our namespace alone, and for good.
+# optree sorts a dict's keys by default. This switches that off, for our namespace only.
 (_settings := ExitStack()).enter_context(optree.dict_insertion_ordered(True, namespace=_NAMESPACE))
 
 _register: Any = partial(optree.register_pytree_node, namespace=_NAMESPACE)

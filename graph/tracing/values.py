@@ -4,18 +4,17 @@ import sys
 from typing import Any
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from opswitch.dispatch.hooks import Traced
 from opswitch.graph.tracing.lowering.calls import lowered
 from opswitch.graph.tracing.lowering.matrices import MatrixMethods
 from opswitch.graph.tracing.methods import ArrayMethods
+from opswitch.runtime import sparse
 from opswitch.runtime.callers import is_users
 from opswitch.runtime.errors import TracingError
 from opswitch.storage import CSR, DENSE, ROW_SPARSE
 from opswitch.storage.row_sparse import RowSparse
 
-_CLASSES = {DENSE: np.ndarray, CSR: csr_array, ROW_SPARSE: RowSparse}
 # They ask for a value's class on behalf of their caller.
 _TYPE_TESTS = ("__instancecheck__", "isscalar", "issparse", "isspmatrix", "isspmatrix_csr")
 
@@ -62,7 +61,10 @@ class Value(Traced, MatrixMethods, ArrayMethods):
             asking = asking.f_back
         if asking.f_globals.get("__name__", "").startswith(("opswitch.", "scipy.")):
             return type(self)
-        return self.dtype.type if self.kind is np.generic else self.kind or _CLASSES[self.stype]
+        if self.kind:
+            return self.dtype.type if self.kind is np.generic else self.kind
+        classes: dict[Any, type] = {DENSE: np.ndarray, ROW_SPARSE: RowSparse}
+        return classes.get(self.stype) or sparse.csr_array
 
     def __repr__(self) -> str:
         return f"<traced {self.spec}>"

@@ -1,6 +1,6 @@
 """The ways in which one step could run: other kernels, and what its own kernel offers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import attrs
@@ -28,6 +28,15 @@ def signature(plan: Plan) -> str:
     """What a choice is kept under. Steps with the same signature share one."""
     request = plan.request
     return f"{request.op.name}{request.specs} {dict(request.attrs)} {plan.kernel.name}"
+
+
+def choice_for(plan: Plan, choices: Mapping[str, str]) -> str | None:
+    """The stored choice, also where another kernel was the default when the step was timed."""
+    step = signature(plan).removesuffix(plan.kernel.name)
+    for default in (plan.kernel, *plan.request.op.kernels):
+        if (choice := choices.get(step + default.name)) is not None:
+            return default.name if choice == DEFAULT and default is not plan.kernel else choice
+    return None
 
 
 def candidates(plan: Plan) -> dict[str, Callable[[], Plan]]:

@@ -12,7 +12,7 @@ from opswitch.dispatch.plan import Plan
 from opswitch.graph.execution.schedule import Schedule, schedule
 from opswitch.graph.ir import Graph, Node
 from opswitch.graph.tuning import store
-from opswitch.graph.tuning.candidates import DEFAULT, named, signature
+from opswitch.graph.tuning.candidates import DEFAULT, choice_for, named, signature
 from opswitch.graph.tuning.timing import fastest
 from opswitch.runtime.errors import InvalidOption
 from opswitch.storage import DENSE, Device, Spec
@@ -41,7 +41,7 @@ class Tuner:
             self._machine, self._choices, self._saves = here, stored or {}, stored is not None
             self._nearby = {}
         plain = schedule(graph, leaves)
-        steps = [x for x in plain.steps if x.node.op.pure and not x.node.op.primitive]
+        steps = [x for x in plain.steps if x.node.op.pure and not x.plan.request.op.primitive]
         unknown = {signature(x.plan) for x in steps if self._choice(x.node, x.plan) is None}
         if unknown and all(slot.spec.device is Device.CPU for slot in graph.inputs.values()):
             self._choices |= _timed(plain, leaves, unknown)
@@ -57,7 +57,7 @@ class Tuner:
         """A step that was timed at about these lengths is not timed again."""
         sizes = tuple(length.bit_length() for each in plan.request.present for length in each.shape)
         alike = node.name, plan.kernel, sizes
-        if (choice := self._choices.get(signature(plan))) is not None:
+        if (choice := choice_for(plan, self._choices)) is not None:
             self._nearby[alike] = choice
         return self._nearby.get(alike)
 

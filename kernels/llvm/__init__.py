@@ -1,1 +1,4 @@
-"""Loops that LLVM generates at run time."""
+"""Kernels that LLVM generates at run time.
+
+Only `ir`, `jit.compiler` and the modules named `codegen` import llvmlite.
+"""

@@ -12,7 +12,7 @@ from opswitch.kernels.mkl.library import mkl
 from opswitch.kernels.mkl.sparse_declarations import C
 from opswitch.kernels.sparse.long_sums import has_long_rows, in_pieces
 from opswitch.kernels.sparse.structure import reading_little
-from opswitch.operators.dot import dot
+from opswitch.operators.arrays.dot import dot
 from opswitch.registry.records import BUILT_IN_PRIORITY, Prepared
 from opswitch.runtime import locks
 from opswitch.runtime.errors import NativeError

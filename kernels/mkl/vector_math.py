@@ -6,11 +6,15 @@ from functools import partial
 
 import numpy as np
 
+from opswitch.dispatch.operator import definition_of
 from opswitch.kernels.mkl.declarations import C
 from opswitch.kernels.mkl.functions import VML, Baseline, Vml
 from opswitch.kernels.mkl.library import GENERIC, ffi, mkl
-from opswitch.operators.unary import TABLE
-from opswitch.registry.records import BUILT_IN_PRIORITY, Prepared
+from opswitch.operators.arrays.unary import TABLE
+from opswitch.registry import table
+from opswitch.registry.costs import PER_ELEMENT, Cost, Work
+from opswitch.registry.modes import FCOMPUTE
+from opswitch.registry.records import BUILT_IN_PRIORITY, Kernel, Prepared
 from opswitch.runtime.errors import Unsupported
 from opswitch.storage import Array, Spec
 
@@ -127,13 +131,13 @@ def _prepare(vml: Vml, data: Spec) -> Prepared:
     return Prepared(run, implementation=name, orders=[order], overwrites=0)
 
 
+def _cost(work: Work) -> Cost:
+    return Cost(PER_ELEMENT * work.elements, in_python=True)
+
+
 for _name, _vml in VML.items():
-    TABLE[_name].op.fcompute(
-        partial(_prepare, _vml),
-        name=f"mkl_{_name}",
-        backend="mkl",
-        priority=BUILT_IN_PRIORITY - 1,
-        prepared=True,
-        unless=_not_float,
-        slower=partial(loses, _vml),
-    )
+    _kernel = Kernel(
+        f"mkl_{_name}", partial(_prepare, _vml), FCOMPUTE, "mkl", BUILT_IN_PRIORITY - 1,
+        prepared=True, unless=_not_float, slower=partial(loses, _vml), cost=_cost,
+    )  # fmt: skip
+    table.add_kernel(definition_of(TABLE[_name].op), _kernel)

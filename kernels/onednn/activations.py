@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from opswitch.kernels.onednn.declarations import C
 from opswitch.kernels.onednn.primitive import PostOp, eltwise_post_op
-from opswitch.operators.nonlinearities import SELU_ALPHA, SELU_SCALE
+from opswitch.operators.nn.nonlinearities import SELU_ALPHA, SELU_SCALE
 
 
 class Algorithm(NamedTuple):

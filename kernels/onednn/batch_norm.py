@@ -11,8 +11,8 @@ from opswitch.kernels.onednn.memory import MemoryDesc, strided
 from opswitch.kernels.onednn.operands import read, written
 from opswitch.kernels.onednn.primitive import Descriptor, PostOp, Primitive, post_op_role
 from opswitch.kernels.onednn.statistics import BatchStatistics, rows_layout
-from opswitch.operators import checks
-from opswitch.operators.batch_norm import (
+from opswitch.operators.define import checks
+from opswitch.operators.nn.batch_norm import (
     backward_batch_norm,
     batch_norm,
     update_moving,

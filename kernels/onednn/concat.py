@@ -2,6 +2,7 @@
 
 from itertools import accumulate
 
+from opswitch.kernels.onednn.costs import pass_cost
 from opswitch.kernels.onednn.declarations import Arg
 from opswitch.kernels.onednn.gradients import Output, separately
 from opswitch.kernels.onednn.kernel import launch, onednn_kernel, require_size
@@ -9,7 +10,7 @@ from opswitch.kernels.onednn.library import create
 from opswitch.kernels.onednn.memory import MemoryDesc, dims, strided
 from opswitch.kernels.onednn.operands import read, written
 from opswitch.kernels.onednn.primitive import Descriptor
-from opswitch.operators.concat import backward_concat, concat
+from opswitch.operators.arrays.concat import backward_concat, concat
 from opswitch.registry.records import Prepared
 from opswitch.runtime.errors import Unsupported
 from opswitch.storage import Spec
@@ -19,7 +20,7 @@ from opswitch.storage.layout import row_major
 _MAX_INPUTS = 1023
 
 
-@onednn_kernel(concat)
+@onednn_kernel(concat, cost=pass_cost)
 def _concat(*data: Spec, dim: int, num_args: int | None) -> Prepared:
     if data[0].ndim > 6 or len(data) > _MAX_INPUTS:
         raise Unsupported(f"takes up to {_MAX_INPUTS} inputs of up to 6 dimensions")

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from attrs import evolve
 
+from opswitch.kernels.onednn.costs import convolution_cost
 from opswitch.kernels.onednn.declarations import Arg, C
 from opswitch.kernels.onednn.kernel import (
     adapted,
@@ -18,14 +19,14 @@ from opswitch.kernels.onednn.memory import MemoryDesc, any_layout, strided
 from opswitch.kernels.onednn.operands import Operand, packed, read, written
 from opswitch.kernels.onednn.padding import ExplicitPadding, has_wide_padding
 from opswitch.kernels.onednn.primitive import Descriptor, PostOp
-from opswitch.operators.convolution import (
+from opswitch.operators.define.windows import Window
+from opswitch.operators.nn.convolution import (
     convolution,
     convolution_window,
     deconvolution,
     deconvolution_window,
 )
-from opswitch.operators.fully_connected import linear_bound
-from opswitch.operators.windows import Window
+from opswitch.operators.nn.fully_connected import linear_bound
 from opswitch.registry.facts import Bound
 from opswitch.registry.records import Prepared
 from opswitch.runtime.errors import Unsupported
@@ -120,7 +121,7 @@ def prepare_convolution(
         # Some implementations multiply the padding's zeros by the weights, and 0 * inf is NaN.
         return launch(descriptor, operands, order, (1,) if any(window.pad) or transposed else ())
 
-    # gemm loses, and lets threads fall asleep, which the next step would pay for.
+    # gemm is slower, and lets threads fall asleep, which the next step would pay for.
     candidates = partial(other_implementations, describe, prepare, hopeless=["gemm"])
     return evolve(prepare(describe()), candidates=candidates)
 
@@ -130,13 +131,13 @@ def cannot_overflow(data: Bound, weight: Bound, *terms: Bound, **attrs: Any) -> 
     return attrs.get("act") != "gelu" and linear_bound(data, weight, *terms) < _SAFE_SUM
 
 
-@onednn_kernel(convolution, tolerates=cannot_overflow)
+@onednn_kernel(convolution, tolerates=cannot_overflow, cost=convolution_cost)
 def _convolution(data: Spec, weight: Spec, bias: Spec | None, **attrs: Any) -> Prepared:
     window = convolution_window(data.shape, weight.shape, **attrs)
     return prepare_convolution(data, weight, bias, window, attrs["num_group"])
 
 
-@onednn_kernel(deconvolution)
+@onednn_kernel(deconvolution, cost=convolution_cost)
 def _deconvolution(data: Spec, weight: Spec, bias: Spec | None, **attrs: Any) -> Prepared:
     window = deconvolution_window(data.shape, weight.shape, **attrs)
     return prepare_convolution(data, weight, bias, window, attrs["num_group"], transposed=True)

@@ -14,15 +14,15 @@ from opswitch.kernels.onednn.memory import MemoryDesc, any_layout, strided
 from opswitch.kernels.onednn.operands import laid_out, packed, read, reorder, written
 from opswitch.kernels.onednn.padding import ExplicitPadding, has_wide_padding
 from opswitch.kernels.onednn.primitive import Descriptor, Primitive
-from opswitch.operators import checks
-from opswitch.operators.convolution import (
+from opswitch.operators.define import checks
+from opswitch.operators.define.backward import layer_output_count
+from opswitch.operators.define.windows import Window
+from opswitch.operators.nn.convolution import (
     backward_convolution,
     backward_deconvolution,
     convolution_window,
     deconvolution_window,
 )
-from opswitch.operators.twins import layer_output_count
-from opswitch.operators.windows import Window
 from opswitch.registry.records import Function, Prepared
 from opswitch.runtime.errors import Unsupported
 from opswitch.runtime.pool import recycled_bytes
@@ -40,7 +40,7 @@ def _needs_blocked_layout(implementation: str, image: Spec, window: Window) -> b
     if implementation.startswith("jit_1x1"):
         # With channels last, it can gather the strided pixels past the end of its scratchpad.
         return max(window.stride) > 1
-    # This one gains more than the copies cost.
+    # This implementation gains more than its copies of the data cost.
     return implementation == "jit:avx2" and image.size >= _OUTGROWS_THE_CACHE
 
 

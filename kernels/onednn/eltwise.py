@@ -13,13 +13,16 @@ import attrs
 import numpy as np
 
 from opswitch.kernels.onednn.activations import ALGORITHMS, Chain, activation_chain
+from opswitch.kernels.onednn.costs import pass_cost
 from opswitch.kernels.onednn.declarations import Arg, C
 from opswitch.kernels.onednn.kernel import launch, onednn_kernel, smaller_than
 from opswitch.kernels.onednn.memory import strided
 from opswitch.kernels.onednn.operands import fixed, read, written
 from opswitch.kernels.onednn.primitive import Descriptor, PostOp, eltwise_post_op, post_op_role
-from opswitch.operators import checks, unary
-from opswitch.operators.activation import (
+from opswitch.operators.arrays import unary
+from opswitch.operators.arrays.binary import elemwise_add
+from opswitch.operators.define import checks
+from opswitch.operators.nn.activation import (
     activation,
     backward_activation,
     backward_leaky_relu,
@@ -27,7 +30,6 @@ from opswitch.operators.activation import (
     leaky_relu,
     slopes_shape,
 )
-from opswitch.operators.binary import elemwise_add
 from opswitch.registry.records import Prepared
 from opswitch.runtime.errors import Unsupported
 from opswitch.storage import Array, Spec
@@ -167,7 +169,7 @@ def _backward_leaky_relu(
     return attrs.evolve(prepared, run=run, bind=None)
 
 
-@onednn_kernel(elemwise_add, slower=smaller_than(1 << 17))
+@onednn_kernel(elemwise_add, slower=smaller_than(1 << 17), cost=pass_cost)
 def _add(lhs: Spec, rhs: Spec) -> Prepared:
     # Of two layouts, the one that is not C order is a convolution's, and the next one wants it too.
     order = rhs.order if lhs.is_contiguous() and rhs.is_contiguous(rhs.order) else lhs.order

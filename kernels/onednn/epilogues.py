@@ -7,11 +7,11 @@ import attrs
 
 from opswitch.dispatch.operator import definition_of
 from opswitch.dispatch.settings import current_flags
-from opswitch.kernels.llvm.kernel import prepare
+from opswitch.kernels.llvm.loops.kernel import prepare
 from opswitch.kernels.onednn.kernel import adapted
-from opswitch.operators.checks import not_float32
-from opswitch.operators.loop import Loop
-from opswitch.operators.loop_layers import Layer, layer_loop
+from opswitch.operators.define.checks import not_float32
+from opswitch.operators.fused.loop import Loop
+from opswitch.operators.fused.loop_layers import Layer, layer_loop
 from opswitch.registry import backends
 from opswitch.registry.records import BUILT_IN_PRIORITY, Prepared
 from opswitch.runtime.errors import Unsupported

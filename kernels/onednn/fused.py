@@ -2,50 +2,23 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import attrs
 import numpy as np
 
-from opswitch.kernels.onednn.activations import activation_chain
 from opswitch.kernels.onednn.convolution import cannot_overflow, prepare_convolution
-from opswitch.kernels.onednn.declarations import Arg, C
+from opswitch.kernels.onednn.costs import convolution_cost, matrix_cost
 from opswitch.kernels.onednn.inner_product import prepare_inner_product
 from opswitch.kernels.onednn.kernel import adapted, onednn_kernel
-from opswitch.kernels.onednn.memory import strided
-from opswitch.kernels.onednn.operands import Operand, read
-from opswitch.kernels.onednn.primitive import PostOp, post_op_role
-from opswitch.operators.convolution import convolution_window
-from opswitch.operators.fused import fused_convolution, fused_fully_connected
+from opswitch.kernels.onednn.post_ops import PostOps, post_ops_of
+from opswitch.operators.fused.linear import fused_convolution, fused_fully_connected
+from opswitch.operators.nn.convolution import convolution_window
 from opswitch.registry.records import Prepared
 from opswitch.runtime.errors import Unsupported
 from opswitch.storage import Array, Spec
 
 ADDEND = 3
-_PER_CHANNEL = 1 << 1
-
-
-class Epilogue(NamedTuple):
-    post_ops: list[PostOp]
-    operands: dict[int, Operand]
-    exact_specials: bool
-
-
-def epilogue(
-    with_sum: bool, slopes: Spec | None, slopes_at: int, ndim: int, **given: Any
-) -> Epilogue:
-    post_ops = [PostOp("sum", (1.0, 0, C.data_type_undef))] * with_sum
-    if slopes is not None:
-        desc = strided((1, *slopes.shape, *[1] * (ndim - 2)))
-        role = post_op_role(len(post_ops), Arg.WEIGHTS)
-        operands = {role: read(slopes_at, slopes)._replace(desc=desc)}
-        return Epilogue([*post_ops, PostOp("prelu", (_PER_CHANNEL,))], operands, False)
-    if given["act"] is None:
-        return Epilogue(post_ops, {}, True)
-    chain = activation_chain(given["act"], given["alpha"], given["beta"])
-    # Layers built on gemm apply post-ops with scalar code, whose sigmoid turns NaN into 0.
-    exact_specials = chain.exact_specials and given["act"] != "sigmoid"
-    return Epilogue(post_ops + chain.post_ops, {}, exact_specials)
 
 
 def adding_in_place(prepared: Prepared, addend: int = ADDEND) -> Prepared:
@@ -64,32 +37,36 @@ def adding_in_place(prepared: Prepared, addend: int = ADDEND) -> Prepared:
     return attrs.evolve(prepared, run=run, bind=bind, overwrites=addend)
 
 
-def _guarded(prepared: Prepared, steps: Epilogue, input_count: int) -> Prepared:
+def _guarded(prepared: Prepared, steps: PostOps, input_count: int) -> Prepared:
     # From moderate inputs no NaN or infinity can reach an activation that would mishandle it.
     if steps.exact_specials:
         return prepared
     return adapted(prepared, partial(attrs.evolve, needs_moderate=tuple(range(input_count))))
 
 
-@onednn_kernel(fused_convolution, tolerates=cannot_overflow)
+@onednn_kernel(fused_convolution, tolerates=cannot_overflow, cost=convolution_cost)
 def _convolution(*specs: Any, **given: Any) -> Prepared:
-    data, weight, bias, addend, slopes = specs
+    data, weight, bias, addend, _ = specs
     window = convolution_window(data.shape, weight.shape, **given)
-    steps = epilogue(addend is not None, slopes, 4, data.ndim, **given)
+    steps = post_ops_of(
+        fused_convolution, specs, (data.shape[0], weight.shape[0], *window.positions), given
+    )
     prepared = prepare_convolution(
-        data, weight, bias, window, given["num_group"], False, steps.post_ops, steps.operands
+        data, weight, bias, window, given["num_group"], False, steps.chain, steps.operands
     )
     return _guarded(adapted(prepared, adding_in_place) if addend else prepared, steps, 5)
 
 
-@onednn_kernel(fused_fully_connected, tolerates=cannot_overflow)
+@onednn_kernel(fused_fully_connected, tolerates=cannot_overflow, cost=matrix_cost)
 def _fully_connected(
     data: Spec, weight: Spec, bias: Spec | None, slopes: Spec | None, **given: Any
 ) -> Prepared:
     if slopes and not given["flatten"] and data.ndim != 2:
         raise Unsupported("PReLU's channels are not the hidden units")
-    steps = epilogue(False, slopes, 3, 2, **given)
+    steps = post_ops_of(
+        fused_fully_connected, (data, weight, bias, slopes), (1, weight.shape[0]), given
+    )
     prepared = prepare_inner_product(
-        data, weight, bias, given["flatten"], steps.post_ops, steps.operands
+        data, weight, bias, given["flatten"], steps.chain, steps.operands
     )
     return _guarded(prepared, steps, 4)

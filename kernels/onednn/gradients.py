@@ -8,8 +8,8 @@ from opswitch.kernels.onednn.declarations import Arg
 from opswitch.kernels.onednn.kernel import PRIMITIVE_BYTES, slow_implementation
 from opswitch.kernels.onednn.operands import read
 from opswitch.kernels.onednn.primitive import Descriptor, Primitive
-from opswitch.operators import checks
-from opswitch.operators.twins import channel_sums
+from opswitch.operators.define import checks
+from opswitch.operators.define.backward import channel_sums
 from opswitch.registry.records import Function, Prepared
 from opswitch.runtime.pool import recycled_bytes
 from opswitch.storage import Array, Order, Spec

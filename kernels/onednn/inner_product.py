@@ -7,6 +7,7 @@ from typing import Any
 
 from attrs import evolve
 
+from opswitch.kernels.onednn.costs import matrix_cost
 from opswitch.kernels.onednn.declarations import Arg, C
 from opswitch.kernels.onednn.gradients import Output, bias_gradient, separately
 from opswitch.kernels.onednn.kernel import (
@@ -19,12 +20,12 @@ from opswitch.kernels.onednn.kernel import (
 from opswitch.kernels.onednn.memory import MemoryDesc, any_layout, strided
 from opswitch.kernels.onednn.operands import Operand, packed, read, written
 from opswitch.kernels.onednn.primitive import Descriptor, PostOp
-from opswitch.operators.fully_connected import (
+from opswitch.operators.define.backward import layer_output_count
+from opswitch.operators.nn.fully_connected import (
     backward_fully_connected,
     fully_connected,
     split_features,
 )
-from opswitch.operators.twins import layer_output_count
 from opswitch.registry.records import Prepared
 from opswitch.storage import Spec
 from opswitch.storage.layout import row_major
@@ -69,7 +70,7 @@ def prepare_inner_product(
     return evolve(prepare(describe()), candidates=partial(other_implementations, describe, prepare))
 
 
-@onednn_kernel(fully_connected)
+@onednn_kernel(fully_connected, cost=matrix_cost)
 def _fully_connected(
     data: Spec, weight: Spec, bias: Spec | None, *, flatten: bool, **_: Any
 ) -> Prepared:

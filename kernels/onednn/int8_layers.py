@@ -8,11 +8,11 @@ from typing import Any
 import attrs
 import numpy as np
 
-from opswitch.kernels.onednn.activations import activation_chain
 from opswitch.kernels.onednn.convolution import Filters, filters, geometry
+from opswitch.kernels.onednn.costs import int8_cost
 from opswitch.kernels.onednn.declarations import Arg, C
 from opswitch.kernels.onednn.fused import adding_in_place
-from opswitch.kernels.onednn.int8_steps import PostOps, any_dtype
+from opswitch.kernels.onednn.int8_steps import any_dtype
 from opswitch.kernels.onednn.kernel import (
     launch,
     onednn_kernel,
@@ -22,11 +22,11 @@ from opswitch.kernels.onednn.kernel import (
 from opswitch.kernels.onednn.memory import MemoryDesc, any_layout, strided
 from opswitch.kernels.onednn.operands import Operand, packed, read, written
 from opswitch.kernels.onednn.padding import ExplicitPadding, has_wide_padding
-from opswitch.kernels.onednn.primitive import Descriptor, PostOp
-from opswitch.operators import checks
-from opswitch.operators.convolution import convolution_window
-from opswitch.operators.fully_connected import split_features
-from opswitch.operators.int8 import (
+from opswitch.kernels.onednn.post_ops import SUM, PostOps, post_ops_of
+from opswitch.kernels.onednn.primitive import Descriptor
+from opswitch.operators.define import checks
+from opswitch.operators.define.windows import Window
+from opswitch.operators.fused.int8 import (
     LARGEST_WEIGHT,
     MAX_PRODUCTS,
     NARROW_WEIGHT,
@@ -36,7 +36,8 @@ from opswitch.operators.int8 import (
     largest_weight,
     pair_reach,
 )
-from opswitch.operators.windows import Window
+from opswitch.operators.nn.convolution import convolution_window
+from opswitch.operators.nn.fully_connected import split_features
 from opswitch.registry.records import Prepared
 from opswitch.runtime.errors import Unsupported
 from opswitch.storage import Array, Order, Shape, Spec
@@ -51,7 +52,7 @@ _NO_VNNI = ("avx2", "avx512_core")
 Specs = tuple[Any, ...]
 
 
-@onednn_kernel(int8_convolution, unless=any_dtype)
+@onednn_kernel(int8_convolution, unless=any_dtype, cost=int8_cost)
 def _convolution(*specs: Any, **given: Any) -> Prepared:
     data, weight = specs[:2]
     window = convolution_window(data.shape, weight.shape, **given)
@@ -64,7 +65,7 @@ def _convolution(*specs: Any, **given: Any) -> Prepared:
     return padding.reading(inner, _DATA)
 
 
-@onednn_kernel(int8_fully_connected, unless=any_dtype)
+@onednn_kernel(int8_fully_connected, unless=any_dtype, cost=int8_cost)
 def _fully_connected(*specs: Any, **given: Any) -> Prepared:
     """A matrix lies in memory as a channels-last image of one line, with a pixel for each row."""
     data, weight = specs[:2]
@@ -88,13 +89,12 @@ def _layer(
     result_order: Order,
     given: Mapping[str, Any],
 ) -> Prepared:
-    data, weight, scale, bias, *_, addend = specs
+    data, weight, scale, bias, *_ = specs
     if math.prod(weight.shape[1:]) > MAX_PRODUCTS:
         raise Unsupported(f"a sum of more than {MAX_PRODUCTS} products could overflow 32 bits")
     result, order = (image[0], weight.shape[0], *window.positions), channels_last(len(image))
     require_size(result)
-    in_place = addend is not None and addend.dtype == given["dtype"]
-    steps = _post_ops(specs, result, in_place, given)
+    steps = post_ops_of(int8_convolution, specs, result, given)
     describe = partial(
         Descriptor,
         "convolution_forward",
@@ -130,30 +130,13 @@ def _layer(
         }
         floats = [at for at, spec in enumerate(specs) if spec and spec.dtype.kind == "f"]
         prepared = launch(descriptor, operands, result_order, floats)
-        prepared = adding_in_place(prepared, _ADDEND) if in_place else prepared
+        prepared = adding_in_place(prepared, _ADDEND) if SUM in steps.chain else prepared
         paired = adds_in_pairs(data.dtype.name, weight.shape, given.get("num_group", 1))
         return _without_saturation(prepared, _WEIGHT, paired) if narrow else prepared
 
-    # gemm loses, and in 3.2 it miscounts signed inputs for some shapes of weights.
+    # gemm is slower, and in 3.2 it is wrong for signed inputs with some weight shapes.
     candidates = partial(other_implementations, describe, prepare, hopeless=["gemm"])
     return attrs.evolve(prepare(describe()), candidates=candidates)
-
-
-def _post_ops(specs: Specs, result: Shape, in_place: bool, given: Mapping[str, Any]) -> PostOps:
-    *_, factor, slopes, addend = specs
-    steps = PostOps(result)
-    if in_place:
-        steps.chain.append(PostOp("sum", (1.0, 0, C.data_type_undef)))
-    elif addend:
-        steps.add(_ADDEND, addend)
-    if slopes:
-        steps.prelu(_SLOPES, slopes)
-    # Saturating to uint8 is a ReLU already.
-    elif given["act"] and not (given["act"] == "relu" and given["dtype"] == "uint8" and not factor):
-        steps.chain += activation_chain(given["act"], given["alpha"], given["beta"]).post_ops
-    if factor:
-        steps.multiply(_FACTOR, factor)
-    return steps
 
 
 def _refuse_known_faults(implementation: str, data: Spec, dims: Shape, steps: PostOps) -> None:

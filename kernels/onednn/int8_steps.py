@@ -5,51 +5,23 @@ from typing import Any
 from opswitch.kernels.onednn.convolution import geometry
 from opswitch.kernels.onednn.declarations import Arg, C
 from opswitch.kernels.onednn.kernel import launch, onednn_kernel, requiring_below
-from opswitch.kernels.onednn.memory import MemoryDesc, strided
-from opswitch.kernels.onednn.operands import Operand, read, written
-from opswitch.kernels.onednn.primitive import Descriptor, PostOp, post_op_role
-from opswitch.operators.int8 import int8_pooling, int8_quantize
-from opswitch.operators.pooling import pooling_window
+from opswitch.kernels.onednn.memory import strided
+from opswitch.kernels.onednn.operands import read, written
+from opswitch.kernels.onednn.post_ops import PostOps
+from opswitch.kernels.onednn.primitive import Descriptor
+from opswitch.operators.fused.int8 import int8_pooling, int8_quantize
+from opswitch.operators.nn.pooling import pooling_window
 from opswitch.registry.records import Prepared
 from opswitch.runtime.errors import Unsupported
-from opswitch.storage import Shape, Spec
+from opswitch.storage import Spec
 from opswitch.storage.layout import channels_last, row_major
 
-_PER_CHANNEL = 1 << 1
 # Pooling converts to 32 bits before it saturates, so a larger product would wrap around.
 _LARGEST_FACTOR = 2**31 / 256
 
 
 def any_dtype(*_: Spec | None, **__: Any) -> None:
     """The shape rules have checked the dtypes already."""
-
-
-class PostOps:
-    """Post-ops on a channels-last `result`, with the arrays that they read."""
-
-    def __init__(self, result: Shape) -> None:
-        self.chain: list[PostOp] = []
-        self.operands: dict[int, Operand] = {}
-        self._per_channel = strided((1, result[1], *[1] * (len(result) - 2)))
-
-    def add(self, source: int, spec: Spec) -> None:
-        order = channels_last(spec.ndim)
-        desc = strided(spec.shape, order, spec.dtype)
-        self._append(PostOp("binary", (C.binary_add, desc)), read(source, spec, order), desc)
-
-    def multiply(self, source: int, spec: Spec) -> None:
-        desc = self._per_channel
-        self._append(PostOp("binary", (C.binary_mul, desc)), read(source, spec), desc)
-
-    def prelu(self, source: int, spec: Spec) -> None:
-        step = PostOp("prelu", (_PER_CHANNEL,))
-        self._append(step, read(source, spec), self._per_channel, Arg.WEIGHTS)
-
-    def _append(
-        self, step: PostOp, operand: Operand, desc: MemoryDesc, role: Arg = Arg.SRC_1
-    ) -> None:
-        self.operands[post_op_role(len(self.chain), role)] = operand._replace(desc=desc)
-        self.chain.append(step)
 
 
 @onednn_kernel(int8_quantize, unless=any_dtype)

@@ -7,15 +7,19 @@ from typing import Any
 
 import attrs
 
-from opswitch.dispatch.operator import Operator
+from opswitch.dispatch.operator import Operator, definition_of
+from opswitch.kernels.onednn.costs import checked_pass_cost
 from opswitch.kernels.onednn.library import onednn
 from opswitch.kernels.onednn.operands import Operand
 from opswitch.kernels.onednn.primitive import Descriptor, Primitive
-from opswitch.operators.checks import not_float32
-from opswitch.registry.records import BUILT_IN_PRIORITY, Objection, Prepared
+from opswitch.operators.define.checks import not_float32
+from opswitch.registry import table
+from opswitch.registry.costs import Cost, Work
+from opswitch.registry.modes import FCOMPUTE, FCOMPUTE_EX
+from opswitch.registry.records import BUILT_IN_PRIORITY, Kernel, Objection, Prepared
 from opswitch.runtime.errors import Unsupported
 from opswitch.runtime.native import NativeCalls
-from opswitch.storage import Array, Order, Shape, Spec
+from opswitch.storage import DENSE, Array, Order, Shape, Spec
 from opswitch.storage.constants import is_constant
 from opswitch.storage.magnitude import magnitude
 
@@ -62,6 +66,7 @@ def onednn_kernel(
     slower: Objection | None = None,
     fcompute: bool = False,
     tolerates: Callable[..., bool] | None = None,
+    cost: Callable[[Work], Cost] = checked_pass_cost,
 ) -> Callable[[Prepare], Prepare]:
     """Register a function from Specs and attributes to `Prepared` as the operator's oneDNN kernel.
 
@@ -76,16 +81,12 @@ def onednn_kernel(
             check = tolerates and partial(tolerates, **attributes)
             return adapted(prepared, partial(attrs.evolve, tolerates=check)) if check else prepared
 
-        (op.fcompute if fcompute else op.fcompute_ex)(
-            guarded,
-            name=f"onednn_{op.__name__}",
-            backend="onednn",
-            stypes=["default"],
-            priority=BUILT_IN_PRIORITY,
-            prepared=True,
-            unless=unless,
-            slower=slower,
-        )
+        kernel = Kernel(
+            f"onednn_{op.__name__}", guarded, FCOMPUTE if fcompute else FCOMPUTE_EX, "onednn",
+            BUILT_IN_PRIORITY, stypes=(frozenset([DENSE]),), prepared=True, unless=unless,
+            slower=slower, cost=cost,
+        )  # fmt: skip
+        table.add_kernel(definition_of(op), kernel)
         return prepare
 
     return register

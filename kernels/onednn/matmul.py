@@ -5,12 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from opswitch.dispatch.operator import Operator
+from opswitch.kernels.onednn.costs import matrix_cost
 from opswitch.kernels.onednn.declarations import Arg
 from opswitch.kernels.onednn.kernel import launch, onednn_kernel, require_short_sums, require_size
 from opswitch.kernels.onednn.memory import strided
 from opswitch.kernels.onednn.operands import Operand, read, written
 from opswitch.kernels.onednn.primitive import Descriptor
-from opswitch.operators.dot import batch_dot, dot, matrix_shape, product_shape
+from opswitch.operators.arrays.dot import batch_dot, dot, matrix_shape, product_shape
 from opswitch.registry.records import Prepared
 from opswitch.storage import Shape, Spec
 from opswitch.storage.layout import row_major
@@ -62,7 +63,7 @@ def _attach(
             return f"NumPy is faster below {_LEAST_WORK} multiplications"
         return None
 
-    @onednn_kernel(op, slower=slower, fcompute=True)
+    @onednn_kernel(op, slower=slower, fcompute=True, cost=matrix_cost)
     def prepare(
         lhs: Spec, rhs: Spec, *, transpose_a: bool, transpose_b: bool, **_: Any
     ) -> Prepared:

@@ -9,7 +9,7 @@ from opswitch.kernels.onednn.memory import strided
 from opswitch.kernels.onednn.operands import read, written
 from opswitch.kernels.onednn.primitive import Descriptor
 from opswitch.kernels.onednn.softmax import rows_along
-from opswitch.operators.normalization import backward_lrn, layer_norm, lrn
+from opswitch.operators.nn.normalization import backward_lrn, layer_norm, lrn
 from opswitch.registry.records import Prepared
 from opswitch.runtime.errors import Unsupported
 from opswitch.storage import Spec

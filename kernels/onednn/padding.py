@@ -6,7 +6,7 @@ import attrs
 import numpy as np
 
 from opswitch.kernels.onednn.kernel import adapted, require_size
-from opswitch.operators.windows import Window, extent
+from opswitch.operators.define.windows import Window, extent
 from opswitch.registry.records import Function, Prepared
 from opswitch.runtime.pool import recycled_bytes
 from opswitch.storage import Array, Shape, Spec

@@ -13,8 +13,8 @@ from opswitch.kernels.onednn.kernel import launch, onednn_kernel, require_size
 from opswitch.kernels.onednn.memory import strided
 from opswitch.kernels.onednn.operands import read, written
 from opswitch.kernels.onednn.primitive import Descriptor
-from opswitch.operators import checks
-from opswitch.operators.pooling import (
+from opswitch.operators.define import checks
+from opswitch.operators.nn.pooling import (
     backward_pooling,
     is_global,
     pooling,

@@ -181,6 +181,6 @@ class Primitive:
         if self._needs_alignment and any(array.ctypes.data % 16 for array in arrays):
             raise Unsupported("its SSE4.1 code needs arrays that are aligned to 16 bytes")
         for memory, array, size in zip(frame.memories, arrays, self._sizes, strict=False):
-            # The last check before native code: from_buffer refuses gaps, and this a short array.
+            # from_buffer has refused gaps. This keeps a short array from native code.
             if array.nbytes < size or point(memory, from_buffer(array)):
                 raise NativeError(f"oneDNN needs {size} bytes for an array of {array.nbytes}")

@@ -11,8 +11,8 @@ from opswitch.kernels.onednn.kernel import onednn_kernel, smaller_than
 from opswitch.kernels.onednn.library import onednn
 from opswitch.kernels.onednn.memory import strided
 from opswitch.kernels.onednn.primitive import Descriptor, Primitive
-from opswitch.operators import reductions
-from opswitch.operators.reductions import reduced_axes, reduced_count
+from opswitch.operators.arrays import reductions
+from opswitch.operators.define.axes import reduced_axes, reduced_count
 from opswitch.registry.records import Prepared
 from opswitch.runtime.cpu import cpu_name
 from opswitch.runtime.errors import Unsupported

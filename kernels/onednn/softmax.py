@@ -10,8 +10,13 @@ from opswitch.kernels.onednn.kernel import launch, onednn_kernel
 from opswitch.kernels.onednn.memory import MemoryDesc, strided
 from opswitch.kernels.onednn.operands import Operand, read, written
 from opswitch.kernels.onednn.primitive import Descriptor
-from opswitch.operators import checks
-from opswitch.operators.softmax import backward_log_softmax, backward_softmax, log_softmax, softmax
+from opswitch.operators.define import checks
+from opswitch.operators.nn.softmax import (
+    backward_log_softmax,
+    backward_softmax,
+    log_softmax,
+    softmax,
+)
 from opswitch.registry.records import Prepared
 from opswitch.runtime.errors import Unsupported
 from opswitch.storage import Array, Order, Spec

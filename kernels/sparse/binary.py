@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from opswitch.kernels.sparse.kernel import SPARSE, sparse_kernel
-from opswitch.kernels.sparse.structure import broadcast, values_of, with_dtype, with_values
-from opswitch.operators import binary
-from opswitch.operators.summation import accumulator
+from opswitch.kernels.sparse.structure import broadcast, with_dtype
+from opswitch.operators.arrays import binary
+from opswitch.operators.define.summation import accumulator
 from opswitch.storage import CSR, DENSE, ROW_SPARSE, Array, Shape, Spec, Tensor
 from opswitch.storage.casts import add_into, cast
-from opswitch.storage.csr import Csr, flat_positions, stored_rows, trusted_csr
+from opswitch.storage.csr import Csr, stored_rows, trusted_csr
 from opswitch.storage.row_sparse import (
     RowSparse,
     distinct_rows,
@@ -21,6 +21,7 @@ from opswitch.storage.row_sparse import (
     trusted_row_sparse,
 )
 from opswitch.storage.spec import require_memory
+from opswitch.storage.stored import map_stored, with_values
 from opswitch.storage.tensors import stype
 
 Function = Callable[[Array, Array], Array]
@@ -48,23 +49,7 @@ def _dense_sum(function: np.ufunc, lhs: Tensor, rhs: Tensor) -> Array:
 
 
 def _scaled(function: Function, sparse: Tensor, dense: Array) -> Tensor:
-    shape = _common_shape(sparse, dense)
-    sparse = broadcast(sparse, shape)
-    dense = dense.reshape((1,) * (len(shape) - dense.ndim) + dense.shape)
-    return with_values(sparse, function(values_of(sparse), _at_stored(dense, sparse)))
-
-
-def _at_stored(dense: Array, sparse: Tensor) -> Tensor:
-    """The elements that meet the stored values, in a shape that broadcasts against those."""
-    if isinstance(sparse, RowSparse):
-        return dense if len(dense) == 1 else take_rows(dense, sparse.indices)
-    if dense.shape[1] == 1:
-        return dense[0] if len(dense) == 1 else dense[:, 0].repeat(np.diff(sparse.indptr))
-    if len(dense) == 1:
-        return take_rows(dense[0], sparse.indices)
-    if dense.flags.c_contiguous and dense.flags.aligned:
-        return dense.take(flat_positions(sparse))
-    return dense[stored_rows(sparse), sparse.indices]
+    return map_stored(function, broadcast(sparse, _common_shape(sparse, dense)), dense)
 
 
 def _scaled_swapped(dense: Array, sparse: Tensor) -> Tensor:

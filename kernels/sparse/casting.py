@@ -6,11 +6,11 @@ import numpy as np
 
 from opswitch.kernels.sparse.kernel import SPARSE, sparse_kernel
 from opswitch.kernels.sparse.structure import with_dtype
-from opswitch.operators import casting
-from opswitch.operators.binary import backward_add
-from opswitch.operators.casting import cast_storage, retained_rows, sparse_retain
-from opswitch.operators.checks import DType
-from opswitch.operators.concat import concat
+from opswitch.operators.arrays import casting
+from opswitch.operators.arrays.binary import backward_add
+from opswitch.operators.arrays.casting import cast_storage, retained_rows, sparse_retain
+from opswitch.operators.arrays.concat import concat
+from opswitch.operators.define.checks import DType
 from opswitch.storage import CSR, DENSE, ROW_SPARSE, Array, StorageType, Tensor
 from opswitch.storage.casts import cast, map_buffers
 from opswitch.storage.csr import Csr, index_dtype, trusted_csr

@@ -10,10 +10,10 @@ from opswitch.dispatch.operator import definition_of
 from opswitch.kernels.sparse.kernel import SPARSE, sparse_kernel
 from opswitch.kernels.sparse.long_sums import has_long_columns, has_long_rows, in_pieces
 from opswitch.kernels.sparse.structure import reading_little, used_columns
-from opswitch.operators import checks
-from opswitch.operators.dot import as_matrix, dot, product_shape, product_stype
-from opswitch.operators.fully_connected import fully_connected, split_features
-from opswitch.operators.summation import matrix_product
+from opswitch.operators.arrays.dot import as_matrix, dot, product_shape, product_stype
+from opswitch.operators.define import checks
+from opswitch.operators.define.summation import matrix_product
+from opswitch.operators.nn.fully_connected import fully_connected, split_features
 from opswitch.storage import CSR, DENSE, ROW_SPARSE, Array, Spec, Tensor
 from opswitch.storage.casts import cast
 from opswitch.storage.csr import Csr, index_dtype, trusted_csr, without_empty_rows

@@ -19,7 +19,7 @@ _JITTER = np.random.default_rng(0).integers(_STRIDE, size=1021)
 def has_long_rows(matrix: Csr, dtype: np.dtype[Any]) -> bool:
     if dtype.char not in "ef" or min(matrix.shape[1], len(matrix.data)) <= _MOST_PRODUCTS:
         return False
-    # If every few rows together are short, so is each, and that takes less time to see.
+    # Checking groups of rows is quicker. If a group is short, so is each of its rows.
     indptr = matrix.indptr
     if max(np.diff(indptr[::16]).max(initial=0), indptr[-1] - indptr[::16][-1]) <= _MOST_PRODUCTS:
         return False

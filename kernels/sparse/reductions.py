@@ -9,9 +9,10 @@ import numpy as np
 
 from opswitch.dispatch.operator import definition_of
 from opswitch.kernels.sparse.long_sums import has_long_columns
-from opswitch.operators import checks, reductions
-from opswitch.operators.reductions import Axis, Initial, reduced_axes, reduced_count, reduced_shape
-from opswitch.operators.summation import Axes
+from opswitch.operators.arrays import reductions
+from opswitch.operators.arrays.reductions import Initial
+from opswitch.operators.define import checks
+from opswitch.operators.define.axes import Axes, Axis, reduced_axes, reduced_count, reduced_shape
 from opswitch.registry.records import BUILT_IN_PRIORITY
 from opswitch.storage import Array, Tensor
 from opswitch.storage.csr import IN_A_ROW, Csr, stored_rows, trusted_csr

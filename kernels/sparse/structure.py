@@ -9,27 +9,16 @@ from opswitch.storage import Array, Shape, Spec, Tensor
 from opswitch.storage.csr import Csr, trusted_csr
 from opswitch.storage.row_sparse import TABLE_RATIO, RowSparse, trusted_row_sparse
 from opswitch.storage.spec import MAX_LENGTH, require_memory
+from opswitch.storage.stored import map_stored, values_of
 
 _PIECE = 1 << 15
-
-
-def values_of(sparse: Tensor) -> Array:
-    values: Array = sparse.values if isinstance(sparse, RowSparse) else sparse.data
-    return values
-
-
-def with_values(sparse: Tensor, values: Array) -> Tensor:
-    """An array that stores `values` in the same places, with indices of its own."""
-    if isinstance(sparse, RowSparse):
-        return trusted_row_sparse(values, sparse.indices.copy(), sparse.shape)
-    return trusted_csr(values, sparse.indices.copy(), sparse.indptr.copy(), sparse.shape)
 
 
 def with_dtype(tensor: Tensor, dtype: np.dtype[Any]) -> Tensor:
     """A copy of a dense or sparse array in another dtype."""
     if isinstance(tensor, np.ndarray):
         return tensor.astype(dtype)
-    return with_values(tensor, values_of(tensor).astype(dtype))
+    return map_stored(lambda values: values.astype(dtype), tensor)
 
 
 def broadcast(sparse: Tensor, shape: Shape) -> Tensor:

@@ -1,42 +1,42 @@
 """Element-wise functions of one sparse input: they run on its stored values."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from opswitch.dispatch.operator import definition_of
+from opswitch.dispatch.operator import Operator, definition_of
 from opswitch.kernels.sparse.kernel import SPARSE, sparse_kernel
-from opswitch.kernels.sparse.structure import values_of, with_values
-from opswitch.operators import scalar as scalars
-from opswitch.operators.unary import TABLE
-from opswitch.storage import Array, Tensor
+from opswitch.operators.arrays import rows
+from opswitch.operators.arrays import scalar as scalars
+from opswitch.operators.arrays.unary import TABLE
+from opswitch.storage import Spec, Tensor
 from opswitch.storage.casts import add_into
+from opswitch.storage.stored import map_stored
 
 
-def _on_values(function: Callable[..., Array], data: Tensor, **attributes: Any) -> Tensor:
-    return with_values(data, function(values_of(data), **attributes))
+def moves_zero(op: Operator[..., Any], data: Spec, **attrs: Any) -> str | None:
+    at_zero = rows.zero_becomes(op, data.dtype, **attrs)
+    return f"it does not keep zero at zero: it gives {at_zero} there" if at_zero else None
 
 
-def _shifted(
-    function: Callable[..., Array], combine: np.ufunc, data: Tensor, *, scalar: float
-) -> Tensor:
+def _with_numbers(op: Operator[..., Any], data: Tensor, **attrs: Any) -> Tensor:
+    return map_stored(partial(definition_of(op).body, **attrs), data)
+
+
+def _shifted(op: Operator[..., Any], data: Tensor, *, scalar: float) -> Tensor:
     if scalar == 0:
-        return _on_values(function, data, scalar=scalar)
-    result = np.full(data.shape, function(np.zeros((), data.dtype), scalar=scalar))
-    add_into(result, data, combine)
+        return _with_numbers(op, data, scalar=scalar)
+    result = np.full(data.shape, rows.zero_becomes(op, data.dtype, scalar=scalar))
+    add_into(result, data, np.subtract if op is scalars.rminus_scalar else np.add)
     return result
 
 
 for _row in TABLE.values():
     if _row.keeps_zero:
         # The operator and not its body, so that the values reach MKL.
-        sparse_kernel(_row.op, SPARSE)(partial(_on_values, _row.op))
-
-for _op, _combine in (
-    (scalars.plus_scalar, np.add),
-    (scalars.minus_scalar, np.add),
-    (scalars.rminus_scalar, np.subtract),
-):
-    sparse_kernel(_op, SPARSE)(partial(_shifted, definition_of(_op).body, _combine))
+        sparse_kernel(_row.op, SPARSE)(partial(map_stored, _row.op))
+for _op in scalars.MAY_KEEP_ZERO:
+    sparse_kernel(_op, SPARSE, unless=partial(moves_zero, _op))(partial(_with_numbers, _op))
+for _op in scalars.SHIFTS:
+    sparse_kernel(_op, SPARSE)(partial(_shifted, _op))

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import attrs
 import numpy as np
 
-from opswitch.dispatch.operator import definition_of
-from opswitch.operators.composite import primitive
+from opswitch.operators.define.decompositions import decomposition_of
+from opswitch.operators.define.registration import primitive
 from opswitch.registry.samples import Sample
 from opswitch.storage import Array, Spec, Tensor
 from opswitch.storage.lengths import Length, replaced
@@ -42,6 +42,14 @@ class NumPyCall(NamedTuple):
             return False
         orders = [x.upper() for x in (*self.args, *self.kwargs.values()) if type(x) is str]
         return "A" in orders or "K" in orders or self.kwargs.get("copy") is False
+
+    def decomposed(self, finite_floats: bool = False) -> "NumPyCall | None":
+        """The same call of the function's decomposition, if it has one."""
+        function, args, kwargs = self
+        if isinstance(owner := getattr(function, "__self__", None), np.ufunc):
+            function, args = f"ufunc.{self.name.partition('.')[2]}", (owner, *args)
+        found = decomposition_of(function, finite_floats)
+        return found and NumPyCall(found, args, kwargs)
 
     def with_lengths(self, convert: Callable[[Length], Any]) -> "NumPyCall":
         return NumPyCall(self.function, *replaced(convert, (self.args, dict(self.kwargs))))
@@ -89,7 +97,7 @@ def _sample(function: Callable[..., Any], shape: tuple[int, ...]) -> Sample:
     return Sample(np.arange(6.0).reshape(2, 3), calls=calls, results=[Spec(shape, "float64")])
 
 
-@primitive(_sample(np.cumsum, (6,)), name="_numpy", num_outputs=_output_count)
+@primitive(_sample(np.cumsum, (6,)), name="_numpy", num_outputs=_output_count, guesses_shapes=True)
 def numpy_call(*inputs: Tensor, calls: Sequence[NumPyCall], results: Sequence[Spec]) -> Any:
     """The arrays that the last of `calls` returns, which are to be as `results` says."""
     found = _arrays_in(evaluated(calls, inputs))
@@ -108,7 +116,11 @@ def _is_own(result: Array, inputs: Sequence[Array]) -> bool:
 
 
 @primitive(
-    _sample(np.diagonal, (2,)), name="_numpy_view", num_outputs=_output_count, returns_view=True
+    _sample(np.diagonal, (2,)),
+    name="_numpy_view",
+    num_outputs=_output_count,
+    returns_view=True,
+    guesses_shapes=True,
 )
 def numpy_view_call(*inputs: Tensor, calls: Sequence[NumPyCall], results: Sequence[Spec]) -> Any:
     """The same for calls that return views of the first input."""
@@ -129,4 +141,3 @@ def numpy_write_call(target: Tensor, *inputs: Tensor, calls: Sequence[NumPyCall]
 numpy_write_call.infer_shape(lambda *_, calls: ())
 for _op in (numpy_call, numpy_view_call):
     _op.infer_shape(lambda *_, calls, results: results)
-    definition_of(_op).guesses_shapes = True

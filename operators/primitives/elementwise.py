@@ -6,15 +6,14 @@ from typing import Any, Literal
 import numpy as np
 
 from opswitch.dispatch.hooks import Traced
-from opswitch.dispatch.operator import definition_of
-from opswitch.operators.binary import summed_for
-from opswitch.operators.composite import primitive
+from opswitch.operators.define.registration import primitive
 from opswitch.registry.facts import largest_input
 from opswitch.registry.hints import Runtime
 from opswitch.registry.samples import Sample
 from opswitch.runtime.errors import InvalidType, InvalidValue
-from opswitch.storage import Shape, Spec, Tensor
+from opswitch.storage import DENSE, Shape, Spec, Tensor
 from opswitch.storage.spec import broadcast_shapes
+from opswitch.storage.tensors import stype
 
 Function = Callable[..., Any]
 # Python's and NumPy's numbers among a function's operands, each after its position.
@@ -45,12 +44,6 @@ def operands_of(arrays: Sequence[Any], numbers: Numbers) -> list[Any]:
 def numpy_elementwise(*arrays: Tensor, function: Function, numbers: Numbers = ()) -> Tensor:
     """`function`, a ufunc or the like, of the arrays, with `numbers` at their positions."""
     return function(*operands_of(arrays, numbers))
-
-
-definition_of(numpy_elementwise).elementwise = lambda *arrays, function, numbers: (
-    function,
-    operands_of(arrays, numbers),
-)
 
 
 @numpy_elementwise.infer_shape
@@ -133,14 +126,9 @@ def _full_shape(like: Spec, value: Spec | None, *, shape: Shape, dtype: Any, ord
     return result
 
 
-@numpy_full_like.gradient
-def _full_gradient(
-    dy: Tensor,
-    y: Tensor,
-    like: Tensor,
-    value: Tensor,
-    *,
-    wanted: Sequence[bool] = (True, True),
-    **_: Any,
-) -> tuple[None, Tensor]:
-    return None, summed_for(value, dy) if value is not None and wanted[1] else None
+numpy_full_like.gradient(lambda dy, y, like, value, **_: (None, dy))
+
+
+def densified(array: Tensor) -> Tensor:
+    """For a rule that takes no sparse array. The copy is a fallback, which a setting can refuse."""
+    return array if array is None or stype(array) is DENSE else numpy_astype(array)

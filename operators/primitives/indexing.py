@@ -6,15 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opswitch.dispatch.operator import definition_of
-from opswitch.operators.binary import summed_for
-from opswitch.operators.composite import primitive
-from opswitch.operators.reshaping import same_size
+from opswitch.operators.define.registration import primitive
 from opswitch.registry.facts import largest_input
 from opswitch.registry.samples import Sample
 from opswitch.runtime.errors import InvalidOption, InvalidValue, OpswitchError
 from opswitch.storage import Array, Shape, Spec, Tensor
-from opswitch.storage.lengths import example, in_a_family, larger, smaller
+from opswitch.storage.lengths import example, larger, smaller, symbolic_shapes
 from opswitch.storage.spec import broadcast_shapes
 
 # An index with no array in it. An entry is an integer, None, an Ellipsis, a slice's three fields,
@@ -56,7 +53,7 @@ def selected_shape(shape: Shape, key: Key, arrays: Sequence[Any]) -> Shape:
         found = np.empty(example(shape), [])[index_of(example(key), blanks)].shape
     except (IndexError, TypeError, ValueError) as error:
         raise InvalidIndex(str(error)) from None
-    return _in_free_lengths(shape, key, arrays) if in_a_family() else tuple(found)
+    return _in_free_lengths(shape, key, arrays) if symbolic_shapes() else tuple(found)
 
 
 def entries_by_axis(ndim: int, key: Key, arrays: Sequence[Any]) -> list[tuple[int, Any]]:
@@ -172,15 +169,21 @@ def _write_shape(target: Spec, value: Spec, *indices: Spec, key: Key, **_: Any) 
     return ()
 
 
-@primitive(Sample((2, 6), shape=(3, 4)), name="_reshape", returns_view=True)
+@primitive(Sample((2, 6), shape=(3, 4)), name="_reshape", returns_view=True, may_copy=True)
 def numpy_reshape(data: Tensor, *, shape: Sequence[int], contiguous: bool = False) -> Tensor:
     """A view where the layout allows, and otherwise a copy. `contiguous` asks for no gaps too."""
     flat: Array = data.ravel() if contiguous else data
     return flat.reshape(shape)
 
 
-definition_of(numpy_reshape).may_copy = True
-numpy_reshape.infer_shape(lambda data, shape, contiguous: same_size(data, shape=shape))
+@numpy_reshape.infer_shape
+def _reshape_shape(data: Spec, *, shape: Shape, contiguous: bool) -> Spec:
+    result = Spec(shape, data.dtype)
+    if result.size != data.size:
+        raise InvalidOption(f"attribute 'shape' must have {data.size} elements, got {shape}")
+    return result
+
+
 numpy_reshape.gradient(lambda dy, y, data, **_: (dy.reshape(data.shape),))
 
 
@@ -198,6 +201,6 @@ def _broadcast_shape(data: Spec, *, shape: Shape) -> Spec:
     return result
 
 
-numpy_broadcast.gradient(lambda dy, y, data, shape: (summed_for(data, dy),))
+numpy_broadcast.gradient(lambda dy, y, data, shape: (dy,))
 numpy_broadcast.infer_bound(largest_input)
 numpy_reshape.infer_bound(largest_input)

@@ -1,3 +1,6 @@
+import numpy as np
+
+import opswitch as osw
 from tests.support import run_python
 
 
@@ -12,6 +15,23 @@ def test_a_direct_call_imports_neither_the_tracer_nor_the_file_readers():
         assert osw.value_and_grad(np.sum)(np.ones(2))[1].tolist() == [1, 1]
         assert "opswitch.formats" not in sys.modules
         assert {"compile", "invoke", "load_onnx"} < {*osw.__all__} < {*dir(osw)}
+    """)
+
+
+def test_a_dense_program_imports_no_scipy_and_a_model_only_its_own_reader(tmp_path):
+    path = str(tmp_path / "model.onnx")
+    osw.save_onnx(osw.compile(lambda x: osw.ops.softmax(x @ x.T)), path, np.ones((2, 3), "f4"))
+    run_python(f"""
+        import sys
+        import numpy as np
+        import opswitch as osw
+
+        x = np.ones((2, 3), "float32")
+        model = osw.compile(lambda x: osw.ops.softmax(np.exp(x) @ x.T))
+        assert model(x).tolist() == osw.ops.softmax(x @ x.T).tolist()
+        assert osw.load_onnx({path!r})(x).tolist() == model(x).tolist()
+        unused = "scipy onnx.reference opswitch.formats.mxnet opswitch.graph.quantization"
+        assert not set(unused.split()) & sys.modules.keys()
     """)
 
 

@@ -80,7 +80,9 @@ def test_mypy_sees_the_parameter_names_of_every_built_in(checked):
         for name, op in OPERATORS.items()
         for parameter in list(inspect.signature(op).parameters)[:-2]
         # The type of a twin lists the forward operator's parameters. `USES` checks the one before.
-        if not (parameter == "out_grad" and "Twin[" in checked[f"reveal_type(ops.{name})"])
+        if not (
+            parameter == "out_grad" and "BackwardOperator[" in checked[f"reveal_type(ops.{name})"]
+        )
         and not re.search(rf"\b{parameter}: ", checked[f"reveal_type(ops.{name})"])
     }
     assert not unseen

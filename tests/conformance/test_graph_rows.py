@@ -50,5 +50,5 @@ def test_each_switch_gives_the_recorded_outputs_and_fuses_as_much_as_mxnet(name,
 
 @pytest.mark.parametrize("name", ROWS)
 def test_the_outputs_are_the_same_with_both_libraries_off(name):
-    with osw.config(onednn=False, mkl=False):
+    with osw.config(onednn=False, mkl=False, llvm=False):
         assert_outputs(*load(name))

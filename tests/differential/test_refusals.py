@@ -99,11 +99,6 @@ def test_a_call_works_or_is_refused_with_one_of_our_errors():
     assert min(outcomes["works"], outcomes[None]) > 0.1 * outcomes.total()
 
 
-def test_a_negative_begin_of_a_slices_gradient_is_refused():
-    with pytest.raises(osw.OpswitchError, match="'begin' must be from 0 to 2"):
-        osw.invoke("_backward_slice_axis", np.ones(3), axis=0, begin=-1, length=5)
-
-
 def test_resolve_refuses_a_csr_result_of_float16_as_the_call_does():
     with pytest.raises(osw.OpswitchError, match="no float16 CSR"):
         osw.resolve("sin", sparse.csr_array(np.eye(2, dtype=np.int8)))

@@ -5,7 +5,7 @@ import opswitch as osw
 from opswitch import ops
 from opswitch.kernels.mkl import vector_math
 from opswitch.kernels.mkl.functions import VML, Baseline
-from opswitch.operators.unary import TABLE
+from opswitch.operators.arrays.unary import TABLE
 from tests.kernels.special_values import assert_same_specials, special_values
 from tests.support import normal, reference, run_on
 

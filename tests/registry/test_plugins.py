@@ -36,7 +36,7 @@ def install(tmp_path):
     return lay_out
 
 
-def test_a_plugin_loads_at_the_first_resolution_and_outside_the_callers_block(install):
+def test_a_plugin_loads_at_the_first_lookup_and_outside_the_callers_block(install):
     plugin = """
         import numpy as np
         from opswitch import ops
@@ -48,7 +48,7 @@ def test_a_plugin_loads_at_the_first_resolution_and_outside_the_callers_block(in
     source = """
         import sys
         import opswitch as osw
-        osw.ops.sign, osw.compile, osw.testing
+        osw.ops, osw.compile, osw.testing
         assert "late" not in sys.modules
         with osw.record() as calls:
             osw.ops.sign([1.0])
@@ -126,3 +126,19 @@ def test_the_example_plugin_uses_public_names_only():
                 used.add(("opswitch", node.attr))
     assert ("opswitch", "fusion") in used
     assert not [(module, name) for module, name in used if name not in public.get(module, ())]
+
+
+def test_a_plugin_that_the_user_imports_may_look_up_a_built_in_as_it_loads(install):
+    plugin = """
+        import numpy as np
+        from opswitch.ops import sign
+
+        def register():
+            sign.fcompute(np.sign, backend="plugged")
+    """
+    source = """
+        import early, opswitch as osw
+        print(osw.resolve("sign", [1.0]).backend)
+    """
+    done = run_python(source, **install("early", plugin, ":register"))
+    assert (done.stdout, done.stderr) == ("plugged\n", "")

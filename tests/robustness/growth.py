@@ -7,7 +7,7 @@ import psutil
 
 import opswitch as osw
 from opswitch import ops
-from opswitch.graph import programs
+from opswitch.graph.compile import programs
 from opswitch.kernels.onednn import retention
 from tests.robustness import workloads
 

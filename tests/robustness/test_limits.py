@@ -11,7 +11,7 @@ from scipy.sparse import csr_array
 
 import opswitch as osw
 from opswitch import ops
-from opswitch.formats.mxnet import attributes, params, symbol
+from opswitch.formats.mxnet.reader import attributes, params, symbol
 from opswitch.kernels.mkl import vector_math
 from opswitch.registry import table
 from opswitch.runtime.errors import LimitError

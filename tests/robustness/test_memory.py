@@ -8,7 +8,7 @@ import pytest
 import opswitch as osw
 from opswitch import ops
 from opswitch.dispatch import cache
-from opswitch.graph import programs
+from opswitch.graph.compile import programs
 from opswitch.graph.execution import arenas
 from opswitch.graph.tracing.function import MAX_SIGNATURES
 from opswitch.storage import constants

@@ -43,7 +43,7 @@ BACKEND_OF = {convolve: "onednn", vector_math: "mkl", sparse_product: "mkl", net
 
 
 def expected(work, x):
-    with osw.config(onednn=False, mkl=False, fallback="ignore"):
+    with osw.config(onednn=False, mkl=False, llvm=False, fallback="ignore"):
         return work(x)
 
 

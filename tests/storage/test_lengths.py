@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opswitch.operators.primitives.indexing import slice_length
-from opswitch.storage.lengths import Family, equal, larger, smaller
+from opswitch.storage.lengths import SymbolicShapes, equal, larger, smaller
 
 FUNCTIONS = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod]
 EXPRESSIONS = st.recursive(
@@ -34,39 +34,39 @@ def outcome(expression, n, m):
 
 @given(EXPRESSIONS, PAIRS, st.lists(PAIRS, min_size=8, max_size=8))
 def test_arithmetic_holds_at_all_lengths_that_the_guards_admit(expression, traced, others):
-    with (family := Family(traced)).in_use():
-        found = outcome(expression, *family.lengths)
-    assert family.admits(traced) or found is None
-    for lengths in filter(family.admits, [traced, *others] if found else []):
-        assert family.at(lengths)(found) == outcome(expression, *lengths)
+    with (shapes := SymbolicShapes(traced)).in_use():
+        found = outcome(expression, *shapes.lengths)
+    assert shapes.admits(traced) or found is None
+    for lengths in filter(shapes.admits, [traced, *others] if found else []):
+        assert shapes.at(lengths)(found) == outcome(expression, *lengths)
 
 
 @given(ENDS, ENDS, st.sampled_from([None, 1, 2, 3, -1, -2]))
 def test_the_length_of_a_slice_needs_no_guard(start, stop, step):
-    with (family := Family([5])).in_use():
-        length = slice_length(family.lengths[0], start, stop, step)
-    assert not family.guards
+    with (shapes := SymbolicShapes([5])).in_use():
+        length = slice_length(shapes.lengths[0], start, stop, step)
+    assert not shapes.guards
     for n in range(1, 20):
-        assert family.at([n])(length) == len(range(n)[start:stop:step])
+        assert shapes.at([n])(length) == len(range(n)[start:stop:step])
 
 
 @pytest.mark.parametrize(
     "use", [range, int, float, str, hash, np.arange, np.asarray, lambda n: n in {5}, "{}".format]
 )
 def test_any_use_as_a_plain_integer_fixes_the_length(use):
-    with (family := Family([5])).in_use():
-        use(family.lengths[0])
-    assert family.admits([5]) and not family.admits([6])
+    with (shapes := SymbolicShapes([5])).in_use():
+        use(shapes.lengths[0])
+    assert shapes.admits([5]) and not shapes.admits([6])
 
 
 def test_a_comparison_admits_the_lengths_with_the_same_answer():
-    with (family := Family([5])).in_use():
-        (n,) = family.lengths
+    with (shapes := SymbolicShapes([5])).in_use():
+        (n,) = shapes.lengths
         assert isinstance(n, int) and n and n < 9 and not equal(n, 3) and (n * 6) // 3 == 2 * n
-    assert [n for n in range(12) if family.admits([n])] == [1, 2, 4, 5, 6, 7, 8]
+    assert [n for n in range(12) if shapes.admits([n])] == [1, 2, 4, 5, 6, 7, 8]
 
 
 def test_outside_its_trace_a_length_is_an_integer():
-    (n,) = Family([5]).lengths
+    (n,) = SymbolicShapes([5]).lengths
     assert (n + 1, 2 * n, n / 2, [0] * n) == (6, 10, 2.5, [0] * 5)
     assert type(n + 1) is int

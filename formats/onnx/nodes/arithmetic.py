@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from opswitch.formats.onnx.nodes.table import Shaped, dtype_of, in_dtype, reads, same_dtype
-from opswitch.operators import unary
-from opswitch.operators.activation import activation, leaky_relu
+from opswitch.operators.arrays import unary
+from opswitch.operators.nn.activation import activation, leaky_relu
 from opswitch.runtime import special
 from opswitch.storage import Spec, Tensor
 from opswitch.storage.spec import broadcast_shapes, require_memory

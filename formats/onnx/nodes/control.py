@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opswitch.formats.onnx.nodes.table import Int, Known, Shaped, reads
-from opswitch.formats.onnx.values import Blocked, as_operand, known
+from opswitch.formats.onnx.nodes.values import Blocked, as_operand, known
 from opswitch.storage import Spec, Tensor
 from opswitch.storage.lengths import is_free
 

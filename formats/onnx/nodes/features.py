@@ -11,7 +11,7 @@ import numpy as np
 
 from opswitch.formats.onnx.nodes.shapes import padded
 from opswitch.formats.onnx.nodes.table import gathered, in_dtype, replaces
-from opswitch.formats.onnx.values import known
+from opswitch.formats.onnx.nodes.values import known
 from opswitch.operators.primitives.calls import NumPyCall, Operand, numpy_call
 from opswitch.storage import Array, Spec, Tensor
 from opswitch.storage.spec import require_memory

@@ -15,8 +15,8 @@ from opswitch.formats.onnx.nodes.table import (
     reads,
     same_dtype,
 )
-from opswitch.graph.tracing.lowering.subscripts import arange, grid_of
-from opswitch.operators.ordering import top_positions
+from opswitch.operators.numpy.operands import arange, grid_of
+from opswitch.operators.primitives.ordering import top_positions
 from opswitch.storage import Spec, Tensor
 from opswitch.storage.spec import require_memory
 

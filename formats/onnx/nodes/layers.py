@@ -9,15 +9,15 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from opswitch.formats.onnx.nodes.shapes import padded
 from opswitch.formats.onnx.nodes.table import dtype_of, in_dtype, reads, same_dtype
-from opswitch.graph.tracing.lowering.subscripts import grid_of
-from opswitch.operators import checks
-from opswitch.operators.batch_norm import batch_norm
-from opswitch.operators.fully_connected import fully_connected
-from opswitch.operators.normalization import instance_norm, layer_norm, lrn
-from opswitch.operators.recurrent import USUAL_FUNCTIONS, FunctionName, recurrent
-from opswitch.operators.reductions import argmax
-from opswitch.operators.slicing import transpose
-from opswitch.operators.softmax import log_softmax, softmax
+from opswitch.operators.arrays.reductions import argmax
+from opswitch.operators.define import checks
+from opswitch.operators.nn.batch_norm import batch_norm
+from opswitch.operators.nn.fully_connected import fully_connected
+from opswitch.operators.nn.normalization import instance_norm, layer_norm, lrn
+from opswitch.operators.nn.recurrent import USUAL_FUNCTIONS, FunctionName, recurrent
+from opswitch.operators.nn.softmax import log_softmax, softmax
+from opswitch.operators.numpy.operands import grid_of
+from opswitch.operators.primitives.transposing import transpose
 from opswitch.storage import Tensor
 
 _EPSILON = float(np.float32(1e-5))

@@ -14,9 +14,9 @@ from opswitch.formats.onnx.nodes.table import (
     in_dtype,
     reads,
 )
-from opswitch.formats.onnx.values import Lengths, integer, known
-from opswitch.graph.tracing.lowering.subscripts import arange, grid_of
-from opswitch.operators.randomness import random
+from opswitch.formats.onnx.nodes.values import Lengths, integer, known
+from opswitch.operators.numpy.operands import arange, grid_of
+from opswitch.operators.primitives.randomness import random
 from opswitch.storage import Spec, Tensor
 from opswitch.storage.lengths import larger
 from opswitch.storage.spec import require_memory

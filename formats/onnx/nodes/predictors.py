@@ -12,11 +12,11 @@ import numpy as np
 from opswitch.formats.onnx.nodes.features import looked_up
 from opswitch.formats.onnx.nodes.forests import Forest, in_older_form
 from opswitch.formats.onnx.nodes.table import in_dtype, replaces
-from opswitch.operators.activation import activation
+from opswitch.operators.arrays.reductions import argmax
+from opswitch.operators.arrays.unary import erfinv
+from opswitch.operators.nn.activation import activation
+from opswitch.operators.nn.softmax import softmax
 from opswitch.operators.primitives.calls import NumPyCall, Operand, numpy_call
-from opswitch.operators.reductions import argmax
-from opswitch.operators.softmax import softmax
-from opswitch.operators.unary import erfinv
 from opswitch.storage import Array, Spec, Tensor
 from opswitch.storage.spec import require_memory
 
@@ -207,5 +207,5 @@ def _forest_classifier(
         return winners, _regressed(scores, post_transform)
     if forest.scored[0] or forest.base.size > 1:
         return looked_up(labels, winners), _transformed(scores, post_transform)
-    # Exporters write the score of the second of two classes as that of the first.
+    # With two classes, exporters store the second class's score under the first class.
     return looked_up(labels, winners), _both_classes(score, post_transform, is_chance)

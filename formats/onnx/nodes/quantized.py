@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from opswitch.formats.onnx.nodes.layers import matmul
 from opswitch.formats.onnx.nodes.table import dtype_of, gathered, in_dtype, reads
 from opswitch.formats.onnx.nodes.windows import conv
-from opswitch.graph.tracing.lowering.subscripts import arange
+from opswitch.operators.numpy.operands import arange
 from opswitch.storage import Tensor
 from opswitch.storage.casts import constant
 from opswitch.storage.constants import derived

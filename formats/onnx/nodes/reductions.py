@@ -7,9 +7,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from opswitch.formats.onnx.nodes.table import Int, Ints, in_dtype, reads
-from opswitch.graph.tracing.lowering.arrays import along
-from opswitch.operators import checks
-from opswitch.operators.reductions import argmax
+from opswitch.operators.arrays.reductions import argmax
+from opswitch.operators.define import checks
+from opswitch.operators.numpy.operands import along
 from opswitch.storage import Tensor
 
 

@@ -7,9 +7,8 @@ import numpy as np
 
 from opswitch.formats.onnx.nodes.shapes import padded
 from opswitch.formats.onnx.nodes.table import Ints, in_dtype, replaces
-from opswitch.graph.tracing.lowering.arrays import along
-from opswitch.graph.tracing.lowering.subscripts import grid_of
-from opswitch.operators import checks
+from opswitch.operators.define import checks
+from opswitch.operators.numpy.operands import along, grid_of
 from opswitch.storage import Spec, Tensor
 from opswitch.storage.lengths import larger
 from opswitch.storage.spec import require_memory

@@ -7,13 +7,13 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from opswitch.formats.onnx.nodes.table import Int, Ints, Known, in_dtype, reads
+from opswitch.formats.onnx.nodes.values import known
 from opswitch.formats.onnx.nodes.windows import window
-from opswitch.formats.onnx.values import known
 from opswitch.formats.sampling import deformable_convolution, sampled
-from opswitch.operators import checks
-from opswitch.operators.boxes import roi_align, roi_pool, suppress
-from opswitch.operators.interpolation import resize
-from opswitch.operators.windows import Window
+from opswitch.operators.define import checks
+from opswitch.operators.define.windows import Window
+from opswitch.operators.vision.boxes import roi_align, roi_pool, suppress
+from opswitch.operators.vision.interpolation import resize
 from opswitch.storage import Tensor
 
 

@@ -17,9 +17,9 @@ from opswitch.formats.onnx.nodes.table import (
     reads,
     same_dtype,
 )
-from opswitch.formats.onnx.values import array_of
-from opswitch.graph.tracing.lowering.arrays import along
-from opswitch.operators.slicing import pad
+from opswitch.formats.onnx.nodes.values import array_of
+from opswitch.operators.arrays.slicing import pad
+from opswitch.operators.numpy.operands import along
 from opswitch.storage import Spec, Tensor
 from opswitch.storage.lengths import equal
 from opswitch.storage.spec import broadcast_shapes, require_memory

@@ -6,9 +6,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from opswitch.formats.onnx.nodes.table import Int, Known, dtype_of, gathered, in_dtype, reads
-from opswitch.graph.tracing.lowering.arrays import along
-from opswitch.graph.tracing.lowering.subscripts import arange
-from opswitch.operators import checks
+from opswitch.operators.define import checks
+from opswitch.operators.numpy.operands import along, arange
 from opswitch.storage import Spec, Tensor
 from opswitch.storage.spec import require_memory
 

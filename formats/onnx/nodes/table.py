@@ -16,8 +16,8 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from opswitch.dispatch.hooks import Traced
-from opswitch.formats.onnx.values import as_operand, integer, integers, known
-from opswitch.operators.checks import DType
+from opswitch.formats.onnx.nodes.values import as_operand, integer, integers, known
+from opswitch.operators.define.checks import DType
 from opswitch.operators.primitives.elementwise import numpy_astype
 from opswitch.operators.primitives.indexing import (
     ARRAY,

@@ -11,12 +11,11 @@ import numpy as np
 from opswitch.formats.onnx.nodes.indexing import scattered
 from opswitch.formats.onnx.nodes.shapes import padded
 from opswitch.formats.onnx.nodes.table import Ints, broadcast, copy_for, reads
-from opswitch.graph.tracing.lowering.arrays import along
-from opswitch.graph.tracing.lowering.subscripts import arange
-from opswitch.operators import checks
-from opswitch.operators.convolution import convolution, deconvolution
-from opswitch.operators.pooling import pooling
-from opswitch.operators.windows import extent, per_axis
+from opswitch.operators.define import checks
+from opswitch.operators.define.windows import extent, per_axis
+from opswitch.operators.nn.convolution import convolution, deconvolution
+from opswitch.operators.nn.pooling import pooling
+from opswitch.operators.numpy.operands import along, arange
 from opswitch.runtime.errors import LimitError
 from opswitch.storage import Shape, Tensor
 from opswitch.storage.lengths import larger

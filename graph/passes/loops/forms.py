@@ -7,32 +7,32 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opswitch.graph.ir import Node, Slot
-from opswitch.graph.passes.loops.terms import Term, Terms
-from opswitch.graph.tracing.lowering.steps import changed_copy
-from opswitch.operators import reductions
-from opswitch.operators.casting import backward_cast, cast
-from opswitch.operators.int8 import int8_quantize
-from opswitch.operators.loop_functions import finite
+from opswitch.graph.tracing.lowering.unlowered import changed_copy
+from opswitch.operators.arrays import reductions
+from opswitch.operators.define.axes import reduced_axes
+from opswitch.operators.fused.int8 import int8_quantize
+from opswitch.operators.fused.loop_functions import finite
+from opswitch.operators.fused.terms import Term, Terms
 from opswitch.operators.primitives.calls import NumPyCall, Operand
-from opswitch.operators.primitives.elementwise import numpy_astype, numpy_full_like
-from opswitch.operators.primitives.indexing import ARRAY, numpy_broadcast, numpy_reshape, numpy_view
+from opswitch.operators.primitives.elementwise import (
+    numpy_astype,
+    numpy_elementwise,
+    numpy_full_like,
+    operands_of,
+)
+from opswitch.operators.primitives.indexing import ARRAY, numpy_reshape, numpy_view
 from opswitch.operators.primitives.reduction import numpy_reduce
-from opswitch.operators.reshaping import backward_reshape, reshape
 from opswitch.runtime.errors import Unsupported
 from opswitch.storage import Shape
 
-_REDUCING: dict[Any, np.ufunc] = {
-    **{reductions.sum: np.add, reductions.mean: np.add, reductions.prod: np.multiply},
-    **{reductions.max: np.maximum, reductions.min: np.minimum},
-}
 _OPERATORS: dict[Any, Any] = {operator.mul: np.multiply, operator.pow: np.power}
 
 
 def may_be_elementwise(node: Node) -> bool:
     op = node.op
-    is_known = op.operator in (numpy_astype, cast, backward_cast, numpy_full_like)
+    is_known = op.operator in (numpy_elementwise, numpy_astype, numpy_full_like)
     is_known |= op.operator is int8_quantize and node.attrs["axis"] == -1
-    return len(node.outputs) == 1 and bool(is_known or op.elementwise or op.expansion)
+    return len(node.outputs) == 1 and bool(is_known or op.expansion)
 
 
 def values_read(node: Node) -> Sequence[Slot | None]:
@@ -44,7 +44,7 @@ def elementwise_term(terms: Terms, node: Node, inputs: Sequence[Term | None]) ->
     if not may_be_elementwise(node) or node.runtime:
         raise Unsupported("it is not element-wise")
     op, (spec,) = node.op, [slot.spec for slot in node.outputs]
-    if op.operator in (numpy_astype, cast, backward_cast, numpy_full_like):
+    if op.operator in (numpy_astype, numpy_full_like):
         if node.attrs.get("order", "K") != "K" and spec.ndim > 1 and op.operator is numpy_astype:
             raise Unsupported("a loop keeps the order of its inputs")
         return terms.cast(inputs[-1] or terms.number(0, spec.dtype), spec.dtype)
@@ -53,12 +53,9 @@ def elementwise_term(terms: Terms, node: Node, inputs: Sequence[Term | None]) ->
         scaled = terms.call(np.multiply, [terms.call(finite, inputs[:1], single), inputs[1]], None)
         within = terms.call(np.clip, [scaled, limits.min, limits.max], single)
         return terms.cast(terms.call(np.rint, [within], None), spec.dtype)
-    if op.elementwise:
-        try:
-            return terms.call(*op.elementwise(*inputs, **node.attrs), spec.dtype)
-        except Unsupported:
-            if op.expansion is None:
-                raise
+    if op.operator is numpy_elementwise:
+        operands = operands_of(inputs, node.attrs["numbers"])
+        return terms.call(node.attrs["function"], operands, spec.dtype)
     assert op.expansion is not None
     if not any(slot and slot.spec.shape == spec.shape for slot in node.inputs) and not op.inlined:
         raise Unsupported("no input has the shape of its result")
@@ -88,16 +85,13 @@ class Reduction(NamedTuple):
 
 
 def reduction_of(node: Node) -> Reduction | None:
-    op, attributes, data = node.op.operator, node.attrs, node.inputs[:1]
-    if not (op is numpy_reduce or op in _REDUCING) or attributes.get("initial") is not None:
-        return None
-    assert data[0] is not None
-    if op is numpy_reduce:
+    op, attributes = node.op.operator, node.attrs
+    if op is numpy_reduce and attributes["initial"] is None:
         return Reduction(attributes["function"], attributes["axes"], False)
-    axes = reductions.reduced_axes(data[0].spec.ndim, attributes["axis"], attributes["exclude"])
-    if op is reductions.mean and node.outputs[0].spec.dtype.kind != "f":
-        return None
-    return Reduction(_REDUCING[op], axes, op is reductions.mean)
+    if op is reductions.mean and node.outputs[0].spec.dtype.kind == "f":
+        axes = reduced_axes(node.reads()[0].spec.ndim, attributes["axis"], attributes["exclude"])
+        return Reduction(np.add, axes, True)
+    return None
 
 
 def keeps_order(node: Node) -> bool:
@@ -105,7 +99,7 @@ def keeps_order(node: Node) -> bool:
     if node.op.operator is numpy_view:
         steps = [entry[2] for entry in node.attrs["key"] if type(entry) is tuple]
         return len(node.inputs) == 1 and set(steps) <= {None, 1}
-    return node.op.operator in (numpy_reshape, reshape, backward_reshape, numpy_broadcast)
+    return node.op.operator is numpy_reshape
 
 
 def masked_term(terms: Terms, node: Node, inputs: Sequence[Term]) -> Term:

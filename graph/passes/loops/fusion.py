@@ -7,102 +7,90 @@ from typing import Any, NamedTuple
 import attrs
 import numpy as np
 
-from opswitch.dispatch.environment import Setting
 from opswitch.dispatch.operator import Operator, definition_of
-from opswitch.dispatch.settings import Flags, current_flags
+from opswitch.dispatch.settings import current_flags
 from opswitch.graph.ir import Graph, Node, Slot
-from opswitch.graph.passes.loops.effort import WORTH_CALLING, Effort, effort_for
-from opswitch.graph.passes.loops.grouping import Group, Grouper, helper, is_fusable, nodes_of
-from opswitch.graph.passes.loops.networks import (
-    needs_no_compiling,
-    with_heavy_layers_generated,
-    with_preferences,
-)
-from opswitch.graph.passes.loops.products import has_weights, with_products
+from opswitch.graph.passes.costs import Costs, is_plain, preferring
+from opswitch.graph.passes.loops.epilogues import with_epilogues
+from opswitch.graph.passes.loops.grouping import Group, Grouper, helper, nodes_of
 from opswitch.graph.passes.loops.recurrences import roll_recurrences
-from opswitch.graph.passes.loops.terms import Term, Terms, program_of
-from opswitch.operators.int8 import int8_quantize
-from opswitch.operators.loop import WORTH_COMPILING, Loop, loop
-from opswitch.operators.loop_layers import attention
+from opswitch.operators.fused.int8 import int8_quantize
+from opswitch.operators.fused.loop import Loop, loop
+from opswitch.operators.fused.loop_layers import attention, layer_loop
+from opswitch.operators.fused.terms import Term, Terms, program_of
 from opswitch.operators.primitives.elementwise import numpy_number
 from opswitch.operators.primitives.indexing import numpy_broadcast, numpy_reshape
 from opswitch.registry import backends
+from opswitch.registry.costs import Work
+from opswitch.registry.records import Kernel
 from opswitch.storage import Array, Spec
 from opswitch.storage.lengths import is_free
 
-# In elements times instructions. A small loop repays compiling if its repeats come to this much.
-_WORTH_REPEATING = 1 << 19
-# One function of NumPy's is vectorised already, and only threads make it faster.
-_WORTH_THREADS = 1 << 18
 
-
-def loop_backend(flags: Flags) -> str | None:
-    """The backend that would run a loop, unless it is off or another is preferred."""
+def _loop_kernel() -> Kernel | None:
+    """The kernel that would run a loop, unless its backend is off or another is preferred."""
+    flags = current_flags()
     for kernel in definition_of(loop).kernels[:-1]:
         if flags.prefer in (None, kernel.backend) and not backends.why_not(kernel.backend, flags):
-            return kernel.backend
+            return kernel
     return None
 
 
-def fuse_loops(graph: Graph, also_alone: bool = False, is_tuned: bool = False) -> Graph:
-    """A released operator that has nothing to be fused with stays as it is, unless `also_alone`."""
-    flags = current_flags()
-    effort = effort_for(graph, [node for node in graph.nodes if has_weights(graph, node)], is_tuned)
+def fuse_loops(graph: Graph, is_tuned: bool = False) -> Graph:
+    """With the loops that repay compiling, and with the cheapest kernel for each other step."""
+    costs = Costs(graph, is_tuned)
     shapes = (slot.spec.shape for node in graph.nodes for slot in (*node.reads(), *node.outputs))
-    if (
-        graph.exact_layouts
-        or max(map(effort.size, shapes), default=0) < effort.least_size
-        or not (backend := loop_backend(flags))
-    ):
+    if graph.exact_layouts or max(map(costs.size, shapes), default=0) < costs.smallest_loop:
         return graph
-    spliced = _with_bodies_spliced(graph, effort)
-    grouper = Grouper(spliced, effort)
-    if effort.is_network and needs_no_compiling(grouper.parts, backend):
-        # Tuning finds the heavy layers by itself, and its files name the kernels of this graph.
-        return graph if is_tuned else with_heavy_layers_generated(graph, backend)
-    fused, alone = _with_loops(spliced, grouper, effort, backend)
-    joined = with_products(fused, effort.is_network).nodes
-    kept = joined if also_alone or flags.prefer else (alone.get(node, node) for node in joined)
-    nodes = list(dict.fromkeys(kept))
-    if not (effort.is_network or any(node.op.operator in (loop, attention) for node in nodes)):
-        return graph
-    fused = roll_recurrences(attrs.evolve(fused, nodes=tuple(nodes))).pruned()
-    return with_preferences(fused, backend) if effort.is_network else fused
+    if kernel := _loop_kernel():
+        fused, alone = _with_loops(_with_bodies_spliced(graph, costs), costs, kernel)
+        nodes = tuple(dict.fromkeys(alone.get(x, x) for x in with_epilogues(fused).nodes))
+        if any(node.op.operator in (loop, layer_loop, attention) for node in nodes):
+            rolled = roll_recurrences(attrs.evolve(fused, nodes=nodes)).pruned()
+            return costs.with_cheapest_kernels(rolled, has_loops=True)
+    return costs.with_cheapest_kernels(graph, has_loops=False)
 
 
-def _with_loops(
-    graph: Graph, grouper: Grouper, effort: Effort, backend: str
-) -> tuple[Graph, dict[Node, Node]]:
-    """The graph, and for each loop that stands for one released operator alone, that one's call."""
+def _with_loops(graph: Graph, costs: Costs, kernel: Kernel) -> tuple[Graph, dict[Node, Node]]:
+    """The graph, and for each loop of one call that has kernels of its own, that call.
+
+    It keeps its name and its mode by running as itself, unless a layer takes the loop in.
+    """
+    grouper = Grouper(graph, costs)
     readers = Counter(slot for node in nodes_of(grouper.parts) for slot in node.reads())
     groups, outputs = [x for x in grouper.parts if isinstance(x, Group)], set(graph.outputs)
     drafts = {group: _draft(group, grouper.terms, readers, outputs) for group in groups}
     repeats = Counter(draft.program for draft in drafts.values())
+
+    def repays(group: Group) -> bool:
+        program = drafts[group].program
+        steps = max(len(program.instructions), len(group.nodes) > 1 and 2, 1)
+        return costs.repays(kernel, Work(costs.size(group.shape), steps), repeats[program])
+
     nodes, constants, alone = list[Node](), dict[int, tuple[Slot, Array]](), dict[Node, Node]()
     for part in grouper.parts:
-        if isinstance(part, Node):
-            nodes.append(part)
-        elif effort.takes_all or _repays(part, effort, drafts[part].program, repeats):
-            nodes += (made := _as_loop(part, drafts[part], constants, backend))
-            first, *others = part.nodes
-            if not (others or first.op.primitive or first.op.operator is int8_quantize):
-                # The views before the loop are dropped if nothing reads them.
-                alone |= dict.fromkeys(dropwhile(lambda x: x.op.operator is not loop, made), first)
-        else:
-            nodes += part.nodes
+        if isinstance(part, Node) or not repays(part):
+            nodes += nodes_of([part])
+            continue
+        nodes += (made := _as_loop(part, drafts[part], constants, kernel.backend))
+        first, *others = part.nodes
+        own = first.call.op
+        if not (others or own.primitive or own.operator is int8_quantize or current_flags().prefer):
+            # The views before the loop are dropped if nothing reads them.
+            alone |= dict.fromkeys(dropwhile(lambda x: x.op.operator is not loop, made), first)
     arrays = {**graph.constants, **dict(constants.values())}
     return attrs.evolve(graph, nodes=tuple(nodes), constants=arrays), alone
 
 
-def _with_bodies_spliced(graph: Graph, effort: Effort) -> Graph:
+def _with_bodies_spliced(graph: Graph, costs: Costs) -> Graph:
     """Users' derived operators as the steps of their bodies, so that loops cross their borders."""
     nodes, constants, pending = [], dict(graph.constants), list(reversed(graph.nodes))
     while pending:
         node, op = pending[-1], pending.pop().op
         slots_used = *node.reads(), *node.outputs
-        is_large = any(effort.size(slot.spec.shape) >= effort.least_size for slot in slots_used)
+        is_large = any(costs.size(slot.spec.shape) >= costs.smallest_loop for slot in slots_used)
         is_call = not (op.built_in or node.has_effects or node.takes_arguments)
-        if not (op.expansion and is_call and is_large and is_fusable(node)):
+        if not (op.expansion and is_call and is_large and is_plain(node)):
             nodes.append(node)
             continue
         body = op.expansion(
@@ -138,15 +126,7 @@ def _draft(group: Group, terms: Terms, readers: Counter[Slot], outputs: set[Slot
     shapes = [x.spec.shape if x.spec.shape == group.shape else group.reduced(True) for x in results]
     values = [terms.spread(group.terms[x], shape) for x, shape in zip(results, shapes, strict=True)]
     writes = [(terms.leaf(slot), terms.spread(term, group.shape)) for slot, term in group.writes]
-    return _Draft(*program_of(values, writes, group.axes or (), keepdims=True), results)
-
-
-def _repays(group: Group, effort: Effort, program: Loop, repeats: Counter[Loop]) -> bool:
-    work = effort.size(group.shape) * max(len(program.instructions), 1)
-    if len(group.nodes) == 1 and len(program.instructions) < 2:
-        return work >= _WORTH_THREADS
-    is_repeated = work >= WORTH_CALLING and work * repeats[program] >= _WORTH_REPEATING
-    return work >= WORTH_COMPILING or is_repeated
+    return _Draft(*program_of(values, writes), results)
 
 
 def _as_loop(
@@ -182,7 +162,7 @@ def _as_loop(
         outputs=tuple(outputs),
         into=((None, "write"),) * len(outputs),
         members=tuple(dict.fromkeys(name for node in group.nodes for name in node.members)),
-        settings={"prefer": Setting(backend, "the loop's repeats")},
+        settings=preferring(backend),
     )
     return [*before, fused, *after] if outputs or group.writes else []
 

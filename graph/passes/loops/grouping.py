@@ -5,6 +5,7 @@ node that cannot join needs one of its results, or changes what it reads.
 """
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import attrs
@@ -12,27 +13,24 @@ import numpy as np
 
 from opswitch.dispatch.operator import Operator, definition_of
 from opswitch.graph.ir import Graph, Node, Slot
+from opswitch.graph.passes.costs import Costs, is_plain
 from opswitch.graph.passes.loops import forms
-from opswitch.graph.passes.loops.effort import Effort
-from opswitch.graph.passes.loops.terms import Term, Terms
-from opswitch.operators.concat import concat
-from opswitch.operators.formulas import FORMULAS
-from opswitch.operators.loop import uninitialised
+from opswitch.operators.define.axes import reduced_count, reduced_shape
+from opswitch.operators.define.decompositions import DECOMPOSITIONS
+from opswitch.operators.fused.loop import uninitialised
+from opswitch.operators.fused.terms import Term, Terms, axes_of
 from opswitch.operators.primitives.calls import numpy_write_call
 from opswitch.operators.primitives.indexing import (
     ARRAY,
     WHOLE,
-    numpy_broadcast,
     numpy_gather,
     numpy_view,
     numpy_write,
     selected_shape,
 )
 from opswitch.operators.primitives.joining import numpy_concatenate
-from opswitch.operators.reduction_gradients import backward_sum
-from opswitch.operators.reductions import reduced_count, reduced_shape
 from opswitch.runtime.errors import Unsupported
-from opswitch.storage import DENSE, Device, Shape, Spec
+from opswitch.storage import Shape, Spec
 from opswitch.storage.spec import broadcast_shapes
 
 # Compile time grows with a loop's length. An unrolled Python loop is cut into equal pieces.
@@ -65,10 +63,10 @@ class Group:
 class Grouper:
     """`parts` are the graph's nodes and closed groups, in an order in which they can run."""
 
-    def __init__(self, graph: Graph, effort: Effort) -> None:
+    def __init__(self, graph: Graph, costs: Costs) -> None:
         self.parts: list[Node | Group] = []
         self.terms = Terms()
-        self._graph, self._effort = graph, effort
+        self._graph, self._costs = graph, costs
         self._owners, self._private, self._written = (
             graph.owners(),
             graph.private(),
@@ -79,7 +77,7 @@ class Grouper:
         self._group_of: dict[Slot | Term | None, Group] = {}
         for node in graph.nodes:
             try:
-                if not is_fusable(node):
+                if not is_plain(node):
                     raise Unsupported
                 self._absorb(node)
             except Unsupported:
@@ -118,16 +116,16 @@ class Grouper:
             raise Unsupported
         elif reduction := forms.reduction_of(node):
             self._reduce(node, reduction)
-        elif op is backward_sum or forms.keeps_order(node):
+        elif forms.keeps_order(node):
             self._regroup(node)
         elif op is numpy_gather:
             self._gather(node)
-        elif op in (concat, numpy_concatenate) and not self._effort.is_network:
+        elif op is numpy_concatenate and not self._costs.interruption:
             self._concatenate(node)
         elif forms.may_be_elementwise(node):
             self._elementwise(node)
-        elif op in FORMULAS:
-            self._formula(node)
+        elif op in DECOMPOSITIONS:
+            self._decomposed(node)
         else:
             raise Unsupported
 
@@ -175,10 +173,10 @@ class Grouper:
 
     def _add(self, node: Node, slot: Slot, term: Term, home: Group | None, shape: Shape) -> Group:
         # A gradient computes the forward pass again, and one loop then does so once.
-        for twin in () if home or term.function is None else self._makers([term]):
-            home = twin if twin.shape == shape and len(twin.nodes) < _MOST_NODES else None
+        for equal in () if home or term.function is None else self._makers([term]):
+            home = equal if equal.shape == shape and len(equal.nodes) < _MOST_NODES else None
         if home is None:
-            if self._effort.size(shape) < self._effort.least_size:
+            if self._costs.size(shape) < self._costs.smallest_loop:
                 raise Unsupported
             self._open[home := Group(shape)] = None
         home.nodes.append(node)
@@ -218,50 +216,36 @@ class Grouper:
         term = self.terms.reduced(ufunc, self._term(data), shape, axes, dtype)
         term = self.terms.call(np.divide, [term, count], dtype) if averages else term
         home = next(iter(self._makers([data])), None)
-        for twin in () if home else self._makers([term]):
-            home = twin if twin.axes == axes else None
+        for equal in () if home else self._makers([term]):
+            home = equal if equal.axes == axes else None
         self._add(node, result, term, home, shape).axes = axes
 
-    def _formula(self, node: Node) -> None:
+    def _decomposed(self, node: Node) -> None:
         """Its first input has the shape of its result, and it may reduce that on the way."""
         (data, *others), (result,) = node.reads(), node.outputs
         if data.spec != result.spec:
             raise Unsupported
         shape = result.spec.shape
-        formula = FORMULAS[node.op.operator](*(x.spec for x in node.reads()), **node.attrs)
-        axes = formula.program.axes or None
+        made_of = partial(self.terms.of, DECOMPOSITIONS[node.op.operator], **node.attrs)
+        axes = axes_of(made_of(*map(self.terms.leaf, node.reads()))) or None
         self._close(*self._makers(others))
         for group in self._makers([data]):
             is_alike = group.shape == shape and len({group.axes, axes} - {None}) < 2
             if not (is_alike and data in group.terms):
                 self._close(group)
-        term = self.terms.of_formula(formula, [*map(self._term, node.reads())], shape)
+        (term,) = made_of(self.terms.spread(self._term(data), shape), *map(self._term, others))
         self._close(*(group for group in self._makers([term]) if group.axes != axes))
         home = self._add(node, result, term, next(iter(self._makers([data])), None), shape)
         home.axes = home.axes or axes
 
     def _regroup(self, node: Node) -> None:
-        """It drops or adds the reduced axes of a result, or repeats that along them."""
+        """It drops the reduced axes of a result, or adds them again with a length of 1."""
         (source,), (result,) = node.reads(), node.outputs
-        shape, repeats = result.spec.shape, node.op.operator is backward_sum
+        shape = result.spec.shape
         home = next((x for x in self._makers([source]) if source in x.terms), None)
-        if repeats:
-            if not (home and (home.shape, home.axes) == (shape, node.attrs["axes"])):
-                self._close(*self._makers([source]))
-                home = None
-            term = self._term(source, reduced_shape(shape, node.attrs["axes"], True))
-            term = self.terms.cast(term, result.spec.dtype)
-            if node.attrs["divisor"] != 1:
-                term = self.terms.call(np.divide, [term, node.attrs["divisor"]], term.dtype)
-            self._add(node, result, term, home, shape)
-            return
         shapes = {home.reduced(True), home.reduced(False)} if home and home.axes else set()
         is_seen = self._owners[result] in self._written or result in self._graph.outputs
-        if (
-            is_seen
-            or node.op.operator is numpy_broadcast
-            or not {shape, source.spec.shape} <= shapes
-        ):
+        if is_seen or not {shape, source.spec.shape} <= shapes:
             raise Unsupported
         self._add(node, result, self._term(source), home, shape)
 
@@ -280,8 +264,9 @@ class Grouper:
             self._close(home)
             home = None
         terms = [self._term(each, each.spec.shape + (1,) * trailing) for each in indices]
+        leaf = self.terms.leaf(table, role=len(indices))
         own = broadcast_shapes(table.spec.shape[len(indices) :], *(x.shape for x in terms))
-        self._add(node, result, self.terms.gathered(table, terms, own), home, shape)
+        self._add(node, result, self.terms.gathered(leaf, terms, own), home, shape)
 
     def _masked_write(self, node: Node) -> None:
         target, *others = slots = node.reads()
@@ -290,14 +275,14 @@ class Grouper:
         if home and (shape != home.shape or home.followers):
             self._close(home)
             home = None
-        # An array that is still to be made simply becomes another.
-        is_unborn = home and target in home.terms and target not in self._viewed
-        if home and target in home.terms and not is_unborn:
+        # If the open group has yet to make the target, it makes the changed array in its place.
+        is_pending = home and target in home.terms and target not in self._viewed
+        if home and target in home.terms and not is_pending:
             self._close(home)
             home = None
         term = forms.masked_term(self.terms, node, [self._term(x) for x in (target, *others)])
-        home = self._add(node, target if is_unborn else Slot(target.spec), term, home, shape)
-        if not is_unborn:
+        home = self._add(node, target if is_pending else Slot(target.spec), term, home, shape)
+        if not is_pending:
             self._finish([(home, target, term)])
 
     def _write(self, nodes: Sequence[Node]) -> None:
@@ -332,13 +317,13 @@ class Grouper:
         self._close(*homes)
 
     def _concatenate(self, node: Node) -> None:
-        """Each part is computed straight into its place."""
+        """Each part is computed straight into its place, by writes that Python has to start."""
         (result,), parts = node.outputs, node.reads()
         spec = result.spec
         is_computed = [
             any(x in g.terms and g.shape == x.spec.shape for g in self._makers([x])) for x in parts
         ]
-        # The layers among which arrays of more axes occur want them in their own order.
+        # Arrays of more axes are images, and layers want those in their own memory order.
         if spec.ndim > 3 or not any(is_computed) or any(x.spec.dtype != spec.dtype for x in parts):
             raise Unsupported
         self._close(
@@ -347,11 +332,7 @@ class Grouper:
         self.parts.append(
             helper(node, uninitialised, [], result, shape=spec.shape, dtype=spec.dtype)
         )
-        axis, start, writes = (
-            node.attrs["dim" if node.op.operator is concat else "axis"] % spec.ndim,
-            0,
-            [],
-        )
+        axis, start, writes = node.attrs["axis"] % spec.ndim, 0, []
         for part in parts:
             key = *[WHOLE] * axis, (start, start := start + part.spec.shape[axis], None)
             writes.append(helper(node, numpy_write, [result, part], None, key=key, function=None))
@@ -360,14 +341,6 @@ class Grouper:
 
 def nodes_of(parts: Sequence[Node | Group]) -> list[Node]:
     return [node for part in parts for node in (part.nodes if isinstance(part, Group) else [part])]
-
-
-def is_fusable(node: Node) -> bool:
-    specs = [slot.spec for slot in (*node.reads(), *node.outputs)]
-    is_plain = all(x.stype is DENSE and x.device is Device.CPU and x.size for x in specs)
-    # A generated kernel raises no floating-point error.
-    may_raise = {"raise", "call"} & set((node.errstate or {}).values())
-    return is_plain and node.op.pure and not (node.settings or may_raise or node.op.has_own_kernel)
 
 
 def helper(
@@ -381,6 +354,7 @@ def helper(
         inputs=tuple(inputs),
         outputs=outputs,
         attrs=given,
+        row=None,
         runtime={},
         into=((None, "write"),) * len(outputs),
         members=("view",) if op is numpy_view else node.members,

@@ -7,10 +7,10 @@ import attrs
 
 from opswitch.graph.ir import Graph, Node, Slot
 from opswitch.graph.passes.loops.grouping import helper
-from opswitch.operators.loop import loop
+from opswitch.operators.fused.loop import loop
 from opswitch.operators.primitives.elementwise import numpy_number
 from opswitch.operators.primitives.indexing import numpy_view
-from opswitch.operators.slicing import transpose
+from opswitch.operators.primitives.transposing import transpose
 from opswitch.storage import Spec
 
 

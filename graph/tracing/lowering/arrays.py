@@ -13,12 +13,13 @@ from opswitch.graph.tracing import trees
 from opswitch.graph.tracing.lowering.subscripts import as_copied
 from opswitch.graph.tracing.lowering.table import as_array, lowers, mapped, scalar_if_0d
 from opswitch.graph.tracing.scalars import concrete, plain
-from opswitch.operators.checks import with_axis
+from opswitch.operators.arrays.reshaping import inferred
+from opswitch.operators.define.checks import with_axis
+from opswitch.operators.numpy.operands import along
 from opswitch.operators.primitives.elementwise import numpy_astype, numpy_full_like
 from opswitch.operators.primitives.indexing import WHOLE, numpy_broadcast, numpy_reshape, numpy_view
 from opswitch.operators.primitives.joining import numpy_concatenate
-from opswitch.operators.reshaping import inferred
-from opswitch.operators.slicing import transpose
+from opswitch.operators.primitives.transposing import transpose
 from opswitch.runtime.errors import InvalidType, InvalidValue, TracingError
 from opswitch.storage import Shape, Tensor
 from opswitch.storage.lengths import as_length, equal, example, is_free
@@ -325,10 +326,6 @@ def _column_stack(tup: Any) -> Tensor:
 @lowers(np.append)
 def _append(arr: Any, values: Any, axis: int | None = None) -> Tensor:
     return _concatenate([as_array(arr), as_array(values)], axis)
-
-
-def along(array: Tensor, axis: int, part: slice) -> Tensor:
-    return array[(slice(None),) * normalize_axis_index(axis, array.ndim) + (part,)]
 
 
 @lowers(np.array_split)

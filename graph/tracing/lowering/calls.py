@@ -7,12 +7,12 @@ import numpy as np
 from opswitch.dispatch import hooks
 from opswitch.graph.tracing.lowering import (  # noqa: F401 - each fills the table
     arrays,
+    matmul,
     matrices,
-    products,
     reductions,
-    steps,
     subscripts,
     ufuncs,
+    unlowered,
 )
 from opswitch.graph.tracing.lowering.parameters import by_rule, with_out_by_name
 from opswitch.graph.tracing.lowering.table import LOWERINGS, as_mask, leaves_of, mapped, writable
@@ -25,8 +25,8 @@ def lowered(value: hooks.Traced, function: Any, args: Any, kwargs: dict[str, Any
     leaves = [*leaves_of((args, *kwargs.values()))]
     if not any(isinstance(leaf, Lowered) for leaf in leaves):
         return arrays.created_like(value, function, *args, **kwargs)
-    if any(type(leaf) is steps.Deferred for leaf in leaves):
-        return steps.with_deferred(function, args, kwargs)
+    if any(type(leaf) is unlowered.Deferred for leaf in leaves):
+        return unlowered.with_deferred(function, args, kwargs)
     args, kwargs = with_out_by_name(function, args, kwargs)
     out = kwargs.pop("out", None)
     if any(map(matrices.is_matrix, leaves)):
@@ -51,7 +51,7 @@ def lowered(value: hooks.Traced, function: Any, args: Any, kwargs: dict[str, Any
 
 def _result(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     result = _lowered_by_rule(function, args, kwargs)
-    return steps.as_one_step(function, args, kwargs) if result is NotImplemented else result
+    return unlowered.as_one_step(function, args, kwargs) if result is NotImplemented else result
 
 
 def _lowered_by_rule(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -80,7 +80,7 @@ def _into(targets: list[Any], function: Any, args: Any, kwargs: dict[str, Any]) 
     if "where" not in kwargs:
         result = _result(function, args, kwargs)
     elif (result := _lowered_by_rule(function, args, kwargs)) is NotImplemented:
-        return steps.with_out(targets, function, args, kwargs)
+        return unlowered.with_out(targets, function, args, kwargs)
     pairs = list(zip(targets, result if len(targets) > 1 else [result], strict=True))
     written = [(target, each) for target, each in pairs if target is not None]
     casting = kwargs.get("casting", "same_kind")
@@ -98,7 +98,7 @@ def _into(targets: list[Any], function: Any, args: Any, kwargs: dict[str, Any]) 
         broadcasts = is_elementwise and len(targets) == 1
         if not can_cast or not (broadcasts or each.shape == target.shape):
             # A reduction, for one, then accumulates in the dtype of `out`.
-            return steps.with_out(targets, function, args, kwargs)
+            return unlowered.with_out(targets, function, args, kwargs)
     mask = kwargs.get("where", True) if is_elementwise else True
     if len(written) > 1 and isinstance(mask, Lowered):
         mask = as_mask(mask).copy()  # It may be a view of the first target.

@@ -6,21 +6,21 @@ from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
-from scipy.sparse import csr_array, csr_matrix, issparse, lil_array, lil_matrix, spmatrix
 
 from opswitch.dispatch.hooks import Traced, described
 from opswitch.dispatch.operator import definition_of
+from opswitch.graph.tracing.lowering.matmul import matmul
 from opswitch.graph.tracing.lowering.parameters import by_rule
-from opswitch.graph.tracing.lowering.products import matmul
 from opswitch.graph.tracing.lowering.table import as_array, scalar_if_0d
 from opswitch.graph.tracing.lowering.table import as_kind as as_kind
 from opswitch.graph.tracing.scalars import concrete, plain
-from opswitch.operators import reductions, unary
-from opswitch.operators.casting import cast, cast_storage
-from opswitch.operators.dot import dot
+from opswitch.operators.arrays import reductions, unary
+from opswitch.operators.arrays.casting import cast, cast_storage
+from opswitch.operators.arrays.dot import dot
+from opswitch.operators.arrays.serving import row_for
 from opswitch.operators.primitives.elementwise import NUMBER, numpy_elementwise, numpy_number
 from opswitch.operators.primitives.indexing import numpy_view
-from opswitch.operators.primitives.spelling import spelling
+from opswitch.runtime import sparse
 from opswitch.runtime.errors import InvalidType, TracingError
 from opswitch.storage import DENSE, Tensor
 from opswitch.storage.row_sparse import RowSparse
@@ -33,23 +33,23 @@ def kind_of(array: Any) -> type | None:
         return array.kind
     if isinstance(array, np.matrix):
         return np.matrix
-    return type(array) if issparse(array) and type(array) is not csr_array else None
+    return type(array) if sparse.issparse(array) and type(array) is not sparse.csr_array else None
 
 
-def _is_spmatrix(kind: type | None) -> bool:
-    return kind is not None and issubclass(kind, spmatrix)
+def _is_spmatrix(kind: Any) -> bool:
+    return kind not in (None, np.generic, np.matrix) and issubclass(kind, sparse.spmatrix)
 
 
 def _as_csr(kind: type | None) -> type | None:
     """The kind of a sparse result: it is CSR, whatever the formats of the operands."""
-    return csr_matrix if _is_spmatrix(kind) else None
+    return sparse.csr_matrix if _is_spmatrix(kind) else None
 
 
 def is_matrix(leaf: Any) -> bool:
     if isinstance(leaf, Traced):
         return leaf.kind is np.matrix or leaf.stype is not DENSE
     return type(leaf) is not np.ndarray and (
-        isinstance(leaf, np.matrix | RowSparse) or issparse(leaf)
+        isinstance(leaf, np.matrix | RowSparse) or sparse.issparse(leaf)
     )
 
 
@@ -96,7 +96,7 @@ def lowered(function: Any, *args: Any, out: Any = None, **kwargs: Any) -> Any:
     else:
         _refuse(function)
     if stype(result) is not DENSE:
-        result = as_kind(result, csr_matrix if has_spmatrix else None)
+        result = as_kind(result, sparse.csr_matrix if has_spmatrix else None)
     elif np.matrix in kinds or (has_matrix_class and function not in (np.matmul, np.dot)):
         result = as_kind(np.atleast_2d(result), np.matrix)
     return result if out is None else _in_place(out, result, function, args)
@@ -111,7 +111,7 @@ def _in_place(out: Any, result: Tensor, function: Any, args: tuple[Any, ...]) ->
     if out is not args[0] or len(args) != 2:
         _refuse(function)
     # SciPy scales in place, and LIL adds too. Otherwise Python binds the name to a new array.
-    is_lil = out.kind in (lil_array, lil_matrix)
+    is_lil = out.kind in (sparse.lil_array, sparse.lil_matrix)
     scales = function in (np.multiply, np.dot, np.divide) and not np.shape(plain(args[1]))
     if not (scales or (is_lil and function in (np.add, np.subtract))):
         return result
@@ -144,8 +144,8 @@ def _elementwise(function: Any, *operands: Any) -> Tensor:
     numbers = [(at, each) for at, each in enumerate(operands) if isinstance(each, NUMBER)]
     arrays = [each for each in operands if not isinstance(each, NUMBER)]
     attributes = {"function": function, "numbers": numbers}
-    found = spelling(definition_of(numpy_elementwise), [*map(described, arrays)], attributes)
-    return found.op(*arrays, **found.attrs) if found else _refuse(function)
+    found = row_for(definition_of(numpy_elementwise), [*map(described, arrays)], attributes)
+    return found.op.operator(*arrays, **found.attrs) if found else _refuse(function)
 
 
 def _scale(function: Any, operands: tuple[Any, ...], operand: Any) -> Any:

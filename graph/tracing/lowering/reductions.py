@@ -9,10 +9,10 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from opswitch.graph.tracing.lowering.table import as_array, as_mask, lowers, scalar_if_0d
 from opswitch.graph.tracing.scalars import Lowered, concrete
-from opswitch.operators import reductions
+from opswitch.operators.arrays import reductions
+from opswitch.operators.define.decompositions import DECOMPOSITIONS
 from opswitch.operators.primitives.reduction import numpy_reduce
 from opswitch.storage import Tensor
-from opswitch.storage.lengths import is_free, larger
 
 # No `initial` was given. None would mean to start from the first element.
 _IDENTITY: Any = object()
@@ -50,8 +50,6 @@ def _reduce(
         mask = np.broadcast_to(as_mask(where), array.shape)
         array = np.where(mask, array, array.dtype.type(neutral))
     options = {"keepdims": bool(keepdims), "dtype": dtype, "initial": initial}
-    if ufunc is np.add and array.dtype.char in "fd" and dtype is initial is None:
-        return scalar_if_0d(reductions.sum(array, axis=axes, **options))
     return scalar_if_0d(numpy_reduce(array, function=ufunc, axes=axes, **options))
 
 
@@ -69,53 +67,26 @@ for _function, _ufunc in _REDUCED_BY.items():
     _as_reduction(_function, _ufunc)
 
 
-def _of_floats(lowering: Callable[..., Any], *functions: Callable[..., Any]) -> None:
-    """For floats, which have gradients. NumPy's own rules for other dtypes are left to it."""
+def _of_floats(function: Callable[..., Any], lowering: Callable[..., Any], *names: str) -> None:
+    """For floats, and the options in `names`. NumPy's own rules for the rest are left to it."""
 
-    @lowers(*functions)
+    @lowers(function)
     def guarded(a: Any, axis: Any = None, *, keepdims: bool = False, **options: Any) -> Any:
         axes = _axes(a := as_array(a), axis)
         if options.get("dtype") is not None and np.dtype(options["dtype"]).kind == "f":
             a = a.astype(options["dtype"], copy=False) if a.dtype.kind == "f" else a
         if options.get("dtype") is None or a.dtype == options["dtype"]:
             options.pop("dtype", None)
-        known = lowering.__kwdefaults__ or {}
-        if a.dtype.char not in "fd" or axes is None or not options.keys() <= known.keys():
+        if a.dtype.char not in "fd" or axes is None or not options.keys() <= {*names}:
             return NotImplemented
         if {"ddof", "correction"} <= options.keys() and options["ddof"] != 0:
             return NotImplemented
-        return lowering(a, axes, bool(keepdims), **options)
-
-
-def _count(a: Tensor, axes: tuple[int, ...]) -> int:
-    return math.prod(a.shape[axis] for axis in axes)
+        numbers = {name: x if name == "ord" else concrete(x) for name, x in options.items()}
+        return lowering(a, axes, keepdims=bool(keepdims), **numbers)
 
 
 def _mean(a: Tensor, axes: Any, keepdims: bool) -> Tensor:
     return scalar_if_0d(reductions.mean(a, axis=axes, keepdims=keepdims))
-
-
-def _var(a: Tensor, axes: Any, keepdims: bool, *, ddof: Any = 0, correction: Any = 0) -> Tensor:
-    squares = np.square(a - _mean(a, axes, True)).sum(axes, keepdims=keepdims)
-    count = _count(a, axes) - concrete(ddof) - concrete(correction)
-    return squares / (1.0 * larger(count, 0) if is_free(count) else float(max(count, 0)))
-
-
-def _std(a: Tensor, axes: Any, keepdims: bool, *, ddof: Any = 0, correction: Any = 0) -> Tensor:
-    return np.sqrt(_var(a, axes, keepdims, ddof=ddof, correction=correction))
-
-
-def _nansum(a: Tensor, axes: Any, keepdims: bool) -> Tensor:
-    a = a.copy("K") if a.ndim > 2 else a  # It decides the layout of the sum of a broadcast array.
-    return np.where(np.isnan(a), 0, a).sum(axes, keepdims=keepdims)
-
-
-def _nanmean(a: Tensor, axes: Any, keepdims: bool) -> Tensor:
-    return _nansum(a, axes, keepdims) / (a == a).sum(axes, keepdims=keepdims).astype(a.dtype)
-
-
-def _ptp(a: Tensor, axes: Any, keepdims: bool) -> Tensor:
-    return a.max(axes, keepdims=keepdims) - a.min(axes, keepdims=keepdims)
 
 
 def _root(squares: Tensor) -> Tensor:
@@ -137,13 +108,12 @@ def _vector_norm(a: Tensor, axes: Any, keepdims: bool, *, ord: Any = 2) -> Any:
     return (np.abs(a) ** float(ord)).sum(axes, keepdims=keepdims) ** (1 / float(ord))
 
 
-_of_floats(_mean, np.mean)
-_of_floats(_var, np.var)
-_of_floats(_std, np.std)
-_of_floats(_nansum, np.nansum)
-_of_floats(_nanmean, np.nanmean)
-_of_floats(_ptp, np.ptp)
-_of_floats(_vector_norm, np.linalg.vector_norm)
+_of_floats(np.mean, _mean)
+_of_floats(np.linalg.vector_norm, _vector_norm, "ord")
+for _function in (np.nansum, np.nanmean, np.ptp):
+    _of_floats(_function, DECOMPOSITIONS[_function])
+for _function in (np.var, np.std):
+    _of_floats(_function, DECOMPOSITIONS[_function], "ddof", "correction")
 
 
 @lowers(np.linalg.norm)

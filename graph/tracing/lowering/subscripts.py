@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opswitch.dispatch.hooks import Traced
-from opswitch.graph.tracing.lowering import steps
+from opswitch.graph.tracing.lowering import unlowered
 from opswitch.graph.tracing.lowering.table import (
     as_array,
     as_mask,
@@ -17,8 +17,8 @@ from opswitch.graph.tracing.lowering.table import (
     writable,
 )
 from opswitch.graph.tracing.scalars import Lowered, Number, computed, plain
+from opswitch.operators.numpy.operands import grid_of
 from opswitch.operators.primitives.elementwise import (
-    numpy_arange,
     numpy_astype,
     numpy_number,
 )
@@ -34,7 +34,7 @@ from opswitch.operators.primitives.indexing import (
 )
 from opswitch.runtime.errors import InvalidType
 from opswitch.storage import Shape, Tensor
-from opswitch.storage.lengths import as_length, is_free, lifted
+from opswitch.storage.lengths import as_length, lifted
 
 
 def _split(index: Any) -> tuple[Key, list[Tensor]]:
@@ -125,7 +125,7 @@ def _checked(value: Any, dtype: np.dtype[Any]) -> Any:
     if not is_scalar or dtype.kind != "i" or np.can_cast(plain(value).dtype, dtype):
         return value
     if isinstance(array := as_stored(value, dtype), Traced):
-        return steps.as_one_step(stored_scalar, (array, dtype), {})
+        return unlowered.as_one_step(stored_scalar, (array, dtype), {})
     return stored_scalar(array, dtype)
 
 
@@ -143,7 +143,7 @@ def assign(array: Tensor, index: Any, value: Any) -> None:
 @lowers("ufunc.at")
 def _at(ufunc: np.ufunc, array: Any, index: Any, value: Any = None) -> None:
     if value is None:
-        steps.as_one_write(ufunc.at, (array, index), {})
+        unlowered.as_one_write(ufunc.at, (array, index), {})
     else:
         key, arrays = _split(index)
         numpy_write(writable(array), as_array(value), *arrays, key=key, function=ufunc)
@@ -182,14 +182,14 @@ def _sort(array: Tensor, axis: int = -1, kind: Any = None, **options: Any) -> No
 def _fill_diagonal(a: Tensor, val: Any, wrap: bool = False) -> None:
     shape = writable(a).shape
     if wrap or len(shape) != 2 or np.shape(plain(val)) not in ((), (min(shape),)):
-        return steps.as_one_write(np.fill_diagonal, (a, val, wrap), {})
+        return unlowered.as_one_write(np.fill_diagonal, (a, val, wrap), {})
     return assign(a, (np.arange(min(shape)),) * 2, val)
 
 
 @lowers(np.putmask)
 def _putmask(a: Tensor, mask: Any, values: Any) -> None:
     if np.shape(mask) != a.shape or np.shape(plain(values)) not in ((), a.shape):
-        return steps.as_one_write(np.putmask, (a, mask, values), {})
+        return unlowered.as_one_write(np.putmask, (a, mask, values), {})
     casting = "safe" if hasattr(values, "flat") and np.ndim(values) else "unsafe"
     return copy_to(a, values, casting, as_array(mask).astype(bool, copy=False))
 
@@ -204,18 +204,6 @@ def _take(a: Any, indices: Any, axis: int | None = None) -> Any:
     return taken if taken.ndim == 1 else numpy_reshape(taken, shape=taken.shape, contiguous=True)
 
 
-def arange(length: int) -> Tensor:
-    return numpy_arange(length=length) if is_free(length) else np.arange(length)
-
-
-def grid_of(shape: Shape) -> list[Tensor]:
-    """The positions along each axis, shaped to broadcast against one another."""
-    return [
-        arange(length)[(..., *[None] * (len(shape) - 1 - axis))]
-        for axis, length in enumerate(shape)
-    ]
-
-
 @lowers(np.take_along_axis)
 def _take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Any:
     if axis is None or arr.ndim != indices.ndim or indices.dtype.kind not in "iu":
@@ -226,7 +214,7 @@ def _take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Any:
 
 
 def _in_place(function: Any) -> None:
-    lowers(function)(lambda *args, **kwargs: steps.as_one_write(function, args, kwargs))
+    lowers(function)(lambda *args, **kwargs: unlowered.as_one_write(function, args, kwargs))
 
 
 for _function in (np.put, np.place, np.put_along_axis, "partition"):

@@ -8,7 +8,7 @@ from scipy import special
 
 import opswitch as osw
 from opswitch import ops
-from opswitch.operators.primitives.derivatives import SLOPES
+from opswitch.operators.numpy.derivatives import SLOPES
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

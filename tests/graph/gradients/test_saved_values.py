@@ -74,6 +74,19 @@ def test_a_buffer_that_the_function_refills_for_an_operator():
         osw.value_and_grad(over_batches)(np.ones(2))
 
 
+def test_a_refill_of_one_element_of_a_large_buffer_is_noticed():
+    def picked(w):
+        one_hot, total = np.zeros(100_000), 0
+        for at in (7, 11):
+            one_hot[:], one_hot[at] = 0, 1
+            total = total + ops.elemwise_mul(one_hot, w).sum()
+        return total
+
+    assert osw.vjp(picked, np.ones(100_000))[1](1.0)[0].nonzero()[0].tolist() == [7, 11]
+    with pytest.raises(osw.OpswitchError, match="'lhs' was changed in place by NumPy"):
+        osw.value_and_grad(picked)(np.ones(100_000))
+
+
 def peak_bytes(work):
     work()
     tracemalloc.start()

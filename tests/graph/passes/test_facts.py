@@ -6,7 +6,7 @@ import pytest
 import opswitch as osw
 from opswitch import ops
 from opswitch.graph.execution import program
-from tests.graph.calibration.test_quantize import assert_near, notes_of, operators_of
+from tests.graph.quantization.test_quantize import assert_near, notes_of, operators_of
 from tests.support import assert_close, normal
 
 X, W = normal(2, 16, 8, 8), normal(16, 16, 3, 3) / 12

@@ -35,7 +35,10 @@ def steps(fn, *inputs):
     """The plan's steps, after checking that fusing changes neither results nor inputs."""
     inputs = inputs or (X,)
     fast, copies = osw.compile(fn), [x.copy() for x in inputs]
-    with osw.config(onednn=False, mkl=False, fallback="ignore"), np.errstate(all="ignore"):
+    with (
+        osw.config(onednn=False, mkl=False, llvm=False, fallback="ignore"),
+        np.errstate(all="ignore"),
+    ):
         wanted = fn(*[x.copy() for x in inputs])
     for _ in range(2):
         with np.errstate(all="ignore"):
@@ -99,8 +102,8 @@ def read_twice(x):
 def written_between(x):
     source = x * 1
     y = conv(source)
-    ops.negative(source, out=source)
-    return ops.relu(y)
+    ops.negative(source[0], out=source[0])
+    return ops.relu(y), source
 
 
 @pytest.mark.parametrize(

@@ -166,9 +166,7 @@ def test_an_operator_with_a_kernel_of_its_own_is_left_to_it():
     assert backends == ["llvm", "mine", "llvm"]
 
 
-@pytest.mark.parametrize(
-    "settings", [{"llvm": False}, {"onednn": False, "mkl": False}, {"prefer": "numpy"}]
-)
+@pytest.mark.parametrize("settings", [{"llvm": False}, {"prefer": "numpy"}])
 def test_no_loop_is_made_while_the_backend_is_off_or_another_is_preferred(settings):
     with osw.config(fallback="ignore", **settings):
         assert [each.decision.op for each in computing(lambda x: x * x + 1, X)] == [

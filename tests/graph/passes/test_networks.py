@@ -6,7 +6,7 @@ from scipy import special
 
 import opswitch as osw
 from opswitch import ops
-from opswitch.graph.passes.loops import networks
+from opswitch.kernels.onednn import costs
 from tests.graph.execution.test_merging import python_calls
 from tests.support import assert_close, normal
 
@@ -141,7 +141,7 @@ def test_only_the_heavy_layers_of_a_large_convolutional_network_are_generated():
 @pytest.mark.onednn
 @pytest.mark.parametrize(("largest", "backend"), [(63, "llvm"), (127, "onednn")])
 def test_a_large_int8_network_is_generated_only_without_vnni(monkeypatch, largest, backend):
-    monkeypatch.setattr(networks, "largest_weight", lambda: largest)
+    monkeypatch.setattr(costs, "largest_weight", lambda: largest)
     weight, ones = np.ones((1024, 1024, 3, 3), "i1"), np.ones(1024, "f4")
     layer = osw.compile(lambda x: osw.invoke("_int8_Convolution", x, weight, ones, ones, pad=1))
     (step,) = layer.plan(osw.Spec((1, 1024, 7, 7), "u1")).steps

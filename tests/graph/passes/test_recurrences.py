@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import opswitch as osw
-from opswitch.kernels.llvm.steps import Launch
-from opswitch.operators.loop import Loop
+from opswitch.kernels.llvm.jit.launch import Launch
+from opswitch.operators.fused.loop import Loop
 from tests.support import assert_close, normal, run_on
 
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from opswitch.graph.passes.int8.scales import Observed
-from opswitch.operators.int8 import int8_statistics
+from opswitch.graph.quantization.scales import Observed
+from opswitch.operators.fused.int8 import int8_statistics
 from tests.support import assert_close, normal
 
 

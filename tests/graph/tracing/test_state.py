@@ -136,6 +136,8 @@ def test_folding_keeps_no_dead_intermediate_and_shares_its_result(allocated):
             y = ops.plus_scalar(y, scalar=1)
         return x + y
 
+    # A generated kernel's results would stay in the pool of memory.
+    osw.set_config(llvm=False)
     fast, before = osw.compile(folded), allocated()[0]
     for shape in ((1,), (1, 1), (1, 1, 1)):
         assert fast(np.zeros(shape, np.float32)).min() == 201

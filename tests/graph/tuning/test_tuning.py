@@ -267,6 +267,6 @@ def test_tuning_goes_on_past_a_step_that_hands_its_values_on():
         return ops.relu(ops.leaky_relu(ops.leaky_relu(x), act_type="elu"))
 
     x = normal(64, 64) * np.float32(1e-4)
-    with osw.record() as calls:
+    with osw.config(llvm=False), osw.record() as calls:
         assert_close(osw.compile(faint, tune=True)(x), faint(x))
     assert calls[1].backend == "numpy"

@@ -46,3 +46,16 @@ def test_every_choice_is_used_and_nothing_is_timed(tmp_path, monkeypatch, model,
     tuned, x = osw.compile(model, tune=path), normal(*shape)
     assert_close(tuned(x), model(x))
     assert [step.decision.kernel for step in tuned.plan(x).steps] == kernels
+
+
+@pytest.mark.onednn
+def test_a_choice_holds_where_another_kernel_has_become_the_default(tmp_path, monkeypatch):
+    stored = json.loads(Path(__file__).with_name("version_1.json").read_text())
+    (entry,) = stored["machines"]
+    entry["machine"] = store.machine()
+    (key,) = [each for each in entry["choices"] if each.startswith("Convolution(")]
+    entry["choices"][key.replace("llvm_", "onednn_")] = entry["choices"].pop(key)
+    (path := tmp_path / "tuned.json").write_text(json.dumps(stored))
+    monkeypatch.setattr(tuner, "fastest", lambda *_: pytest.fail("a step was timed"))
+    last = osw.compile(swish, tune=path).plan(normal(1, 16, 12, 12)).steps[-1]
+    assert last.decision.kernel == "onednn_convolution"

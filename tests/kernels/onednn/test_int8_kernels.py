@@ -10,7 +10,8 @@ import opswitch as osw
 from opswitch.dispatch.call import plan_for
 from opswitch.dispatch.operator import definition_of
 from opswitch.graph.tuning.candidates import candidates
-from opswitch.operators.int8 import MAX_PRODUCTS, NARROW_WEIGHT, NotFinite, largest_weight
+from opswitch.operators.fused.int8 import MAX_PRODUCTS, NARROW_WEIGHT, largest_weight
+from opswitch.operators.fused.loop_functions import NotFinite
 from tests.support import assert_close, normal, reference, run_on
 
 pytestmark = pytest.mark.onednn

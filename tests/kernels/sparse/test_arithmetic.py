@@ -8,7 +8,7 @@ from scipy.sparse import csr_array
 
 import opswitch as osw
 from opswitch import ops
-from opswitch.operators.unary import TABLE
+from opswitch.operators.arrays.unary import TABLE
 from tests.sparse_support import SPARSE, agrees_with_dense, holey
 from tests.support import assert_close, normal, stored_as
 

@@ -8,7 +8,7 @@ from scipy.sparse import csr_array, eye_array
 
 import opswitch as osw
 from opswitch import ops
-from opswitch.operators.unary import TABLE
+from opswitch.operators.arrays.unary import TABLE
 from opswitch.storage.tensors import buffers
 from tests.support import run_on
 

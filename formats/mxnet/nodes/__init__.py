@@ -1,0 +1,1 @@
+"""What each of MXNet's nodes computes, as operator calls."""

@@ -1,0 +1,333 @@
+"""Writing a `Graph`'s nodes in order. ONNX has no views and no writes, so this follows both."""
+
+import logging
+import operator
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from onnx import AttributeProto, FunctionProto, helper, numpy_helper
+
+from opswitch.formats.onnx import annotations
+from opswitch.formats.onnx.writer import arrays, boxes, layers, numpy_steps  # noqa: F401 - rules
+from opswitch.formats.onnx.writer.builder import (
+    OPSET,
+    RULES,
+    Builder,
+    NoForm,
+    Rewritten,
+    Wire,
+    is_always_empty,
+)
+from opswitch.formats.onnx.writer.elementwise import applied
+from opswitch.formats.onnx.writer.uses import Use, uses_in
+from opswitch.graph.ir import Argument, Graph, Node, Slot, value_of
+from opswitch.graph.passes.loops.forms import masked_term
+from opswitch.graph.passes.writes import without_needless_writes
+from opswitch.graph.tracing.captures import Captures
+from opswitch.graph.tracing.errors import at_line
+from opswitch.graph.tracing.recording import record
+from opswitch.graph.tracing.scalars import real_power
+from opswitch.operators.primitives.calls import numpy_write_call
+from opswitch.operators.primitives.indexing import ARRAY, WHOLE, numpy_write, selected_shape
+from opswitch.registry.records import Call
+from opswitch.runtime.errors import OpswitchError, TracingError, Unsupported
+from opswitch.storage import DENSE, Spec
+from opswitch.storage.casts import to_dense
+from opswitch.storage.lengths import Length, example
+
+logger = logging.getLogger("opswitch.onnx")
+
+_UFUNCS: dict[Any, np.ufunc] = {
+    **{operator.add: np.add, operator.sub: np.subtract, operator.mul: np.multiply},
+    **{operator.truediv: np.divide, operator.floordiv: np.floor_divide, operator.mod: np.remainder},
+    **{operator.neg: np.negative, operator.abs: np.absolute, real_power: np.power},
+}
+
+
+class GraphWriter:
+    """`functions` collects those of the whole model. Only the outermost writer `annotates`."""
+
+    def __init__(
+        self, w: Builder, graph: Graph, functions: list[FunctionProto], annotates: bool = False
+    ) -> None:
+        self._w, self._graph, self._functions, self._annotates = w, graph, functions, annotates
+        self._owners, self._arguments = graph.owners(), list[Any]()
+        self._uses = uses_in(graph)
+        self._wires: dict[Slot, Wire] = {}
+        # For each view: the node that takes it, its other inputs, and its place among the outputs.
+        self._views: dict[Slot, tuple[Node, list[Wire | None], int]] = {}
+
+    def write(self, arguments: Sequence[Any]) -> list[Wire]:
+        """Each array among the arguments is a `Wire`."""
+        self._wires.update({slot: arguments[at] for at, slot in self._graph.inputs.items()})
+        self._arguments = list(arguments)
+        self._compute_numbers()
+        for node in self._graph.nodes:
+            try:
+                if self._graph.exact_layouts and node.written:
+                    raise NoForm("what it changes depends on whether a reshape gave a view")
+                self._node(node)
+            except NoForm as why:
+                if not self._annotates:
+                    raise
+                raise TracingError(
+                    f"{node.name} cannot be saved: {why}{at_line(node.source)}"
+                ) from None
+        return [*map(self._read, self._graph.outputs)]
+
+    def as_wire(self, number: Any) -> Wire:
+        """A number that the function returns."""
+        if isinstance(value := self._number(number), Wire):
+            return value
+        dtype = np.asarray(example(value)).dtype
+        return self._wire(self._w.cast(value, dtype), Spec((), dtype))
+
+    def _read(self, slot: Slot) -> Wire:
+        if slot in self._graph.constants and slot not in self._wires:
+            self._wires[slot] = Wire(
+                self._w.weight(to_dense(self._graph.constants[slot])), slot.spec
+            )
+        if slot not in self._wires:
+            node, others, at = self._views[slot]
+            assert node.inputs[0] is not None
+            self._wires[slot] = self._call(node, [self._read(node.inputs[0]), *others])[at]
+        return self._wires[slot]
+
+    def _node(self, node: Node) -> None:
+        inputs = [self._read(slot) if slot else None for slot in node.inputs]
+        if node.op.operator is numpy_write:
+            return self._assign(node.written[0], *inputs[1:], **node.attrs)  # type: ignore[arg-type]
+        if node.op.operator is numpy_write_call:
+            new = self._wire(
+                Rewritten(partial(_through_a_mask, node), inputs), node.written[0].spec
+            )
+            return self._assign(node.written[0], new, key=(...,), function=None)
+        if node.op.mutated_positions(node.attrs) or not node.outputs:
+            raise NoForm("it changes an array in place, or has no result")
+        results = self._call(node, inputs)
+        for at, (slot, result) in enumerate(zip(node.outputs, results, strict=True)):
+            self._wires[slot] = result
+            if slot in self._owners:
+                self._views[slot] = node, inputs[1:], at
+        for (target, req), result in zip(node.into, results, strict=True):
+            if target is not None and req != "null":
+                self._assign(target, result, key=(...,), function=np.add if req == "add" else None)
+        return None
+
+    def _call(self, node: Node, inputs: Sequence[Wire | None]) -> list[Wire]:
+        w, specs, start = self._w, [slot.spec for slot in node.outputs], len(self._w.nodes)
+        runtime = {name: self._number(x) for name, x in node.runtime.items()}
+        attrs = {**node.attrs, **runtime}
+        if not node.op.primitive and Wire in map(type, attrs.values()):
+            raise NoForm("an attribute follows from a free length")
+        if any(slot.spec.dtype.kind == "c" for slot in (*node.reads(), *node.outputs)):
+            raise NoForm("ONNX computes nothing with complex numbers")
+        w.use = self._uses[node.outputs[0]]
+        if all(is_always_empty(spec.shape) for spec in specs):
+            found: Any = [w.expand(np.zeros((), spec.dtype), spec.shape) for spec in specs]
+        elif node.op.built_in:
+            found = self._built_in(node, inputs, attrs)
+        elif node.op.derived and node.op.pure:
+            found = self._derived(node, inputs, attrs)
+        else:
+            found = self._in_own_domain(node, inputs, attrs)
+        results = [self._wire(each, spec) for each, spec in zip(found, specs, strict=True)]
+        slots = *node.reads(), *node.outputs
+        if self._annotates and all(slot.spec.stype is DENSE for slot in slots):
+            # Each result needs a name that only this call makes.
+            new = {name for x in w.nodes[start:] if x.op_type != "Constant" for name in x.output}
+            results = [x if x.name in new else x._replace(name=w("Identity", x)) for x in results]
+            names = [[x.name if x else "" for x in side] for side in (inputs, results)]
+            op, written = node.original
+            annotations.annotate(w.nodes[-1], node, Call(op, {**written, **runtime}), names)
+        return results
+
+    def _wire(self, found: Any, spec: Spec) -> Wire:
+        if isinstance(found, Rewritten):
+            (found,) = self._inlined(*found)
+        if not isinstance(found, Wire):
+            found = Wire(found if type(found) is str else self._w("Identity", found), spec)
+        return Wire(self._w.cast(found, spec.dtype).name, Spec(spec.shape, spec.dtype))
+
+    def _built_in(self, node: Node, inputs: Sequence[Wire | None], attrs: Any) -> Sequence[Any]:
+        op, specs, before = node.op, [slot.spec for slot in node.outputs], len(self._w.nodes)
+        try:
+            if op.operator in RULES:
+                result = specs if op.returns_tuple else specs[0]
+                found = RULES[op.operator](self._w, result, *inputs, **attrs)
+            elif op.primitive:
+                raise NoForm("ONNX has no node for it")
+            else:
+                found = Rewritten(partial(op.body, **attrs), inputs)
+            if isinstance(found, Rewritten):
+                return self._inlined(*found)
+        except (NoForm, TracingError) as why:
+            op, attrs = node.original if node.row else (op, attrs)
+            if op.primitive:
+                raise NoForm(str(why).partition("\n")[0]) from None
+            self._w.keep_first(before)
+            logger.warning("%s has no standard form, so only opswitch can run the file.", op.name)
+            return self._in_own_domain(node, inputs, attrs)
+        return found if op.returns_tuple else [found]
+
+    def _inlined(self, function: Callable[..., Any], operands: Sequence[Any]) -> list[Wire]:
+        try:
+            graph, count = _traced(function, operands)
+        except TypeError as why:
+            raise NoForm(f"ONNX has no nodes for this call, with these arguments: {why}") from None
+        return GraphWriter(self._w, graph, self._functions).write(operands)[:count]
+
+    def _derived(self, node: Node, inputs: Sequence[Wire | None], attrs: Any) -> Sequence[Any]:
+        """As a function or, if it needs a free length that its inputs lack, in place."""
+        before = len(self._w.nodes)
+        with suppress(NoForm, OpswitchError):
+            return self._as_function(node, inputs, attrs)
+        try:
+            return self._inlined(partial(node.op.body, **attrs), inputs)
+        except (NoForm, OpswitchError) as why:
+            self._w.keep_first(before)
+            logger.warning("Only opswitch can run %s from the file: %s", node.op.name, why)
+            return self._in_own_domain(node, inputs, attrs)
+
+    def _as_function(self, node: Node, inputs: Sequence[Wire | None], attrs: Any) -> Sequence[Any]:
+        formal = [x and Wire(f"input_{at}", x.spec) for at, x in enumerate(inputs)]
+        w = Builder([*filter(None, formal)], [], is_function=True)
+        graph, count = _traced(partial(node.op.body, **attrs), formal)
+        results = GraphWriter(w, graph, self._functions).write(formal)[:count]
+        function = helper.make_function(
+            annotations.DOMAIN, node.op.name, [x.name for x in formal if x],
+            [w("Identity", each) for each in results], w.nodes, opsets(w.nodes),
+        )  # fmt: skip
+        namesakes = [x for x in self._functions if x.doc_string == node.op.name]
+        known = next((each for each in namesakes if each.node == function.node), None)
+        if known is None:
+            function.name += f"_{len(namesakes) + 1}" * bool(namesakes)
+            function.doc_string = node.op.name
+            self._functions.append(known := function)
+        given = [*filter(None, inputs)]
+        return self._w.nodes_for(known.name, len(results), given, domain=annotations.DOMAIN)
+
+    def _in_own_domain(self, node: Node, inputs: Sequence[Wire | None], attrs: Any) -> list[str]:
+        op = node.original.op
+        names = self._w.nodes_for(op.name, len(node.outputs), inputs, domain=annotations.DOMAIN)
+        defaults = {name: each.default for name, each in op.schema.attributes.items()}
+        for name, value in attrs.items():
+            if value is not None or defaults[name] is not None:
+                self._w.nodes[-1].attribute.append(_attribute(name, value))
+        return names
+
+    def _number(self, given: Any) -> Any:
+        """A number's value or, if it follows from a free length, its `Wire`."""
+        return self._arguments[given.position] if type(given) is Argument else given
+
+    def _compute_numbers(self) -> None:
+        examples = list(self._arguments)
+        for function, operands in self._graph.numbers:
+            examples.append(function(*(value_of(example(x), examples) for x in operands)))
+            given, spec = [*map(self._number, operands)], Spec((), np.asarray(examples[-1]).dtype)
+            if not any(type(each) in (Wire, Length) for each in given):
+                self._arguments.append(examples[-1])
+            elif type(function) is np.ufunc or function in _UFUNCS:
+                found = applied(self._w, spec, _UFUNCS.get(function, function), given)
+                self._arguments.append(self._wire(found, spec))
+            else:
+                self._arguments.append(self._w.cast(given[0], spec.dtype))
+
+    def _assign(self, target: Slot, value: Wire, *indices: Wire, key: Any, function: Any) -> None:
+        w, owner, old = self._w, self._owners.get(target, target), self._read(target)
+        w.use = Use()
+        if owner in self._graph.inputs.values():
+            raise NoForm(
+                "it changes an argument, which an ONNX model cannot. Change a copy, and return it"
+            )
+        if any(each.dtype == bool for each in indices):
+            trailing = old.ndim - indices[0].ndim
+            if key != (ARRAY,) or function or value.ndim > trailing:
+                raise NoForm("how much it writes depends on values. Use np.where")
+            mask = w.reshape(indices[0], [*indices[0].shape, *[1] * trailing])
+            operands = Wire(mask, Spec(old.shape, bool)), w.cast(value, old.dtype), old
+            value, indices, key = (
+                self._wire(applied(w, old.spec, np.where, operands), old.spec),
+                (),
+                (...,),
+            )
+        if (
+            owner is target
+            and all(entry in (..., WHOLE) for entry in key)
+            and value.ndim <= old.ndim
+        ):
+            new = w.cast(value, old.dtype)
+            if function:
+                new = self._wire(applied(w, old.spec, function, [old, value]), old.spec)
+            new = new if new.shape == old.shape else Wire(w.expand(new, old.shape), old.spec)
+        else:
+            spec = Spec(selected_shape(old.shape, key, indices), np.int64)
+            places = arrays.indexed(w, spec, self._places(target), *indices, key=key)
+            new = arrays.scattered(w, self._read(owner), self._wire(places, spec), value, function)
+        self._wires = {
+            x: wire for x, wire in self._wires.items() if self._owners.get(x) is not owner
+        }
+        self._wires[owner] = new
+
+    def _places(self, slot: Slot) -> Wire:
+        """Where each element lies in the array whose memory it shares."""
+        spec = Spec(slot.spec.shape, np.int64)
+        if slot not in self._owners:
+            return Wire(arrays.positions(self._w, spec), spec)
+        node, others, at = self._views[slot]
+        if not node.op.built_in or "calls" in node.attrs:
+            raise NoForm(f"it writes through the view that {node.name} gave")
+        assert node.inputs[0] is not None
+        inputs = [self._places(node.inputs[0]), *others]
+        return self._wire(self._built_in(node, inputs, node.attrs)[at], spec)
+
+
+def _through_a_mask(node: Node, *inputs: Any) -> Any:
+    """The new contents of `x` after `x[mask] = f(y[mask])`, found as for a fused loop."""
+
+    def call(function: Any, operands: Any, dtype: Any = None) -> Any:
+        result = function(*operands)
+        return result if dtype is None else result.astype(dtype)
+
+    try:
+        return masked_term(SimpleNamespace(call=call), node, inputs)  # type: ignore[arg-type]
+    except Unsupported:
+        raise NoForm(
+            "ONNX has no node for this write. Assign to a slice, or use np.where"
+        ) from None
+
+
+def _traced(function: Callable[..., Any], operands: Sequence[Any]) -> tuple[Graph, int]:
+    """The graph of NumPy code on these wires and numbers, and how many results it has."""
+    leaves = [each.spec if isinstance(each, Wire) else each for each in operands]
+    with np.errstate(all="ignore"):
+        recording, _ = record(function, leaves, len(leaves), Captures(), set(range(len(leaves))))
+    returned = recording.described()
+    count = len(returned) if isinstance(returned, tuple | list) else 1
+    return without_needless_writes(recording.graph), count
+
+
+def opsets(nodes: Sequence[Any]) -> list[Any]:
+    own = [helper.make_opsetid(annotations.DOMAIN, 1)] * any(each.domain for each in nodes)
+    return [helper.make_opsetid("", OPSET), *own]
+
+
+def _attribute(name: str, value: Any) -> Any:
+    if isinstance(value, np.dtype):
+        value = value.name
+    items = value if type(value) in (tuple, list) else [value]
+    try:
+        if type(value) is np.ndarray:
+            return helper.make_attribute(name, numpy_helper.from_array(value))
+        if not all(isinstance(each, int | float | str | np.number) for each in items):
+            raise TypeError
+        plain = [int(each) if isinstance(each, int) else each for each in items]
+        if not plain:
+            return helper.make_attribute(name, [], attr_type=AttributeProto.INTS)
+        return helper.make_attribute(name, plain if items is value else plain[0])
+    except (TypeError, ValueError):
+        raise NoForm(f"no ONNX attribute can hold {name}={value!r:.60}") from None

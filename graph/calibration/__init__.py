@@ -1,1 +1,0 @@
-"""Running a model on sample data, to learn what its int8 form needs."""

@@ -1,0 +1,1 @@
+"""`compile`: from a call to the program that runs it."""

@@ -1,1 +1,0 @@
-"""Rewriting a calibrated graph into 8-bit operators."""

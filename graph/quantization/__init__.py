@@ -1,0 +1,1 @@
+"""`quantize`: calibrating a model on sample data, and rewriting its graph into int8."""

@@ -1,1 +1,0 @@
-"""From a `Variant` to machine code. Only these modules and `math` import llvmlite."""

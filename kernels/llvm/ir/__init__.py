@@ -1,0 +1,1 @@
+"""The parts from which every kernel emits its LLVM IR."""

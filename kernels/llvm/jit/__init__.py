@@ -1,0 +1,1 @@
+"""Compiling a kernel, keeping it on disk, loading it and calling it."""

@@ -1,0 +1,1 @@
+"""The kernels of element-wise loops, reductions, copies and updates."""

@@ -1,0 +1,1 @@
+"""The kernels that are built on a matrix product: layers, attention and recurrences."""

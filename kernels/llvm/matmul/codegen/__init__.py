@@ -1,0 +1,1 @@
+"""Emitting the IR of a product."""

@@ -1,0 +1,1 @@
+"""MXNet's array operators. Most are rows over the primitives, as `rows.py` explains."""

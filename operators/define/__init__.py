@@ -1,0 +1,1 @@
+"""What built-in operators are defined with: registration, checks and shared arithmetic."""

@@ -1,0 +1,1 @@
+"""Operators that resize images, and those on the boxes of object detectors."""
