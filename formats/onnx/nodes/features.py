@@ -13,6 +13,7 @@ from opswitch.formats.onnx.nodes.shapes import padded
 from opswitch.formats.onnx.nodes.table import gathered, in_dtype, replaces
 from opswitch.formats.onnx.nodes.values import known
 from opswitch.operators.primitives.calls import NumPyCall, Operand, numpy_call
+from opswitch.runtime.errors import InvalidValue
 from opswitch.storage import Array, Spec, Tensor
 from opswitch.storage.spec import require_memory
 
@@ -103,6 +104,8 @@ def _tf_idf(
     x: Tensor, *, mode: str, min_gram_length: int, max_gram_length: int, max_skip_count: int,
     ngram_counts: Any, ngram_indexes: Any, pool_int64s: Any, weights: Any = (),
 ) -> Tensor:  # fmt: skip
+    if not all(0 <= start <= len(pool_int64s) for start in ngram_counts):
+        raise InvalidValue(f"'ngram_counts' must be places in the pool, got {ngram_counts!r:.200}")
     grams = [
         pool_int64s[at : at + length]
         for length, ends in enumerate(pairwise([*ngram_counts, len(pool_int64s)]), 1)

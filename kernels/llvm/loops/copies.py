@@ -33,7 +33,7 @@ Views = Callable[[Sequence[Array]], list[Array]]
 
 _COPY = Loop(1, (), [0])
 _MOST_PARTS = 64
-_MANY_PIXELS = 1 << 17
+_MANY_PIXELS, _LONGEST_RESIZED = 1 << 17, 1 << 20
 
 
 def _filling(specs: Sequence[Spec], parts: Sequence[Views], program: Loop = _COPY) -> Prepared:
@@ -141,6 +141,9 @@ def _few_pixels(data: Spec, *, sizes: Shape, mode: str, **_: Any) -> str | None:
 @llvm_kernel(resize, slower=_few_pixels)
 def _resize(data: Spec, *, sizes: Shape, extrapolation_value: float, **attrs: Any) -> Prepared:
     """One loop, which gathers each tap from the data with its resized axes first."""
+    # The tables of taps are made here, before anything has checked that the result fits in memory.
+    if any(old != new > _LONGEST_RESIZED for old, new in zip(data.shape, sizes, strict=True)):
+        raise Unsupported(f"resizes an axis to at most {_LONGEST_RESIZED} samples")
     axes = [*sampled_axes(data.shape, sizes, **attrs, dtype=data.dtype)] if math.prod(sizes) else []
     taps = math.prod(len(each.taps) for each in axes)
     if data.dtype.kind != "f" or not axes or taps > 16 or any(x.outside.any() for x in axes):

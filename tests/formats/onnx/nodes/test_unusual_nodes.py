@@ -225,3 +225,10 @@ def test_the_reference_is_imported_only_for_a_node_that_needs_it(tmp_path):
     """
     found = subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True)
     assert found.split() == ["False", "False", "False", "True"]
+
+
+def test_n_grams_that_start_outside_their_pool_are_refused():
+    lengths = {"min_gram_length": 1, "max_gram_length": 2, "max_skip_count": 0}
+    pool = {"ngram_counts": [0, 2**31], "ngram_indexes": [0, 1], "pool_int64s": [4, 5, 6]}
+    with pytest.raises(osw.OpswitchError, match="'ngram_counts' must be places in the pool"):
+        run_node("TfIdfVectorizer", np.array([4, 5]), mode="TF", **lengths, **pool)

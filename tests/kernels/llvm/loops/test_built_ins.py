@@ -1,9 +1,12 @@
 """The built-in operators on generated kernels, and the backend's flag."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
 import opswitch as osw
+from opswitch import ops
 from opswitch.dispatch.settings import current_flags
 from opswitch.registry import table
 from tests.kernels.special_values import assert_same_specials, special_values
@@ -69,3 +72,18 @@ def test_the_flag_is_independent_of_the_two_libraries():
 
     assert is_on() and is_on(onednn=False) and is_on(mkl=False) and is_on(onednn=False, mkl=False)
     assert not is_on(llvm=False)
+
+
+def test_a_large_interpolation_is_generated_and_an_impossible_one_is_refused_at_once():
+    x = np.arange(64 * 64, dtype="float32").reshape(1, 1, 64, 64)
+    with osw.record() as ran:
+        found = ops.bilinear_resize(x, height=379, width=379)
+    assert "llvm" in [each.backend for each in ran if each.op == "_resize"]
+    np.testing.assert_allclose(found[..., ::6, ::6], x, rtol=1e-5)
+    tracemalloc.start()
+    try:
+        with pytest.raises(osw.OpswitchError, match="the limit is"):
+            osw.invoke("_resize", x, sizes=(1 << 27, 1, 512, 512), mode="linear")
+        assert tracemalloc.get_traced_memory()[1] < 1 << 24
+    finally:
+        tracemalloc.stop()
