@@ -222,7 +222,11 @@ def _method(function: Any) -> Callable[..., Any]:
 
 
 def _logical(function: Any, ufunc: np.ufunc) -> Callable[..., Any]:
-    """Unlike their functions, the methods `any` and `all` take a dtype before `out`."""
+    """Unlike their functions, the methods `any` and `all` take a dtype in older NumPy."""
+    try:
+        np.zeros(0).any(dtype=bool)  # type: ignore[call-overload]
+    except TypeError:
+        return _method(function)
 
     def method(
         self: ArrayMethods, axis: Any = None, dtype: Any = None, out: Any = None,

@@ -21,9 +21,14 @@ np.divide(1, x, out=x, where=x != 0) | np.divmod(7, x, out=(x, -x), where=x != 0
 np.add(x[x == x].sum(), x, out=x, where=MASK) | np.sum(x, 1, None, x[:, :1].copy(), True)
 """
 METHODS = """
-(i > 0).conj() | y = x.conj(); y += 1; x | i.any(0, None, None, True) | i.all(1, bool)
+(i > 0).conj() | y = x.conj(); y += 1; x
 x.compress([1, 0], 0, x[1:]) | x.dot(x[0], x[:, 1].copy())
 """
+try:
+    np.zeros(0).any(dtype=bool)
+    METHODS += "i.any(0, None, None, True) | i.all(1, bool)\n"
+except TypeError:  # NumPy 2.6 has no dtype before `out`.
+    METHODS += "i.any(0, None, True) | i.all(1, None, True)\n"
 ODD = """
 x.flat[MASK.ravel()] | x.flat[MASK.ravel()] = 7; x | x.flat[(x > 0).ravel()].sum()
 x.flat[(x > 0).ravel()] = 7; x | x.flat[:5] = [1, 2]; x | x.T.flat[[-1, 0, 2]] = -x[0, :2]; x
