@@ -26,9 +26,9 @@ def convolution_cost(work: Work) -> Cost:
 
 
 def matrix_cost(work: Work) -> Cost:
-    """It is slow on a vector, unless the other operand is packed weights."""
-    with_vector = work.products < 2 * work.elements and not work.weights
-    return Cost(_MATRIX_CALL + PER_PRODUCT * work.products * (1 + with_vector), _NEW_PRIMITIVE)
+    """It is slow on a vector, and a little slower than generated code on packed weights."""
+    slowdown = 1.15 if work.weights else 2 if work.products < 2 * work.elements else 1
+    return Cost(_MATRIX_CALL + PER_PRODUCT * work.products * slowdown, _NEW_PRIMITIVE)
 
 
 def int8_cost(work: Work) -> Cost:

@@ -64,7 +64,8 @@ def _with_loops(graph: Graph, costs: Costs, kernel: Kernel) -> tuple[Graph, dict
 
     def repays(group: Group) -> bool:
         program = drafts[group].program
-        steps = max(len(program.instructions), len(group.nodes) > 1 and 2, 1)
+        # NumPy's reductions and strided writes are slow, so even one of those counts as two passes.
+        steps = max(len(program.instructions), 2)
         return costs.repays(kernel, Work(costs.size(group.shape), steps), repeats[program])
 
     nodes, constants, alone = list[Node](), dict[int, tuple[Slot, Array]](), dict[Node, Node]()

@@ -28,6 +28,14 @@ def test_a_loop_is_formed_only_where_it_repays_compiling():
     assert backends(lambda x: x + 1, 1 << 22) == ["numpy"]
 
 
+def test_a_lone_reduction_or_write_that_has_no_other_kernel_is_a_loop():
+    def shifted(x):
+        x[1:, 1:] += x[0, 0].copy()
+
+    assert backends(lambda x: x.max(1), 512, 1024)[0] == "llvm"
+    assert "llvm" in backends(shifted, 512, 1024)
+
+
 @pytest.mark.onednn
 def test_the_choice_follows_the_kernels_estimate():
     assert backends(layer, 1, 32, 40, 40) == ["onednn"]
