@@ -78,10 +78,6 @@ def _by_pullback(
     return [found.get(at) for at in range(len(inputs))]
 
 
-def moves_elements(call: NumPyCall, *_: Any) -> bool:
-    return moved_input({"calls": [call]}) == 0
-
-
 def _pulled_back(
     function: Callable[..., Any], wanted: Sequence[bool], dy: Sequence[Tensor], *inputs: Tensor
 ) -> list[Tensor]:

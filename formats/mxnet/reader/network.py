@@ -72,9 +72,8 @@ class Network:
                 results = operation.run(
                     *(values[source] for source in operation.inputs), **operation.attrs
                 )
-            if (before := self._before_reshaping(operation)) and values[
-                before
-            ].shape == results.shape:
+            before = self._before_reshaping(operation)
+            if before and values[before].shape == results.shape:
                 # Attention is fused only if no other step lies between its products.
                 results = values[before]
             for number, result in enumerate(results if isinstance(results, tuple) else (results,)):

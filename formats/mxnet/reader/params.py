@@ -164,8 +164,6 @@ class _Reader:
             raise InvalidValue(f"csr indices must be integers, got {indptr.dtype}, {indices.dtype}")
         if values.dtype == np.float16:
             values = values.astype(np.float32)
-        # SciPy takes long to import, and few checkpoints need it.
-
         try:
             matrix = sparse.csr_array((values, indices, indptr), shape=(shape[0], shape[1]))
         except ValueError as error:

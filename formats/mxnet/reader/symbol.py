@@ -86,8 +86,8 @@ def _nesting(text: str) -> int:
     codes = np.frombuffer(_STRING.sub("", text).encode(), np.uint8)
     opens = (codes == ord("[")) | (codes == ord("{"))
     closes = (codes == ord("]")) | (codes == ord("}"))
-    operations = opens.view(np.int8) - closes.view(np.int8)
-    return int(operations[opens | closes].cumsum(dtype=np.int32).max(initial=0))
+    steps = opens.view(np.int8) - closes.view(np.int8)
+    return int(steps[opens | closes].cumsum(dtype=np.int32).max(initial=0))
 
 
 def _field(entry: dict[str, Any], key: str, kind: type) -> Any:

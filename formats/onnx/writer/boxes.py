@@ -74,3 +74,13 @@ def _roi_pool(
     rois = w("Concat", numbers, w.cast(corners, np.float32), axis=1)
     name = w("MaxRoiPool", w.cast(data, np.float32), rois, pooled_shape=size, spatial_scale=scale)
     return Wire(name, Spec(result.shape, np.float32))
+
+
+@writes(boxes.roi_align)
+def _roi_align(w: Builder, result: Spec, data: Wire, rois: Wire, images: Wire, **attrs: Any) -> str:
+    return w(
+        "RoiAlign", data, w.cast(rois, data.dtype), w.cast(images, np.int64), mode=attrs["mode"],
+        output_height=attrs["size"][0], output_width=attrs["size"][1],
+        sampling_ratio=attrs["samples"], spatial_scale=attrs["scale"],
+        coordinate_transformation_mode="half_pixel" if attrs["aligned"] else "output_half_pixel",
+    )  # fmt: skip

@@ -211,3 +211,8 @@ class Rewritten(NamedTuple):
 
     function: Callable[..., Any]
     operands: Sequence[Any]
+
+
+def fixed_ints(values: Any) -> list[int]:
+    """An attribute cannot follow a free length, so this fixes any."""
+    return [*map(int, values)]

@@ -12,7 +12,15 @@ import numpy as np
 from onnx import AttributeProto, FunctionProto, helper, numpy_helper
 
 from opswitch.formats.onnx import annotations
-from opswitch.formats.onnx.writer import arrays, boxes, layers, numpy_steps  # noqa: F401 - rules
+from opswitch.formats.onnx.writer import (  # noqa: F401 - each fills the table
+    arrays,
+    boxes,
+    layers,
+    normalization,
+    numpy_steps,
+    pooling,
+    resizing,
+)
 from opswitch.formats.onnx.writer.builder import (
     OPSET,
     RULES,

@@ -1,7 +1,9 @@
-"""Layers as ONNX nodes. An 8-bit one lies between DequantizeLinear and QuantizeLinear."""
+"""Products, activations and recurrent layers as ONNX nodes.
+
+An 8-bit layer lies between DequantizeLinear and QuantizeLinear.
+"""
 
 import math
-from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -11,38 +13,26 @@ from opswitch.formats.onnx.writer.builder import (
     NoForm,
     Rewritten,
     Wire,
-    element_type,
+    fixed_ints,
     writes,
 )
 from opswitch.formats.onnx.writer.elementwise import wrapping
-from opswitch.formats.onnx.writer.reductions import reduced
+from opswitch.formats.onnx.writer.pooling import pooling_nodes
 from opswitch.operators.arrays import dot
 from opswitch.operators.define.windows import Window
 from opswitch.operators.fused import int8, linear
 from opswitch.operators.fused.epilogues import Activate, Store, epilogue_of
-from opswitch.operators.nn import convolution, softmax
+from opswitch.operators.nn import convolution
 from opswitch.operators.nn.activation import activation, fixed_slope, leaky_relu, slopes_shape
-from opswitch.operators.nn.batch_norm import batch_norm
 from opswitch.operators.nn.fully_connected import fully_connected
 from opswitch.operators.nn.nonlinearities import NONLINEARITIES
-from opswitch.operators.nn.normalization import layer_norm, lrn
-from opswitch.operators.nn.pooling import pooling, pooling_window
 from opswitch.operators.nn.recurrent import recurrent
-from opswitch.operators.numpy.moving import repeat
-from opswitch.operators.vision import boxes
-from opswitch.operators.vision.interpolation import resize
-from opswitch.operators.vision.upsampling import up_sampling
 from opswitch.runtime import special
 from opswitch.storage import Spec
-from opswitch.storage.lengths import larger, lengths_in
+from opswitch.storage.lengths import lengths_in
 
 _ACTIVATIONS = {"relu": "Relu", "sigmoid": "Sigmoid", "tanh": "Tanh", "softrelu": "Softplus"}
 _ACTIVATIONS |= {"softsign": "Softsign", "selu": "Selu", "gelu": "Gelu"}
-
-
-def _ints(values: Any) -> list[int]:
-    """An attribute cannot follow a free length, so this fixes any."""
-    return [*map(int, values)]
 
 
 def _product_dtype(result: Spec) -> Any:
@@ -88,7 +78,7 @@ def _dense(w: Builder, result: Spec, data: Wire, weight: Any, bias: Any, **attrs
 def _geometry(window: Window, groups: int) -> dict[str, Any]:
     fields = window.kernel, window.stride, window.dilate, window.pad * 2
     names = "kernel_shape", "strides", "dilations", "pads"
-    return {"group": groups, **dict(zip(names, map(_ints, fields), strict=True))}
+    return {"group": groups, **dict(zip(names, map(fixed_ints, fields), strict=True))}
 
 
 @writes(convolution.convolution)
@@ -109,8 +99,8 @@ def _deconvolution(
         raise NoForm("ONNX convolves only floats")
     window = convolution.deconvolution_window(data.shape, weight.shape, **attrs)
     geometry = _geometry(window, attrs["num_group"])
-    geometry["pads"] = _ints([*window.pad, *(max(cut, 0) for cut in window.pad_after)])
-    extra = _ints(max(-cut, 0) for cut in window.pad_after)
+    geometry["pads"] = fixed_ints([*window.pad, *(max(cut, 0) for cut in window.pad_after)])
+    extra = fixed_ints(max(-cut, 0) for cut in window.pad_after)
     return w("ConvTranspose", data, weight, bias, output_padding=extra, **geometry)
 
 
@@ -233,180 +223,8 @@ _int8_layer(int8.int8_fully_connected, _dense)
 @writes(int8.int8_pooling)
 def _int8_pooling(w: Builder, result: Spec, data: Wire, factor: Any, **attrs: Any) -> Any:
     floats = Spec(result.shape, np.float32)
-    found = _pooling(w, floats, _dequantized(w, data), p_value=None, **attrs)
+    found = pooling_nodes(w, floats, _dequantized(w, data), p_value=None, **attrs)
     return _quantized(w, result, found, factor, data.ndim - 2)
-
-
-@writes(pooling)
-def _float_pooling(w: Builder, result: Spec, data: Wire, **attrs: Any) -> Any:
-    """Engines' max pooling skips NaN, and starts above -inf. A network keeps it, for speed."""
-    is_max = attrs["pool_type"] == "max"
-    window = {name: x for name, x in attrs.items() if name not in ("pool_type", "p_value")}
-    if is_max and attrs["global_pool"] and not np.can_cast(data.dtype, np.float32):
-        return reduced(w, result, data, np.maximum, range(2, data.ndim))
-    if is_max and data.dtype.itemsize == 8 and data.dtype.kind != "f":
-        # Engines pool only floats, which cannot hold every such integer.
-        return Rewritten(partial(_largest, pooling_window(data.shape, **window), result), [data])
-    found = _pooling(w, result, data, **attrs)
-    if not is_max or data.dtype.kind != "f" or w.use.is_summed:
-        return found
-    x, single = w.cast(data, found.dtype), element_type(np.float32)
-    low, nan = w.cast(-np.inf, x.dtype), w.cast(np.nan, x.dtype)
-    # The kinds of value, in rising order: 0 for -inf, 1 for a number, 2 for NaN.
-    ranks = w("Where", w("IsNaN", x), np.float32(2), w("Cast", w("Greater", x, low), to=single))
-    floats = Wire(ranks, Spec(data.shape, np.float32))
-    highest = _pooling(w, Spec(result.shape, np.float32), floats, **attrs)
-    name = w("Where", w("Equal", highest, np.float32(0)), low, found)
-    return Wire(w("Where", w("Equal", highest, np.float32(2)), nan, name), found.spec)
-
-
-def _largest(window: Window, result: Spec, x: Any) -> Any:
-    widths = [
-        (0, 0),
-        (0, 0),
-        *zip(window.pad, [larger(n, 0) for n in window.pad_after], strict=True),
-    ]
-    x = np.pad(x, widths, constant_values=np.iinfo(x.dtype).min)
-    for axis, (kernel, step) in enumerate(zip(window.kernel, window.stride, strict=True), 2):
-        parts = [slice(at, at + (result.shape[axis] - 1) * step + 1, step) for at in range(kernel)]
-        x = reduce(np.maximum, [x[(*[slice(None)] * axis, part)] for part in parts])
-    return x
-
-
-def _pooling(
-    w: Builder, result: Spec, data: Wire, *, pool_type: str, p_value: Any, **attrs: Any
-) -> Any:
-    dtype = np.promote_types(result.dtype, np.float32)
-    window, x = pooling_window(data.shape, **attrs), w.cast(data, dtype)
-    is_max, with_padding = pool_type == "max", attrs["count_include_pad"] is not False
-    convention = attrs["pooling_convention"]
-    if attrs["global_pool"] and pool_type in ("max", "avg"):
-        return Wire(
-            w("GlobalMaxPool" if is_max else "GlobalAveragePool", x), Spec(result.shape, dtype)
-        )
-    if pool_type == "lp":
-        powers = Wire(w("Pow", x, w.cast(p_value, dtype)), x.spec)
-        sums = _pooling(
-            w, Spec(result.shape, dtype), powers, pool_type="sum", p_value=None, **attrs
-        )
-        return Rewritten(lambda s: np.sign(s) * np.abs(s) ** (1 / p_value), [sums])
-    if attrs["global_pool"]:
-        return Wire(w("ReduceSum", x, w.lengths(range(2, data.ndim))), Spec(result.shape, dtype))
-    steps = {"kernel_shape": _ints(window.kernel), "strides": _ints(window.stride)}
-    # ONNX leaves out a last window that starts past the image, and takes no padding that wide.
-    slack = [k - p - (s if convention == "full" else 1) for _, _, k, s, _, p in window.axes()]
-    if pool_type == "sum" or convention == "same" or min(slack) < 0:
-        name = _pooled_with_own_padding(w, x, window, pool_type, with_padding, steps)
-    else:
-        options = {"pads": _ints(window.pad * 2), "ceil_mode": int(convention == "full")}
-        options |= {} if is_max else {"count_include_pad": int(with_padding)}
-        name = w("MaxPool" if is_max else "AveragePool", x, **steps, **options)
-    return Wire(name, Spec(result.shape, dtype))
-
-
-def _pooled_with_own_padding(
-    w: Builder, x: Wire, window: Window, pool_type: str, with_padding: bool, steps: Any
-) -> str:
-    def pooled(op_type: str, value: Any, before: Any, after: Any, fill: Any = 0) -> str:
-        widths = w.lengths([0, 0, *before, 0, 0, *after])
-        return w(op_type, w("Pad", value, widths, w.cast(fill, x.dtype)), **steps)
-
-    after, size = [larger(reach, 0) for reach in window.pad_after], math.prod(window.kernel)
-    if pool_type == "max":
-        return pooled("MaxPool", x, window.pad, after, np.finfo(x.dtype).min)
-    means = pooled("AveragePool", x, window.pad, after)
-    if pool_type == "sum":
-        return w("Mul", means, w.cast(size, x.dtype))
-    counted = [pad * with_padding for pad in window.pad]
-    image = [length + 2 * pad for length, pad in zip(window.image, counted, strict=True)]
-    rest = [[a - b for a, b in zip(each, counted, strict=True)] for each in (window.pad, after)]
-    shares = pooled("AveragePool", w.expand(w.cast(1, x.dtype), [1, 1, *image]), *rest)
-    return w("Div", means, w("Max", shares, w.cast(1 / size, x.dtype)))
-
-
-@writes(batch_norm)
-def _batch_norm(w: Builder, result: Spec, *inputs: Wire, axis: int, **attrs: Any) -> Any:
-    x, gamma, *others = (w.cast(each, result.dtype) for each in inputs)
-    if attrs["fix_gamma"]:
-        gamma = w("Expand", w.cast(1, result.dtype), w("Shape", gamma))
-    if result.ndim == 1:
-        name = w("BatchNormalization", w.reshape(x, [1, -1]), gamma, *others, epsilon=attrs["eps"])
-        return w.reshape(name, [-1])
-    order = list(range(result.ndim))
-    order[1], order[axis] = order[axis], order[1]
-    name = w("BatchNormalization", w.transpose(x, order), gamma, *others, epsilon=attrs["eps"])
-    return w.transpose(name, order)
-
-
-@writes(layer_norm)
-def _layer_norm(w: Builder, result: Spec, *inputs: Wire, axis: int, eps: float) -> Any:
-    (x, *vectors), order = (w.cast(each, result.dtype) for each in inputs), list(range(result.ndim))
-    order[-1], order[axis] = order[axis], order[-1]
-    return w.transpose(w("LayerNormalization", w.transpose(x, order), *vectors, epsilon=eps), order)
-
-
-@writes(lrn)
-def _lrn(w: Builder, result: Spec, data: Wire, *, nsize: int, knorm: float, **attrs: float) -> str:
-    return w("LRN", w.cast(data, result.dtype), size=nsize, bias=knorm, **attrs)
-
-
-def _softmax(op: Any, op_type: str) -> None:
-    @writes(op)
-    def rule(w: Builder, result: Spec, data: Wire, *, axis: int, temperature: Any) -> str:
-        x = w.cast(data, result.dtype)
-        return w(
-            op_type, w("Div", x, w.cast(temperature, x.dtype)) if temperature else x, axis=axis
-        )
-
-
-_softmax(softmax.softmax, "Softmax")
-_softmax(softmax.log_softmax, "LogSoftmax")
-
-
-@writes(up_sampling)
-def _up_sampling(w: Builder, result: Spec, *data: Wire, **attrs: Any) -> Any:
-    if attrs["sample_type"] == "bilinear":
-        steps = {
-            "stride": attrs["scale"],
-            "pad": attrs["scale"] // 2,
-            "num_group": data[1].shape[0],
-        }
-        return Rewritten(partial(convolution.deconvolution, **steps), data)
-
-    def enlarged(*images: Any) -> Any:
-        for axis in (2, 3):
-            images = tuple(repeat(x, result.shape[axis] // x.shape[axis], axis) for x in images)
-        is_sum = attrs["multi_input_mode"] == "sum"
-        return sum(images[1:], images[0]) if is_sum else np.concatenate(images, 1)
-
-    return Rewritten(enlarged, data)
-
-
-@writes(resize)
-def _resize(
-    w: Builder, result: Spec, data: Wire, *, sizes: Any, scales: Any, roi: Any, **attrs: Any
-) -> Any:
-    if attrs["coordinate_transformation_mode"] == "tf_half_pixel_for_nn":
-        raise NoForm("the standard has dropped tf_half_pixel_for_nn")
-    inputs = [np.float32(each) if each else None for each in (roi, scales)]
-    options = {name: int(x) if type(x) is bool else x for name, x in attrs.items()}
-    inputs.append(None if scales else w.lengths(sizes))
-    if data.dtype.kind == "f" or attrs["mode"] == "nearest":
-        return w("Resize", data, *inputs, **options)
-    # Engines differ on how they round integers.
-    floats = Spec(result.shape, np.promote_types(data.dtype, np.float32))
-    name, limits = w("Resize", w.cast(data, floats.dtype), *inputs, **options), np.iinfo(data.dtype)
-    return Rewritten(lambda x: np.rint(x).clip(limits.min, limits.max), [Wire(name, floats)])
-
-
-@writes(boxes.roi_align)
-def _roi_align(w: Builder, result: Spec, data: Wire, rois: Wire, images: Wire, **attrs: Any) -> str:
-    return w(
-        "RoiAlign", data, w.cast(rois, data.dtype), w.cast(images, np.int64), mode=attrs["mode"],
-        output_height=attrs["size"][0], output_width=attrs["size"][1],
-        sampling_ratio=attrs["samples"], spatial_scale=attrs["scale"],
-        coordinate_transformation_mode="half_pixel" if attrs["aligned"] else "output_half_pixel",
-    )  # fmt: skip
 
 
 @writes(recurrent)

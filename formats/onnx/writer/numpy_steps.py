@@ -10,7 +10,7 @@ import numpy as np
 from opswitch.formats.onnx.writer.builder import Builder, NoForm, Rewritten, Wire, writes
 from opswitch.formats.onnx.writer.elementwise import wrapping
 from opswitch.formats.onnx.writer.reductions import extreme_position
-from opswitch.graph.gradients.rules import moves_elements
+from opswitch.graph.gradients.moves import moved_input
 from opswitch.graph.tracing.lowering.table import leaves_of
 from opswitch.operators.primitives.calls import (
     Calls,
@@ -83,7 +83,7 @@ def _is_fixed_move(call: NumPyCall, inputs: Sequence[Wire]) -> bool:
         sum(type(each) is Operand for each in leaves) == 1
         and not (follows_layout or lengths_in((inputs[0].shape, call)))
         and call.function not in (np.tril, np.triu)
-        and moves_elements(call, *call.arguments(inputs))
+        and moved_input({"calls": [call]}) == 0
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opswitch.graph.ir import Node, Slot
-from opswitch.graph.tracing.lowering.unlowered import changed_copy
+from opswitch.graph.tracing.lowering.unlowered import UFUNC_OF, changed_copy
 from opswitch.operators.arrays import reductions
 from opswitch.operators.define.axes import reduced_axes
 from opswitch.operators.fused.int8 import int8_quantize
@@ -24,8 +24,6 @@ from opswitch.operators.primitives.indexing import ARRAY, numpy_reshape, numpy_v
 from opswitch.operators.primitives.reduction import numpy_reduce
 from opswitch.runtime.errors import Unsupported
 from opswitch.storage import Shape
-
-_OPERATORS: dict[Any, Any] = {operator.mul: np.multiply, operator.pow: np.power}
 
 
 def may_be_elementwise(node: Node) -> bool:
@@ -133,7 +131,7 @@ def masked_term(terms: Terms, node: Node, inputs: Sequence[Term]) -> Term:
         if function is operator.getitem:
             masks.add(whole(args[1]))
             values.append(whole(args[0]))
-        elif isinstance(function := _OPERATORS.get(function, function), np.ufunc):
+        elif isinstance(function := UFUNC_OF.get(function, function), np.ufunc):
             is_update = calls[len(values) - len(inputs)].function is changed_copy
             operands = [*map(selected, args)]
             values.append(terms.call(function, operands, operands[0].dtype if is_update else None))

@@ -36,7 +36,7 @@ from opswitch.storage.lengths import Fix, example, symbolic_shapes
 from opswitch.storage.spec import guessed, require_memory
 
 _REMEMBERED_TRIALS = 1024
-_UFUNCS = {operator.mul: np.multiply, operator.pow: np.power}
+UFUNC_OF: dict[Any, Any] = {operator.mul: np.multiply, operator.pow: np.power}
 
 
 class _Pending:
@@ -158,13 +158,13 @@ def with_deferred(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         and not args[0].shares
         and not kwargs
     ):
-        function = _UFUNCS.get(function, function)
+        function = UFUNC_OF.get(function, function)
         args[0].pending = _kept(_Pending(changed_copy, (function, *args), {}))
         return out
     if writes and type(args[0]) is not Deferred:
         return as_one_write(function, args, kwargs)
     if isinstance(out, hooks.Traced):
-        function = _UFUNCS.get(function, function)
+        function = UFUNC_OF.get(function, function)
         return with_out([writable(out)], function, args, kwargs)[0]
     raise TracingError(
         "an array whose shape depends on values cannot be written to here; bind a new one"

@@ -1,9 +1,7 @@
 """Whether kernels can be generated here, and for which CPU and threads. It loads no llvmlite."""
 
-import fnmatch
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from importlib import metadata, util
 from typing import NamedTuple
 
@@ -59,19 +57,10 @@ def _instruction_set() -> tuple[InstructionSet, bool]:
     return best, best is not present[0]
 
 
-def _version_beside(origin: str) -> str:
-    """A wheel's record has it in its name, which spares a search and a parser."""
-    site = os.path.dirname(os.path.dirname(origin))
-    with suppress(OSError, ValueError):
-        (record,) = fnmatch.filter(os.listdir(site), "llvmlite-*.dist-info")
-        return record.removeprefix("llvmlite-").removesuffix(".dist-info")
-    return metadata.version("llvmlite")
-
-
 def _load() -> Llvm | Missing:
     try:
         found = util.find_spec("llvmlite")
-        version = _version_beside(str(found.origin)) if found else ""
+        version = metadata.version("llvmlite") if found else ""
     except ImportError:
         found = None
     if found is None:

@@ -245,7 +245,7 @@ class _Recurrence(_Kernel):
 
 
 def _are_in_chains(target: Array, other: Array) -> bool:
-    """Whether an element that both have differs between them only in its runner."""
+    """Whether an element that both have differs between them only in its step."""
     if not (np.may_share_memory(target, other) and _share_elements(target, other)):
         return True
     if _layout(target) != _layout(other) or not target.strides[0]:
