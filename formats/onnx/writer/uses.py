@@ -61,10 +61,6 @@ def _function(node: Node) -> Any:
     return node.attrs["function"] if node.op.operator is numpy_elementwise else node.op.operator
 
 
-def _axes(node: Node) -> Any:
-    return node.attrs.get("axes", node.attrs.get("axis")), node.attrs.get("exclude", False)
-
-
 def _is_shift(node: Node, readers: Mapping[Slot, list[Node]], outputs: Sequence[Slot]) -> bool:
     """Whether `e = exp(x - x.max(axis))` and `e / e.sum(axis)` are all that follow from it."""
     found, slot = [], node.outputs[0]
@@ -80,7 +76,7 @@ def _is_shift(node: Node, readers: Mapping[Slot, list[Node]], outputs: Sequence[
         and difference.inputs[0] is node.inputs[0]
         and quotient.inputs[0] is exp.outputs[0]
         and total.outputs[0].spec.ndim == node.outputs[0].spec.ndim == exp.outputs[0].spec.ndim
-        and _axes(total) == _axes(node)
+        and total.attrs["axes"] == node.attrs.get("axes")
     )
 
 
