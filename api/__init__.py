@@ -25,6 +25,7 @@ _LATER = {
     "load_mxnet": "formats.mxnet.reader.model",
     "load_params": "formats.mxnet.reader.params",
     "quantize": "graph.quantization.quantize",
+    "to_torch": "pytorch",
 }
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from opswitch.graph.gradients.transforms import value_and_grad as value_and_grad
     from opswitch.graph.gradients.transforms import vjp as vjp
     from opswitch.graph.quantization.quantize import quantize as quantize
+    from opswitch.pytorch import to_torch as to_torch
 else:
 
     def __getattr__(name: str) -> object:

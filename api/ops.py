@@ -25,6 +25,9 @@ for _package in filter(_find_spec, ("opswitch.operators", "opswitch.kernels")):
     _import_all(_package)
 
 if TYPE_CHECKING:
+    from typing import Any as _Any
+
+    from opswitch.dispatch.operator import Operator as _Operator
     from opswitch.operators.arrays.binary import *
     from opswitch.operators.arrays.casting import *
     from opswitch.operators.arrays.concat import *
@@ -53,6 +56,7 @@ if TYPE_CHECKING:
     from opswitch.operators.nn.softmax import *
     from opswitch.operators.nn.softmax_output import *
     from opswitch.operators.optimizers import *
+    from opswitch.operators.primitives.combining import _combined as _combined
     from opswitch.operators.primitives.ordering import _top_positions as _top_positions
     from opswitch.operators.vision.boxes import _match as _match
     from opswitch.operators.vision.boxes import _roi_align as _roi_align
@@ -61,6 +65,9 @@ if TYPE_CHECKING:
     from opswitch.operators.vision.interpolation import _resize as _resize
     from opswitch.operators.vision.resizing import *
     from opswitch.operators.vision.upsampling import *
+
+    # A plugin's operators are known only when it has loaded.
+    def __getattr__(name: str) -> _Operator[..., _Any]: ...
 else:
     _looked_up: set[str] = set()
 

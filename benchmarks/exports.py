@@ -1,4 +1,4 @@
-"""ViT and distilgpt2 in PyTorch, on their published weights, for exporting to ONNX."""
+"""ViT, distilgpt2 and SmolLM2 in PyTorch, on their published weights, for exporting to ONNX."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -77,6 +77,47 @@ class DistilGpt2(_Published):
             y = self._linear(f"{at}.mlp.c_fc", self._norm(f"{at}.ln_2", x))
             x = x + self._linear(f"{at}.mlp.c_proj", functional.gelu(y, approximate="tanh"))
         return self._norm("ln_f", x) @ self.weights["wte.weight"].T, *present
+
+
+class SmolLm2(_Published):
+    """The same for 30 layers with rotary places, in which three heads share each key and value."""
+
+    CACHE = tuple(f"past.{layer}.{part}" for layer in range(30) for part in ("key", "value"))
+
+    def __init__(self) -> None:
+        super().__init__("HuggingFaceTB/SmolLM2-135M-Instruct", "model.", 1e-5)
+        self.weights = {name: each.float() for name, each in self.weights.items()}
+
+    def _linear(self, name: str, x: torch.Tensor) -> torch.Tensor:
+        return functional.linear(x, self.weights[f"{name}.weight"])
+
+    def _norm(self, name: str, x: torch.Tensor) -> torch.Tensor:
+        scale = torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self._eps)
+        return self.weights[f"{name}.weight"] * (x * scale)
+
+    def forward(self, token: torch.Tensor, place: torch.Tensor, *past: torch.Tensor) -> object:
+        angles = (place * 100_000.0 ** -(torch.arange(0, DEPTH, 2) / DEPTH)).repeat(1, 2)
+
+        def turned(x: torch.Tensor) -> torch.Tensor:
+            first, second = x.chunk(2, -1)
+            return x * angles.cos() + torch.cat([-second, first], -1) * angles.sin()
+
+        x, present = self.weights["embed_tokens.weight"][token], []
+        for number, at in enumerate(f"layers.{number}" for number in range(30)):
+            y = self._norm(f"{at}.input_layernorm", x)
+            query, key, value = (
+                self._linear(f"{at}.self_attn.{part}_proj", y).reshape(1, -1, 1, DEPTH)
+                for part in "qkv"
+            )
+            pairs = zip(past[2 * number :], (turned(key), value), strict=False)
+            present += [torch.cat(pair, 2) for pair in pairs]
+            shared = [z[:, :, None].expand(1, 3, 3, -1, DEPTH).flatten(1, 2) for z in present[-2:]]
+            y = functional.scaled_dot_product_attention(turned(query), *shared)
+            x = x + self._linear(f"{at}.self_attn.o_proj", y.reshape(1, 1, -1))
+            y = self._norm(f"{at}.post_attention_layernorm", x)
+            gate, up = (self._linear(f"{at}.mlp.{part}_proj", y) for part in ("gate", "up"))
+            x = x + self._linear(f"{at}.mlp.down_proj", functional.silu(gate) * up)
+        return self._linear("embed_tokens", self._norm("norm", x)), *present
 
 
 def export(

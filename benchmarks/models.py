@@ -1,13 +1,16 @@
 """The benchmarked networks in PyTorch, from which the other peers get them through ONNX."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
 from torch.nn import functional
 
+import opswitch as osw
 from examples.resnet import BLOCKS_PER_STAGE
 from opswitch import Tensor, ops
+
+Layer = Callable[[Tensor], Tensor]
 
 
 class TorchResNet50(torch.nn.Module):
@@ -79,14 +82,21 @@ class MobileNetV2(torch.nn.Module):
             x = block(x) + x if residual else block(x)
         return self.classifier(functional.adaptive_avg_pool2d(x, 1).flatten(1))
 
-    def in_opswitch(self, x: Tensor) -> Tensor:
-        for block, residual in zip(self.blocks, self.residual, strict=True):
-            y = x
-            for module in block:
-                y = _apply(module, y)
-            x = y + x if residual else y
-        x = ops.pooling(x, pool_type="avg", global_pool=True)
-        return ops.fully_connected(x, self.classifier.weight, self.classifier.bias)
+    def in_opswitch(self) -> Layer:
+        blocks = [[_translated(module) for module in block] for block in self.blocks]
+        residuals = self.residual
+        classifier = _constants(self.classifier.weight, self.classifier.bias)
+
+        def network(x: Tensor) -> Tensor:
+            for block, residual in zip(blocks, residuals, strict=True):
+                y = x
+                for layer in block:
+                    y = layer(y)
+                x = y + x if residual else y
+            x = ops.pooling(x, pool_type="avg", global_pool=True)
+            return ops.fully_connected(x, *classifier)
+
+        return network
 
 
 def _layer(
@@ -99,12 +109,17 @@ def _layer(
     return torch.nn.Sequential(convolution, norm, torch.nn.ReLU6())
 
 
-def _apply(module: torch.nn.Module, x: Tensor) -> Tensor:
+def _constants(*tensors: torch.Tensor) -> list[np.ndarray]:
+    return [osw.constant(each.numpy()) for each in tensors]
+
+
+def _translated(module: torch.nn.Module) -> Layer:
     if isinstance(module, torch.nn.Conv2d):
-        return ops.convolution(
-            x, module.weight, stride=module.stride, pad=module.padding, num_group=module.groups
-        )
+        (weight,) = _constants(module.weight)
+        options = {"stride": module.stride, "pad": module.padding, "num_group": module.groups}
+        return lambda x: ops.convolution(x, weight, **options)
     if isinstance(module, torch.nn.BatchNorm2d):
-        statistics = module.weight, module.bias, module.running_mean, module.running_var
-        return ops.batch_norm(x, *statistics, eps=module.eps)
-    return ops.clip(x, a_min=0, a_max=6)
+        statistics = _constants(module.weight, module.bias, module.running_mean, module.running_var)
+        eps = module.eps
+        return lambda x: ops.batch_norm(x, *statistics, eps=eps)
+    return lambda x: ops.clip(x, a_min=0, a_max=6)

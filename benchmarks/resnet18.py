@@ -91,7 +91,7 @@ def _torch_loss(
 def our_step(smooth: bool = False, compiled: bool = False) -> Step:
     parameters, moving, images, labels = _problem()
     step = osw.value_and_grad(_loss)
-    step = osw.compile(step) if compiled else step
+    step = osw.compile(step, fullgraph=True) if compiled else step
     return lambda: list(step(parameters, moving, images, labels, smooth)[1].values())
 
 

@@ -128,6 +128,10 @@ def require_agreement(what: str, ours: object, theirs: object, tolerance: float 
         return
     sparse = osw.stype(ours) == osw.stype(theirs) == "csr"
     mine, other = (ours, theirs) if sparse else (osw.to_dense(ours), osw.to_dense(theirs))
+    if not sparse and np.shape(mine) == np.shape(other):
+        # An infinity that both have would make the difference NaN, and any error small.
+        shared = np.isinf(other) & (mine == other)
+        mine, other = np.where(shared, 0, mine), np.where(shared, 0, other)
     error, largest = abs(mine - other).max(), abs(other).max()
     if np.shape(mine) != np.shape(other) or not error <= tolerance * largest:
         raise SystemExit(f"{what}: the outputs differ by {error}, and the largest is {largest}")

@@ -6,6 +6,7 @@ A step returns the arrays that it has updated.
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -20,6 +21,8 @@ Step = Callable[[], list[Any]]
 
 FACTORS, RATINGS, ADAM_RATE = 64, 4096, 0.01
 SGD_RATE = 0.01
+
+one_graph = partial(osw.compile, fullgraph=True)
 
 
 def _tables(rows: int) -> list[np.ndarray]:
@@ -45,7 +48,7 @@ def our_factorization(rows: int) -> Step:
     tables, batches, counts = _tables(rows), _ratings(rows), itertools.count(1)
     states = [[np.zeros_like(table) for _ in range(2)] for table in tables]
 
-    @osw.compile
+    @one_graph
     def update(tables: list, states: list, batch: tuple, lr: float) -> Any:
         value, gradients = osw.value_and_grad(_squared_error)(tables, *batch)
         for table, gradient, state in zip(tables, gradients, states, strict=True):
@@ -99,7 +102,7 @@ def _cross_entropy(parameters: list, x: Any, labels: Any, xp: Any = np) -> Any:
 
 
 def our_perceptron(layers: Sequence[int], batch: int) -> Step:
-    @osw.compile
+    @one_graph
     def update(parameters: list, x: Any, labels: Any) -> Any:
         value, gradients = osw.value_and_grad(_cross_entropy)(parameters, x, labels)
         for parameter, gradient in zip(parameters, gradients, strict=True):

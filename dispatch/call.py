@@ -91,6 +91,7 @@ def _cached_plan(
     key = (
         op,
         current_flags(),
+        *([op.version()] if op.version else ()),
         *keys.tensor_keys(inputs),
         *[
             keys.value_key(attributes[name]) if name in attributes else ...

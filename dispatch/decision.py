@@ -14,7 +14,8 @@ from opswitch.storage import Device, Spec, StorageType
 class Decision:
     """The mode and kernel of one call. `rejected` has a reason for each kernel passed over.
 
-    For a generated kernel, `code.ir()` and `code.assembly()` give its text.
+    For a generated kernel, `code.ir()` and `code.assembly()` give its text. A derived operator's
+    has the decisions of its `steps`. If one computes on NumPy, the `backend` is "numpy".
     """
 
     op: str
@@ -28,6 +29,7 @@ class Decision:
     densified_bytes: int
     rejected: Mapping[str, str] = attrs.field(hash=False)
     code: Code | None = attrs.field(default=None, eq=False, repr=False)
+    steps: tuple["Decision", ...] = attrs.field(default=(), eq=False, repr=False)
 
     def __str__(self) -> str:
         outputs = ", ".join(self.out_stypes) or "nothing"
@@ -40,5 +42,6 @@ class Decision:
         ]
         if self.densified_bytes:
             lines.append(f"  densifies:   {format_bytes(self.densified_bytes)}")
+        lines += [f"  step:        {step.op}, on {step.backend}" for step in self.steps]
         lines += [f"  passed over: {name}: {reason}" for name, reason in self.rejected.items()]
         return "\n".join(lines)

@@ -12,12 +12,16 @@ import numpy as np
 from opswitch.dispatch import cache, hooks, keys, settings
 from opswitch.dispatch.call import call
 from opswitch.registry.records import Definition
+from opswitch.runtime import dynamo
 from opswitch.runtime.errors import OpswitchError, Unsupported
 from opswitch.storage.constants import ConstantStore
 
 # Helper names end in two underscores, which keeps them apart from any operator's parameters.
 _SOURCE = """
 def entry({parameters}, **unknown__):
+    if in_dynamo__():
+        {collect_inner}
+        return outside_dynamo__(op__.operator, ({arguments},), unknown__)
     if (not unknown__ or only_defaults__(unknown__)) and watch__() is None and {plain}:
         try:
             plan__ = plans__[op__, scope__().flags, {key}]
@@ -57,6 +61,8 @@ def set_entry(owner: Any, op: Definition) -> None:
     """
 
     def first_call(*arguments: Any, **keywords: Any) -> Any:
+        if dynamo.is_in_dynamo():
+            return dynamo.outside_dynamo(op.operator, arguments, keywords)
         entry = _make_entry(op)
         owner.__call__ = staticmethod(entry)
         return entry(*arguments, **keywords)
@@ -67,7 +73,7 @@ def set_entry(owner: Any, op: Definition) -> None:
 def _make_entry(op: Definition) -> Callable[..., Any]:
     schema = op.schema
     rest = schema.variadic or "extra__"
-    plain, key = [], []
+    plain, key = [], ["op__.version()"] * bool(op.version)
     for name in schema.inputs:
         is_array = f"type__({name}) is ndarray__"
         parts = [f"{name}.{field}" for field in ("shape", "strides", "dtype")]
@@ -81,6 +87,7 @@ def _make_entry(op: Definition) -> Callable[..., Any]:
     else:
         plain.append(f"not {rest}")
     key += [f"... if {name} is ABSENT__ else value_key__({name})" for name in schema.attributes]
+    collect = [f"if {x} is not ABSENT__: unknown__[{x!r}] = {x}" for x in schema.attributes]
     source = _SOURCE.format(
         parameters=", ".join(
             [f"{name}=None" for name in schema.inputs]
@@ -91,9 +98,8 @@ def _make_entry(op: Definition) -> Callable[..., Any]:
         key="".join(f"{part}, " for part in key),
         inputs=", ".join(schema.inputs + [f"*{rest}"] * bool(schema.variadic)),
         arguments=", ".join([*schema.inputs, f"*{rest}"]),
-        collect="\n    ".join(
-            f"if {name} is not ABSENT__: unknown__[{name!r}] = {name}" for name in schema.attributes
-        ),
+        collect="\n    ".join(collect),
+        collect_inner="\n        ".join(collect),
     )
     namespace: dict[str, Any] = {
         "__name__": __name__,
@@ -103,10 +109,12 @@ def _make_entry(op: Definition) -> Callable[..., Any]:
         "Store__": ConstantStore,
         "Unsupported__": Unsupported,
         "call__": call,
+        "in_dynamo__": dynamo.quickest_test(),
         "map__": map,
         "ndarray__": np.ndarray,
         "only_defaults__": _only_defaults,
         "op__": op,
+        "outside_dynamo__": dynamo.outside_dynamo,
         "plans__": cache.plans,
         "scope__": settings.scope.get,
         "tensor_keys__": keys.tensor_keys,

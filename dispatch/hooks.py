@@ -33,11 +33,12 @@ class Invocation(NamedTuple):
         inlined, is_plain = self.op.inlined, self.out is None and self.req == "write"
         return inlined is not None and is_plain and inlined(self.inputs, self.attrs)
 
-    def expanded(self) -> Any:
+    def expanded(self, body: Callable[..., Any]) -> Any:
+        """`body` is the operator's, as the trace follows it."""
         inputs = [x if x is None or isinstance(x, Traced) else as_tensor(x) for x in self.inputs]
         schema = self.op.schema
         runtime = {k: self.attrs.get(k, schema.attributes[k].default) for k in schema.runtime}
-        return self.op.body(*inputs, **schema.static_attributes(self.attrs), **runtime)
+        return body(*inputs, **schema.static_attributes(self.attrs), **runtime)
 
 
 _levels = itertools.count()
@@ -51,6 +52,10 @@ class Trace(ABC):
 
     @abstractmethod
     def take_over(self, call: Invocation) -> Any: ...
+
+    @abstractmethod
+    def constant(self, array: Tensor) -> "Traced":
+        """A stand-in for an ordinary array, on which nothing is written."""
 
     def kept(self, array: Tensor) -> Tensor:
         """An ordinary array as a line of NumPy reads it now, whatever later lines do to it."""
@@ -104,6 +109,9 @@ class Watch(NamedTuple):
 
 # None whenever nobody watches, so that the usual call pays for one comparison.
 watch: ContextVar[Watch | None] = ContextVar("opswitch.watch", default=None)
+
+#: The level of the innermost trace that is recording calls for a gradient.
+tape_level: ContextVar[int] = ContextVar("opswitch.tape_level", default=-1)
 
 
 def _watching(new: Watch) -> AbstractContextManager[None]:

@@ -58,26 +58,16 @@ class KernelOptions(TypedDict, total=False):
 
 
 class OperatorOptions(TypedDict, total=False):
-    """What an operator's signature cannot say.
+    """What an operator's signature cannot say. `operator` describes each."""
 
-    name: the name in decisions. Default: the function's, which otherwise becomes an alias.
-    aliases: further names.
-    num_outputs: a number, or a function of the attributes and the input count. Default 1.
-    mutates: the inputs that it changes in place, or a function of the attributes that names them.
-    returns_view: its outputs may share memory with its first input.
-    replace: take the place of an operator of the same name.
-    derive: trace the body, for the shape rule, the gradient and the storage rule to follow from it.
-    pure: False if it is random or has effects. A graph then never folds, fuses or drops a call.
-    """
-
+    derive: bool
     name: str
     aliases: Sequence[str]
     num_outputs: int | Callable[[Attrs, int], int]
     mutates: Sequence[str] | Callable[[Attrs], Sequence[str]]
     returns_view: bool
-    replace: bool
-    derive: bool
     pure: bool
+    replace: bool
 
 
 #: Gives a `derive=True` operator its rules. Tracing is `graph`'s job, so that folder fills this in.
@@ -122,7 +112,7 @@ class Operator(Generic[P, R_co]):
         self.int8_form = _RuleSetter(definition, "int8_form")
         body = definition.body
         self.__name__ = self.__qualname__ = body.__name__
-        self.__module__, self.__doc__ = body.__module__, body.__doc__
+        self.__module__, self.__doc__, self.__wrapped__ = body.__module__, body.__doc__, body
         own: Any = type(self)
         # On its own class, since a property here would hide the signature of `Operator` itself.
         own.__signature__ = signature or property(cache(lambda _: public_signature(definition)))
@@ -272,7 +262,16 @@ def operator(
     **options: Unpack[OperatorOptions],
 ) -> Callable[[Callable[P, R_co]], Operator[P, R_co]]: ...
 def operator(body: Any = None, /, **options: Unpack[OperatorOptions]) -> Any:
-    """Register a NumPy function as an operator. See `OperatorOptions` for the keywords.
+    """Register a NumPy function as an operator. These are the options:
+
+    derive: trace the body, and derive its shape rule, gradient, sparse form and generated kernel.
+    name: the name in decisions. Default: the function's, which otherwise becomes an alias.
+    aliases: further names.
+    num_outputs: a number, or a function of the attributes and the input count. Default 1.
+    mutates: the inputs that it changes in place, or a function of the attributes that names them.
+    returns_view: its outputs may share memory with its first input.
+    pure: False if it is random or has effects. A graph then never folds, fuses or drops a call.
+    replace: take the place of an operator of the same name. A notebook's cell does so anyway.
 
     Positional parameters are tensors. Keyword-only ones are attributes, checked against their type
     hints. The function is the last kernel to be tried, and the oracle for all the others.

@@ -149,7 +149,7 @@ class Plan:
                 return None
         elif target is not None and target.dtype == self.request.outputs[position].dtype:
             flags = target.transpose(self.orders[position]).flags
-            if flags.c_contiguous and flags.aligned:
+            if flags.c_contiguous and flags.aligned and not self.prepared.may_fail:
                 return target
         return self._allocators[position]()
 

@@ -106,7 +106,8 @@ class Request:
 
     @property
     def query(self) -> StorageQuery:
-        return StorageQuery(self.stypes, self.device, MappingProxyType(self.attrs), self.flags)
+        attributes = MappingProxyType(self.attrs)
+        return StorageQuery(self.stypes, self.device, attributes, self.flags, self.specs)
 
     @lazy
     def storage(self) -> tuple[DispatchMode, tuple[StorageType, ...]]:

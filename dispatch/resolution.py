@@ -113,17 +113,21 @@ class _Search:
     def _decision(self, kernel: Kernel, mode: DispatchMode, prepared: Prepared | None) -> Decision:
         request = self.request
         sparse = [spec for spec in request.present if spec.stype is not DENSE]
+        backend, name = kernel.backend, kernel.name
+        if prepared and prepared.on_numpy:
+            self.rejected[name], backend, name = prepared.on_numpy, "numpy", f"{name}_in_part"
         return Decision(
             op=request.op.name,
             mode=mode,
             out_stypes=request.storage[1],
-            backend=kernel.backend,
-            kernel=kernel.name,
+            backend=backend,
+            kernel=name,
             implementation=prepared.implementation if prepared else None,
             inputs=request.present,
             device=request.device,
             densified_bytes=sum(spec.nbytes for spec in sparse) if mode is FALLBACK else 0,
             rejected=self.rejected,
+            steps=prepared.steps if prepared else (),
         )
 
 

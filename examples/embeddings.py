@@ -7,6 +7,7 @@ It downloads Xenova/all-MiniLM-L6-v2 from Hugging Face, and needs the `demo` ext
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 from huggingface_hub import hf_hub_download
@@ -30,7 +31,7 @@ def embedder() -> Callable[[Sequence[str]], Tensor]:
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
 
     # The model and the NumPy code around it become one graph.
-    @osw.compile
+    @partial(osw.compile, fullgraph=True)
     def pooled(ids: Tensor, mask: Tensor) -> Tensor:
         states = encoder(input_ids=ids, attention_mask=mask, token_type_ids=np.zeros_like(ids))
         sums = (states * mask[..., None].astype(np.float32)).sum(axis=1)

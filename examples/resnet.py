@@ -35,7 +35,7 @@ def preprocess(photograph: Image.Image) -> np.ndarray:
 
 class ResNet50:
     def __init__(self, weights: Mapping[str, np.ndarray]) -> None:
-        # A constant is packed into oneDNN's layout once, and not on every call.
+        # A constant is packed into oneDNN's layout once, and no call has to check it.
         self.weights = {name: osw.constant(array) for name, array in weights.items()}
 
     def __call__(self, images: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ EPOCHS, BATCH, LEARNING_RATE = 4, 1024, 0.01
 # A word that is more frequent than this is often left out.
 COMMON = 1e-3
 # A word's score with its neighbour should be high, and its scores with random words low.
-SIGNS = np.float32([1, *[-1] * NEGATIVES])
+SIGNS = osw.constant(np.float32([1, *[-1] * NEGATIVES]))
 
 # Takes words, a row of a neighbour and random words for each, and the step's number from 1.
 Step = Callable[[np.ndarray, np.ndarray, int], float]
@@ -93,7 +93,7 @@ def with_pytorch(tables: list[np.ndarray]) -> Step:
         vectors = embedding(torch.from_numpy(words), weights[0], sparse=True)
         contexts = embedding(torch.from_numpy(others), weights[1], sparse=True)
         scores = (vectors[:, None] * contexts).sum(2)
-        value = softplus(-torch.from_numpy(SIGNS) * scores).sum(1).mean()
+        value = softplus(-torch.tensor(SIGNS) * scores).sum(1).mean()
         adam.zero_grad()
         value.backward()
         adam.step()

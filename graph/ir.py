@@ -1,7 +1,7 @@
 """`Graph`: a function of operator calls as an immutable value."""
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from hashlib import blake2b
 from types import MappingProxyType
@@ -34,7 +34,7 @@ class Slot:
 
 @attrs.frozen
 class Argument:
-    """A number among the function's arguments or, counting on from those, of `Graph.numbers`."""
+    """A number among the function's arguments or, counting down from -1, of `Graph.numbers`."""
 
     position: int
 
@@ -119,6 +119,11 @@ class Node:
         if not (self.outputs and self.op.pure):
             return True
         return bool(self.op.mutates or self.into != _NEW_RESULT) and bool(self.written)
+
+    @property
+    def is_guess(self) -> bool:
+        """Whether its shapes were found by a trial. It must then run, so that wrong ones show."""
+        return self.op.guesses_shapes or not (self.op.shape_rule or self.op.built_in)
 
     @property
     def takes_arguments(self) -> bool:
@@ -253,11 +258,11 @@ class Graph:
                 nodes[node] = has_lengths
         return [(slots[0].spec, slots) for slots in by_spec.values()], nodes
 
-    def with_numbers(self, arguments: Sequence[Any]) -> Sequence[Any]:
-        """The arguments, and then the numbers that follow from them."""
-        extended = list(arguments)
-        for function, operands in self.numbers:
-            extended.append(function(*[value_of(each, extended) for each in operands]))
+    def with_numbers(self, arguments: Sequence[Any], fix: Any = None) -> Sequence[Any]:
+        """The arguments, and then the numbers that follow from them and its lengths, in reverse."""
+        extended = [*arguments, *[None] * len(self.numbers)]
+        for at, (function, operands) in enumerate(fix(self.numbers) if fix else self.numbers):
+            extended[-1 - at] = function(*[value_of(each, extended) for each in operands])
         return extended
 
     def readers(self) -> dict[Slot, list[Node]]:
@@ -332,11 +337,23 @@ class Graph:
         nodes = [node.key(keys) for node in self.nodes]
         return *nodes, *(keys[slot] for slot in self.outputs), fingerprint(self.numbers)
 
+    def sources(self, slots: Iterable[Slot]) -> "Graph":
+        """The part on which the contents of these slots depend, if nothing is written."""
+        nodes = tuple(node for node in self.nodes if not node.has_effects)
+        needed, kept = set(slots), []
+        for node in reversed(nodes):
+            if not needed.isdisjoint(node.outputs):
+                needed.update(node.reads())
+                kept.append(node)
+        inputs = {at: slot for at, slot in self.inputs.items() if slot in needed}
+        constants = {slot: array for slot, array in self.constants.items() if slot in needed}
+        return Graph(inputs, constants, tuple(reversed(kept)), ())
+
     def pruned(self) -> "Graph":
         """Without the nodes and constants that neither an output nor an effect depends on."""
         needed, kept = set(self.outputs), []
         for node in reversed(self.nodes):
-            if node.has_effects or node.op.guesses_shapes or not needed.isdisjoint(node.outputs):
+            if node.has_effects or node.is_guess or not needed.isdisjoint(node.outputs):
                 needed.update(node.reads())
                 kept.append(node)
         constants = {slot: array for slot, array in self.constants.items() if slot in needed}

@@ -27,12 +27,16 @@ class BackendFlags(Protocol):
 
 @attrs.frozen
 class StorageQuery:
-    """What a storage rule sees. Shapes and dtypes are left out, so a mode holds at every size."""
+    """What a storage rule sees. A rule should need no more, so that a mode holds at every size.
+
+    specs: those of a call's inputs, if there is a call. A derived rule traces the body with them.
+    """
 
     stypes: tuple[StorageType, ...]
     device: Device
     attrs: Mapping[str, Any]
     flags: BackendFlags
+    specs: Sequence[Any] = ()
 
     @property
     def all_dense(self) -> bool:

@@ -42,9 +42,13 @@ class Prepared:
     skips_null: outputs with `req="null"` come as None in `out`, and are not computed.
     bind: `bind(*inputs, out)` returns a function without arguments that does what `run` does, for
         arrays that stay in place. Graphs use it to spend less time per step.
+    launches: for a generated kernel, from the same arguments to the calls that a driver makes.
     candidates: returns other ways to run this call, by a stable name, for tuning to time.
     nbytes: the memory that this object holds, which counts against the plan cache's bound.
     code: for `Decision.code`, if the kernel is generated.
+    steps: for `Decision.steps`, if it runs a graph.
+    on_numpy: says which of those steps computes on NumPy, if one does.
+    may_fail: it may raise an error midway, so it never gets the caller's own array as `out`.
     """
 
     run: Function
@@ -56,11 +60,15 @@ class Prepared:
     overwrites: int | None = attrs.field(default=None, kw_only=True)
     skips_null: bool = attrs.field(default=False, kw_only=True)
     bind: Callable[..., Callable[[], object]] | None = attrs.field(default=None, kw_only=True)
+    launches: Callable[..., Any] | None = attrs.field(default=None, kw_only=True)
     candidates: Callable[[], Mapping[str, Callable[[], "Prepared"]]] | None = attrs.field(
         default=None, kw_only=True
     )
     nbytes: int = attrs.field(default=0, kw_only=True)
     code: Code | None = attrs.field(default=None, kw_only=True)
+    steps: tuple[Any, ...] = attrs.field(default=(), kw_only=True)
+    on_numpy: str | None = attrs.field(default=None, kw_only=True)
+    may_fail: bool = attrs.field(default=False, kw_only=True)
 
 
 @attrs.frozen(eq=False)
@@ -155,6 +163,10 @@ class Definition:
     derived_rules: frozenset[str] = frozenset()
     # From Specs and attributes to the `Graph` of its body, for a loop to take in.
     expansion: Callable[[Sequence[Any], Attrs], Any] | None = None
+    # The traces of a derived operator's body, which `graph` keeps here.
+    traced_body: Any = None
+    # Gives a number that changes whenever something has that its body reads from outside.
+    version: Callable[[], int] | None = None
     # Some graph holds a call of it, which a new rule could change.
     was_traced: bool = False
     # The callable that users hold, which `dispatch` makes.

@@ -1,6 +1,8 @@
 """The table of operators by name. Every change to it, or to an operator, goes through here."""
 
 import copy
+import inspect
+import operator
 from collections import ChainMap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -44,13 +46,31 @@ def place_of(function: Any) -> str:
     return f"{code.co_filename}:{code.co_firstlineno}" if code else repr(function)
 
 
+def _is_run_again(old: Any, new: Any) -> bool:
+    """Whether both were typed into a notebook or a prompt, other than as two in one cell."""
+    first, second = map(inspect.unwrap, (old, new))
+    if not all(inspect.isfunction(x) and _is_typed_in(x) for x in (first, second)):
+        return False
+    is_same_cell = first.__code__.co_filename == second.__code__.co_filename
+    return not is_same_cell or place_of(first) == place_of(second)
+
+
+def _is_typed_in(function: Any) -> bool:
+    names = function.__globals__
+    is_main = names.get("__name__") == "__main__"
+    return bool(is_main and function.__code__.co_filename != names.get("__file__"))
+
+
 def add(definition: Definition, replace: bool) -> None:
     names = (definition.name, *definition.aliases)
     with changing(revises=any(name in _by_name for name in names)):
         if definition.built_in:
             _built_ins.update(dict.fromkeys(names, definition))
             return
-        if not replace and (taken := [name for name in names if name in _users]):
+        taken = [name for name in names if name in _users]
+        if taken and all(_is_run_again(_users[name].body, definition.body) for name in taken):
+            replace = True
+        if taken and not replace:
             raise RegistrationError(
                 f"the name {taken[0]!r} is registered at {_users[taken[0]].place} and again at "
                 f"{definition.place}; choose another name, or pass replace=True"
@@ -66,9 +86,10 @@ def add_backend(backend: backends.Backend) -> None:
 
 
 def set_rule(definition: Definition, field: str, rule: Callable[..., Any], replace: bool) -> None:
-    with changing(revises=replace or definition.was_traced or definition.derived):
+    has_one = getattr(definition, field) is not None
+    with changing(revises=has_one or replace or definition.was_traced or definition.derived):
         old = None if field in definition.derived_rules else getattr(definition, field)
-        if old is not None and not replace:
+        if old is not None and not (replace or _is_run_again(old, rule)):
             raise RegistrationError(
                 f"{definition.name}: the {field.replace('_', ' ')} is registered at "
                 f"{place_of(old)} and again at {place_of(rule)}; pass replace=True to replace it"
@@ -77,12 +98,22 @@ def set_rule(definition: Definition, field: str, rule: Callable[..., Any], repla
         definition.derived_rules -= {field}
 
 
+def _is_like(old: Kernel, new: Kernel) -> bool:
+    fields = operator.attrgetter("name", "backend", "mode", "stypes", "device")
+    return bool(fields(old) == fields(new))
+
+
 def add_kernel(definition: Definition, kernel: Kernel) -> None:
     with changing(revises=definition.derived):
-        namesakes = sum(old.name.partition("#")[0] == kernel.name for old in definition.kernels)
+        kept = [
+            old
+            for old in definition.kernels
+            if not (_is_like(old, kernel) and _is_run_again(old.function, kernel.function))
+        ]
+        namesakes = sum(old.name.partition("#")[0] == kernel.name for old in kept)
         if namesakes:
             kernel = attrs.evolve(kernel, name=f"{kernel.name}#{namesakes + 1}")
-        ranked = sorted((*definition.kernels, kernel), key=lambda each: -each.priority)
+        ranked = sorted((*kept, kernel), key=lambda each: -each.priority)
         definition.kernels = tuple(ranked)
 
 

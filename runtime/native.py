@@ -7,6 +7,7 @@ After a kernel the interpreter's own data is out of cache, and a step's few line
 import operator
 import weakref
 from collections.abc import Callable, Sequence
+from enum import IntEnum
 from itertools import starmap
 from typing import Any, NamedTuple
 
@@ -14,6 +15,29 @@ from opswitch.runtime import locks
 from opswitch.runtime.pool import Bytes, scratchpad
 
 _STATUS = operator.itemgetter(1)
+
+
+class Order(IntEnum):
+    """What the driver of a graph's launches does. Each has `ORDER_LENGTH` int64s, with this first.
+
+    ADD: set the first word to the sum of the second and the third.
+    LOCATE: replace the ndarray in a word by the address of its data.
+    CALL: a kernel's address, the words at which its table and its arrays start, and the number to
+        return if it fails. With `CALL_TEAM`, threads share its work.
+    """
+
+    STOP, ADD, LOCATE, CALL, CALL_TEAM = range(5)
+
+
+ORDER_LENGTH = 5
+
+
+class Launched(NamedTuple):
+    """One call of a generated kernel. An array that is not there yet is a `Located`."""
+
+    launch: Any
+    arrays: Sequence[Any]
+    is_threaded: bool
 
 
 class NativeCall(NamedTuple):

@@ -7,15 +7,17 @@ trace. A comparison learns little. Any use as a plain integer, such as `range(n)
 
 import math
 import operator
-import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from opswitch.runtime.callers import package_of, users_line
+from opswitch.runtime.callers import in_users_code, users_line
+from opswitch.runtime.errors import TracingError
 from opswitch.runtime.scoping import Assigned
 
 # Pairs of a product of atoms, by their numbers, and its coefficient.
@@ -30,11 +32,12 @@ as_number: ContextVar[Callable[["Length"], Any]] = ContextVar("opswitch.as_numbe
 
 
 class Atom(NamedTuple):
-    """A free length, or else `function` of two earlier lengths. It is never under `least`."""
+    """A free or a ragged length, or else `function` of two earlier ones. None is under `least`."""
 
     function: Callable[[int, int], int] | None
     operands: tuple[Any, ...]
     least: float
+    is_ragged: bool = False
 
 
 class Guard(NamedTuple):
@@ -43,16 +46,20 @@ class Guard(NamedTuple):
     reason: a "result" depends on it, or only the "path" that the engine takes. Or the engine has
         found no "emptiness", or has made a "guess", which is tested by running a NumPy function.
     edges: values of a free length at which the answer is likely to change.
+    test: the same in Python, on the values of the atoms, unless it is a guess.
     """
 
     holds: Callable[[Fix], bool]
     source: str
     reason: Reason
     edges: Sequence[int]
+    test: str | None
 
 
 class SymbolicShapes:
     """The free lengths of one trace, which are its first atoms, and its guards."""
+
+    _may_fix = True
 
     def __init__(self, values: Sequence[int]) -> None:
         self.values, self.atoms = list(values), [Atom(None, (), 1)] * len(values)
@@ -64,38 +71,100 @@ class SymbolicShapes:
         """Outside this block its lengths are plain integers."""
         return Assigned(_in_use, self)
 
-    def at(self, lengths: Sequence[int]) -> Fix:
+    def at(self, lengths: Sequence[Any]) -> Fix:
+        """`lengths` may be free ones of other shapes."""
         values = list(lengths)
+        fix = self.with_atoms(values)
+        for function, operands, *_ in self.atoms[len(values) :]:
+            values.append(
+                _WITHOUT_GUARDS.get(function, function)(*fix(operands)) if function else 0
+            )
+        return fix
 
+    def with_atoms(self, values: Sequence[int]) -> Fix:
         def value(length: Length) -> int:
             return _evaluated(length.terms, values) if length.shapes is self else length.value
 
-        for function, operands, _ in self.atoms[len(values) :]:
-            assert function is not None
-            values.append(function(*replaced(value, operands)))
-        return lambda given: replaced(value, given)
+        return partial(replaced, value)
+
+    def evaluator(self, wanted: Sequence[Any] = ()) -> Callable[[Sequence[int]], Any]:
+        """From free lengths to the values of all atoms and then of `wanted`, if the guards hold."""
+        count, names = len(self.lengths), [f"a{at}" for at in range(len(self.atoms))]
+        lines = [f"{', '.join(names[:count])}, = lengths"]
+        for name, (function, operands, *_) in zip(names[count:], self.atoms[count:], strict=True):
+            text = _SPELLED[function].format(*map(_spelled, operands)) if function else "0"
+            lines.append(f"{name} = {text}")
+        tests = [each.test for each in self.guards.values() if each.test]
+        lines.append(f"if not ({' and '.join(['min(lengths) > 0', *tests])}): return None")
+        lines.append(f"return {', '.join([*names, *map(_spelled, wanted)])},")
+        source = (
+            "\n  ".join(["def run(lengths):\n try:", *lines]) + "\n except ZeroDivisionError: pass"
+        )
+        exec(compile(source, "<opswitch lengths>", "exec"), namespace := dict[str, Any]())
+        run, guesses = namespace.pop("run"), [x for x in self.guards.values() if not x.test]
+
+        def checked(lengths: Sequence[int]) -> Any:
+            found = run(lengths)
+            return (
+                found if found and all(x.holds(self.with_atoms(found)) for x in guesses) else None
+            )
+
+        return checked if guesses else run
 
     def admits(self, lengths: Sequence[int]) -> bool:
-        try:
-            fix = self.at(lengths)
-        except ZeroDivisionError:
-            return False
-        guards = sorted(self.guards.values(), key=lambda each: each.reason == "guess")
-        return min(lengths) > 0 and all(each.holds(fix) for each in guards)
+        return self.evaluator()(lengths) is not None
 
     def guard(
-        self, key: object, holds: Callable[[Fix], bool], reason: Reason, edges: Sequence[int] = ()
-    ) -> None:
+        self, key: object, holds: Callable[[Fix], bool], reason: Reason, edges: Sequence[int] = (),
+        test: str | None = None,
+    ) -> None:  # fmt: skip
         if key not in self.guards:
-            self.guards[key] = Guard(holds, users_line(), reason, edges)
+            self.guards[key] = Guard(holds, users_line(), reason, edges, test)
+
+    @contextmanager
+    def fixing_none(self) -> Iterator[None]:
+        """Code in the block that needs a length as a number fails, and leaves no guard."""
+        guards, self._may_fix = dict(self.guards), False
+        try:
+            yield
+        except Exception:
+            self.guards = guards
+            raise
+        finally:
+            self._may_fix = True
+
+    def fix(self, length: "Length") -> int:
+        _require_no_ragged(length)
+        if not self._may_fix:
+            raise TracingError("it needs a free length as a number")
+        value = length.value
+        self.guard(
+            length.terms,
+            lambda fix: fix(length) == value,
+            "result",
+            test=f"{_spelled(length)} == {value}",
+        )
+        return value
 
     def atom(self, function: Callable[[int, int], int], a: Any, b: Any, least: float) -> "Length":
-        key = function, _terms(a), _terms(b)
+        _require_no_ragged(a, b)
+        value = function(example(a), example(b))
+        return self._new((function, _terms(a), _terms(b)), Atom(function, (a, b), least), value)
+
+    def ragged(self, key: object, usual: int) -> "Length":
+        """A length inside a loop or a branch, of which no guard can learn anything."""
+        return self._new(key, Atom(None, (), 0, is_ragged=True), usual)
+
+    def _new(self, key: object, atom: Atom, value: int) -> "Length":
         if key not in self._made:
-            self.values.append(function(example(a), example(b)))
-            self.atoms.append(Atom(function, (a, b), least))
+            self.values.append(value)
+            self.atoms.append(atom)
             self._made[key] = Length(self, (((len(self.atoms) - 1,), 1),))
         return self._made[key]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A region's ragged lengths travel with it, and need only their atoms."""
+        return {"values": self.values, "atoms": [x._replace(operands=()) for x in self.atoms]}
 
 
 class Length:
@@ -110,24 +179,27 @@ class Length:
     def __class__(self) -> type:
         return int
 
+    def evaluated(self, ragged: Mapping[int, int]) -> int:
+        """With these values for its ragged atoms."""
+        return _evaluated(self.terms, ragged) if is_ragged(self) else self.value
+
     def __index__(self) -> int:
-        self.shapes.guard(self.terms, lambda fix: fix(self) == self.value, "result")
-        return self.value
+        return self.shapes.fix(self)
 
     def __bool__(self) -> bool:
         if not is_free(self):
             return bool(int(self))
-        reason: Reason = "emptiness" if _is_engine(sys._getframe(1)) else "result"
+        reason: Reason = "result" if in_users_code.get() else "emptiness"
         return not _compared(self, operator.eq, reason)
 
     def __hash__(self) -> int:
-        return hash((self.shapes, self.terms) if _is_engine(sys._getframe(1)) else int(self))
+        return hash(int(self) if in_users_code.get() else (self.shapes, self.terms))
 
     def __repr__(self) -> str:
-        return repr(self.value if _is_engine(sys._getframe(1)) else int(self))
+        return repr(int(self) if in_users_code.get() else self.value)
 
     def __format__(self, spec: str) -> str:
-        return format(self.value if _is_engine(sys._getframe(1)) else int(self), spec)
+        return format(int(self) if in_users_code.get() else self.value, spec)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or not hasattr(0, name):
@@ -146,12 +218,22 @@ class Length:
     __copy__ = __pos__ = __floor__ = __ceil__ = __trunc__ = __deepcopy__
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        is_key = _is_engine(sys._getframe(1))
-        return (Length, (self.shapes, self.terms)) if is_key else (int, (int(self),))
+        return (int, (int(self),)) if in_users_code.get() else (Length, (self.shapes, self.terms))
 
 
 def is_free(value: object) -> bool:
     return type(value) is Length and value.shapes is _in_use.get()
+
+
+def is_ragged(value: Any) -> bool:
+    return type(value) is Length and any(
+        value.shapes.atoms[at].is_ragged for atoms, _ in value.terms for at in atoms
+    )
+
+
+def _require_no_ragged(*values: Any) -> None:
+    if any(map(is_ragged, values)):
+        raise TracingError("it needs the length of an array whose length changes in a loop")
 
 
 def symbolic_shapes() -> SymbolicShapes | None:
@@ -167,7 +249,8 @@ def lifted(value: Any) -> Any:
     """A free length as an operand of arithmetic on arrays or floats."""
     if type(value) is not Length:
         return value
-    return as_number.get()(value) if is_free(value) else int(value)
+    with Assigned(in_users_code, False):
+        return as_number.get()(value) if is_free(value) else int(value)
 
 
 def example(value: Any) -> Any:
@@ -217,12 +300,24 @@ def larger(a: Any, b: Any) -> int:
     return (a - b).shapes.atom(max, a, b, max(_least(a), _least(b)))  # type: ignore[no-any-return]
 
 
-def _is_engine(frame: Any) -> bool:
-    return package_of(frame) == "opswitch"
+_WITHOUT_GUARDS: dict[Any, Any] = {min: smaller, max: larger}
+_SPELLED: dict[Any, str] = {min: "min({}, {})", max: "max({}, {})", operator.floordiv: "{} // {}"}
 
 
-def _evaluated(terms: Terms, values: Sequence[int]) -> int:
-    return sum(factor * math.prod([values[at] for at in atoms]) for atoms, factor in terms)
+def _evaluated(terms: Terms, values: Sequence[int] | Mapping[int, int]) -> int:
+    total = 0
+    for atoms, product in terms:
+        for at in atoms:
+            product = product * values[at]
+        total = total + product
+    return total
+
+
+def _spelled(value: Any) -> str:
+    products = (
+        " * ".join([str(factor), *(f"a{at}" for at in atoms)]) for atoms, factor in _terms(value)
+    )
+    return f"({' + '.join(products)})"
 
 
 def _terms(value: Any) -> Terms:
@@ -258,12 +353,18 @@ def _compared(difference: Length, relation: Callable[[int, int], bool], reason: 
     """
     answer, low, high = relation(difference.value, 0), _least(difference), -_least(_neg(difference))
     is_certain = low > 0 or high < 0 or (relation is operator.ge and low >= 0)
+    if not is_certain and is_ragged(difference):
+        if relation is operator.ge or reason == "result":
+            _require_no_ragged(difference)
+        return False
     if not is_certain and (reason != "path" or answer or relation is operator.ge):
+        test = f"{_spelled(difference)} {'>=' if relation is operator.ge else '=='} 0"
         difference.shapes.guard(
             (difference.terms, relation, reason),
-            lambda fix: relation(fix(difference), 0) == answer,
+            lambda fix: bool(relation(fix(difference), 0)) == answer,
             reason,
             [abs(dict(difference.terms).get((), 0) // factor) for _, factor in difference.terms],
+            test if answer else f"not {test}",
         )
     return answer
 
@@ -332,7 +433,8 @@ def _define_arithmetic(name: str, on_lengths: Callable[[Any, Any], Any] | None) 
 
     def method(a: Any, b: Any) -> Any:
         if on_lengths and _is_whole(a) and _is_whole(b):
-            return on_lengths(a, b)
+            with Assigned(in_users_code, False):
+                return on_lengths(a, b)
         return function(lifted(a), lifted(b))
 
     setattr(Length, f"__{name}__", method)
@@ -348,7 +450,7 @@ def _define_comparison(name: str, sign: int, relation: Any, negated: bool) -> No
         difference = _mul(_sub(self, other), sign)
         if type(difference) is not Length:
             return relation(difference, 0) != negated
-        reason: Reason = "path" if _is_engine(sys._getframe(1)) else "result"
+        reason: Reason = "result" if in_users_code.get() else "path"
         return _compared(difference, relation, reason) != negated
 
     setattr(Length, f"__{name}__", method)

@@ -123,7 +123,11 @@ class Spec:
             raise InvalidValue(f"a {storage} array must have {wanted}, got shape {lengths}")
         if storage is CSR and element == np.float16:
             raise InvalidType("SciPy has no float16 CSR arrays; use float32 or float64")
-        steps = None if strides is None else _integers("strides", strides)
+        steps: Any = (
+            strides if strides is None else tuple(strides) if type(strides) is list else strides
+        )
+        if not (steps is None or (type(steps) is tuple and Length in map(type, steps))):
+            steps = _integers("strides", steps)
         if steps is not None:
             if len(steps) != len(lengths):
                 raise InvalidValue(f"strides must have one entry per axis of {lengths}: {steps}")
@@ -162,9 +166,10 @@ class Spec:
         return layout.has_order(self.shape, self.strides, self.dtype.itemsize, order)
 
     def with_lengths(self, convert: Callable[[Length], Any]) -> "Spec":
-        if Length not in map(type, self.shape):
+        if Length not in map(type, (*self.shape, *(self._strides or ()))):
             return self
-        return Spec(replaced(convert, self.shape), self.dtype, self.stype, self.device)
+        shape, strides = replaced(convert, (self.shape, self._strides))
+        return Spec(shape, self.dtype, self.stype, self.device, strides, self.constant)
 
     def __str__(self) -> str:
         storage = "" if self.stype is DENSE else f"{self.stype} "

@@ -15,29 +15,28 @@ from opswitch.storage.tensors import Tensor, buffers
 def map_stored(function: Callable[..., Any], *inputs: Tensor) -> Any:
     """`function` of the inputs, at the places where any sparse one stores a value.
 
-    The sparse inputs have one shape and storage type, against which the dense ones broadcast. None
-    is passed on. It returns a new sparse array for each array that `function` does.
+    The sparse inputs have one shape and storage type, against which the dense ones broadcast.
     """
-    places, *others = [x for x in inputs if x is not None and type(x) is not np.ndarray]
-    is_same = not others or all(_stores_as(each, places) for each in others)
-    places = places if is_same else _union([places, *others])
+    places, stored = aligned([each for each in inputs if type(each) is not np.ndarray])
+    rest = iter(stored)
+    values = [_at_stored(x, places) if type(x) is np.ndarray else next(rest) for x in inputs]
+    return with_values(places, unshared(function(*values), values))
 
-    values = []
-    for array in inputs:
-        if array is None or type(array) is np.ndarray:
-            values.append(array if array is None else _at_stored(array, places))
-        else:
-            values.append(values_of(array) if is_same else _spread(array, places))
-    if type(found := function(*values)) is tuple:
-        return tuple(with_values(places, _unshared(each, values)) for each in found)
-    return with_values(places, _unshared(found, values))
+
+def aligned(arrays: Sequence[Tensor]) -> tuple[Tensor, list[Array]]:
+    """An array that stores something wherever any of these does, and their values there."""
+    first, *others = arrays
+    if all(_stores_as(each, first) for each in others):
+        return first, [*map(values_of, arrays)]
+    places = _union(arrays)
+    return places, [_spread(each, places) for each in arrays]
 
 
 def _stores_as(first: Tensor, second: Tensor) -> bool:
     return all(map(np.array_equal, buffers(first)[1:], buffers(second)[1:]))
 
 
-def _unshared(result: Array, inputs: Sequence[Array | None]) -> Array:
+def unshared(result: Array, inputs: Sequence[Array]) -> Array:
     for each in inputs:
         if each is result or (result.base is not None and np.may_share_memory(result, each)):
             return result.copy()

@@ -80,6 +80,11 @@ def host_view(value: Any) -> Array:
         if not is_dense_array(value) or isinstance(value, np.ndarray):
             return plain_array(value)
         require_no_units(value)
+        if getattr(value, "requires_grad", False):
+            raise InvalidType(
+                "this tensor requires a gradient, which would be lost. Call the operator through "
+                "osw.to_torch, or pass tensor.detach()"
+            )
         if is_lazy_view(value):
             value = value.resolve_conj().resolve_neg()
         view = np.from_dlpack(value)

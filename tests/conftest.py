@@ -1,17 +1,23 @@
 import os
 import platform
+import sys
 import tempfile
+import traceback
 import uuid
 from collections import Counter
+from types import SimpleNamespace
 
 import hypothesis
 import pytest
 
 import opswitch as osw
 from opswitch.dispatch.settings import scratch_settings
+from opswitch.graph.compile import runner
 from opswitch.registry import backends, table
+from opswitch.runtime.errors import DispatchError
 
 NATIVE = ("onednn", "mkl")
+FAULTS = (AssertionError, AttributeError, KeyError, NameError, DispatchError)
 
 
 def pytest_addoption(parser):
@@ -97,3 +103,24 @@ def _isolated():
         own = os.path.join(os.environ["OPSWITCH_CACHE_DIR"], uuid.uuid4().hex)
         patch.setenv("OPSWITCH_CACHE_DIR", own)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _no_hidden_faults():
+    """A graph that raises is run again as written, which would hide a fault in the engine."""
+    faults = []
+
+    def note(*_, **__):
+        error = sys.exception()
+        if type(error) in FAULTS and "opswitch" in _raised_in(error):
+            faults.append(traceback.format_exc())
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(runner, "logger", SimpleNamespace(debug=note))
+        yield
+    assert not faults, faults[0]
+
+
+def _raised_in(error):
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return frame.f_globals.get("__name__", "").split(".")

@@ -1,5 +1,7 @@
 """Helpers that many test files share."""
 
+import ctypes
+import mmap
 import os
 import subprocess
 import sys
@@ -21,10 +23,31 @@ BACKENDS = [
 ]
 
 
+def one_graph(fn, **options):
+    """`compile`, such that a test fails where the function would silently run as written."""
+    return osw.compile(fn, fullgraph=True, **options)
+
+
 def normal(*shape, dtype=np.float32, seed=None):
     """Standard normal values that depend only on the shape, unless seeded."""
     rng = np.random.default_rng([len(shape), *shape] if seed is None else seed)
     return np.asarray(rng.standard_normal(shape), dtype)
+
+
+def fenced(array, layout="at the end"):
+    """A copy that ends, or starts, at a page which cannot be read or written."""
+    held = array.repeat(2, -1) if layout == "stepped" else array
+    page = mmap.PAGESIZE
+    room = -(-held.nbytes // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
+    for at in (0, page + room):
+        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + at), page, 0)
+    start = page if layout == "at the start" else page + room - held.nbytes
+    copy = memory[start : start + held.nbytes].view(array.dtype).reshape(held.shape)
+    views = {"stepped": copy[..., 1::2], "reversed": np.flip(copy), "transposed": copy.T}
+    copy = views.get(layout, copy)
+    copy[...] = array
+    return copy
 
 
 def stored_as(dense, stype):

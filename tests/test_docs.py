@@ -42,7 +42,12 @@ def run_examples(page, folder):
     )
 
 
-@pytest.mark.parametrize("page", [*filter(script_of, PAGES)], ids=lambda page: page.name)
+def case_of(page):
+    marks = [pytest.mark.peers] * ("import torch" in script_of(page))
+    return pytest.param(page, marks=marks, id=page.name)
+
+
+@pytest.mark.parametrize("page", [*map(case_of, filter(script_of, PAGES))])
 def test_the_examples_of_a_page_run(page, tmp_path):
     done = run_examples(page, tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr

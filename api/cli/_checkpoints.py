@@ -8,7 +8,7 @@ from typing import Any
 from opswitch.cli._words import parse_spec, split_named
 from opswitch.formats.mxnet.reader.model import load_mxnet
 from opswitch.formats.onnx.entry import load_onnx
-from opswitch.graph.compile.compiled import Compiled, parts_of
+from opswitch.graph.compile.compiled import Compiled, owning
 from opswitch.runtime.errors import InvalidOption, nearest
 
 
@@ -65,7 +65,7 @@ def open_checkpoint(
 
 def _declared(model: Compiled) -> dict[str, Any]:
     """What an ONNX file says of each input."""
-    return {name: each[0] for name, each in getattr(parts_of(model)[0].fn, "inputs", {}).items()}
+    return {name: each[0] for name, each in getattr(owning(model)[0].fn, "inputs", {}).items()}
 
 
 def specs_for(model: Compiled, words: dict[str, str], takes_names: bool = False) -> dict[str, Any]:

@@ -43,6 +43,7 @@ def check_op(
     /,
     *inputs: Any,
     tolerance: float | None = None,
+    gradient: bool = True,
     attrs: Mapping[str, Any] | None = None,
     **attributes: Any,
 ) -> None:
@@ -52,8 +53,9 @@ def check_op(
     result are checked too. The inputs themselves are never changed. Without any, the operator's
     samples are used, in float32 and float64.
 
-    `tolerance` is relative, and by default 1e-4 for float32 and 1e-9 for float64. `attrs` takes
-    attributes whose names collide with these keywords.
+    `tolerance` is relative, and by default 1e-4 for float32 and 1e-9 for float64. `gradient=False`
+    says that the operator has none. `attrs` takes attributes whose names collide with these
+    keywords.
     """
     definition, rng = definition_of(op), np.random.default_rng(0)
     if tolerance is not None and not (isinstance(tolerance, numbers.Real) and tolerance >= 0):
@@ -72,7 +74,7 @@ def check_op(
                 _check_rules(case, _BAD_CALL)
                 continue
             _check_case(case, rng)
-            if definition.gradient and not is_derived:
+            if gradient and definition.gradient and not is_derived:
                 check_gradient(case, rng)
             check_compiled(case)
 

@@ -1,6 +1,7 @@
 """A call inside `opswitch.compile` against the reference body."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,7 @@ def _check(case: Case, culprit: str, passed: Sequence[int], between_steps: bool)
     def step(value: Tensor) -> Tensor:
         return _copy(value) if between_steps and stype(value) is DENSE else value
 
-    @compile
+    @partial(compile, fullgraph=True)
     def compiled(*arguments: Tensor) -> Any:
         inputs = list(constants)
         for position, value in zip(passed, arguments, strict=True):

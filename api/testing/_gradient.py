@@ -115,7 +115,7 @@ class _Comparison:
 
         expected = gradients(case.fresh(), [*map(copied, self.weights)])
         with case.accusing(_TRACED):
-            found = compile(gradients)(case.fresh(), [*map(copied, self.weights)])
+            found = compile(gradients, fullgraph=True)(case.fresh(), [*map(copied, self.weights)])
         for position, ours, wanted in zip(positions, found, expected, strict=True):
             if problem := difference(case, to_dense(ours), to_dense(wanted)):
                 return f"of {case.input_name(position)} {problem}"

@@ -61,14 +61,14 @@ def training_step(nodes: int) -> Case:
 
 
 def inference(nodes: int) -> Case:
-    """Each layer has weights of its own, which are copied and packed."""
-    weights = _weights(nodes // 2)
+    """Each layer has weights of its own, which are packed."""
+    weights = [osw.constant(each) for each in _weights(nodes // 2)]
     return lambda x: _layers(weights, x), (np.ones((8, WIDTH), np.float32),)
 
 
 def first_call(fn: Callable[..., Any], arguments: tuple[Any, ...]) -> float:
     start = time.perf_counter()
-    osw.compile(fn)(*arguments)
+    osw.compile(fn, fullgraph=True)(*arguments)
     return time.perf_counter() - start
 
 

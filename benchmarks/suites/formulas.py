@@ -48,7 +48,7 @@ def gradient(name: str) -> Result:
 
     inputs = arguments(name)
     dy = np.random.default_rng(1).standard_normal(FORMULAS[name](np, *inputs).shape, np.float32)
-    ours = osw.compile(both_ways(osw.vjp, as_operator(name)))
+    ours = osw.compile(both_ways(osw.vjp, as_operator(name)), fullgraph=True)
     theirs = both_ways(jax.vjp, partial(FORMULAS[name], jax.numpy))
     return _against_jax(f"`{name}` and its gradient", ours, theirs, [dy, *inputs], goal=None)
 

@@ -57,7 +57,7 @@ def run() -> Iterator[Result | Figure]:
     weights, _ = download()
     calibration = photographs.crops(photographs.CALIBRATION, each=8, seed=0)
     scored = photographs.crops(photographs.SCORED, each=50, seed=2027)
-    full = osw.compile(ResNet50(weights))
+    full = osw.compile(ResNet50(weights), fullgraph=True)
     small = osw.quantize(full, calibration)
     peer = _onnx_runtime_int8(TorchResNet50(weights, torch.contiguous_format), calibration)
     models = {"opswitch": small, "ONNX Runtime int8": peer}

@@ -78,6 +78,6 @@ def run() -> Iterator[Result]:
     for name in WITH_PEERS:
         rows.append(generated(name))
         yield rows[-1]
-    yield geometric_mean(f"These {len(rows)} programs, geometric mean", rows, 0.8)
+    yield geometric_mean(f"These {len(rows)} programs, geometric mean", rows, 1.0)
     yield from (generated(name) for name in PROGRAMS if name not in WITH_PEERS)
     yield from map(without_llvm, PROGRAMS)

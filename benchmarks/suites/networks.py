@@ -64,8 +64,8 @@ def _compiled(
     with tempfile.TemporaryDirectory() as folder:
         path = exports.export(module, {"images": images}, Path(folder, "network.onnx"))
         loaders = {
-            "compiled": partial(osw.compile, network),
-            "tuned": partial(osw.compile, network, tune=True),
+            "compiled": partial(osw.compile, network, fullgraph=True),
+            "tuned": partial(osw.compile, network, fullgraph=True, tune=True),
             **{
                 name: lambda load=load: engines.on_images(load(path))
                 for name, load in engines.ENGINES.items()
@@ -105,7 +105,7 @@ def _peak() -> float:
     """GFLOP/s of a large layer whose data stay in cache, in the best of many short turns."""
     weight = osw.constant(np.ones((128, 128, 3, 3), np.float32))
     images = np.ones((2, 30, 30, 128), np.float32).transpose(0, 3, 1, 2)
-    layer = osw.compile(lambda x: osw.ops.convolution(x, weight))
+    layer = osw.compile(lambda x: osw.ops.convolution(x, weight), fullgraph=True)
     seconds = min(interleave({"layer": partial(layer, images)}, rounds=100, burst=0.02)["layer"])
     return _operations(layer.plan(images)) / seconds / 1e9
 
@@ -122,5 +122,5 @@ def run() -> Iterator[Result | Figure]:
     yield from _compiled("ResNet-50, batch 16", network, module, batch, (None, 0.80))
     mobile = models.MobileNetV2()
     yield from _compiled(
-        "MobileNetV2, batch 1", mobile.in_opswitch, mobile, photograph, (None, 0.90)
+        "MobileNetV2, batch 1", mobile.in_opswitch(), mobile, photograph, (None, 0.90)
     )

@@ -23,7 +23,6 @@ from benchmarks.timing import (
     Figure,
     Result,
     against_fastest,
-    duration,
     geometric_mean,
     race,
     seconds_each,
@@ -118,12 +117,6 @@ def _minilm() -> Iterator[Result | Figure]:
     title = "MiniLM, 300 sentences of 5 to 100 tokens"
     yield from _changing(title, path, lambda engine: [engine(x)[0] for x in mixed], (2.0, 1.0))
     yield _peak_memory(title, path, mixed)
-    model, seconds = osw.load_onnx(path), []
-    for length in range(40, 80):
-        feed = _tokens(np.ones((1, length), np.int64))
-        first, second = (seconds_each(partial(model, **feed), 1) for _ in range(2))
-        seconds.append(first - second)
-    yield Figure("MiniLM: what a new length adds to its first call", duration(np.median(seconds)))
     for shape, goal in {(1, 16): 1.0, (1, 128): 0.95, (8, 128): 0.95, (1, 512): 0.95}.items():
         yield _fixed(f"MiniLM {shape}", path, _tokens(RANDOM.integers(1000, 20_000, shape)), goal)
     yield from _in_int8(path)

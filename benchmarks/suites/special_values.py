@@ -26,13 +26,14 @@ def _with_numpy(work: Callable[..., object], *arrays: np.ndarray) -> object:
 
 
 def _block(weight: np.ndarray) -> Callable[..., object]:
-    statistics = [np.ones(len(weight), np.float32)] * 4
+    weight = osw.constant(weight)
+    statistics = [osw.constant(np.ones(len(weight), np.float32))] * 4
 
     def block(x: osw.Tensor) -> osw.Tensor:
         y = ops.batch_norm(ops.convolution(x, weight, pad=1), *statistics)
         return ops.activation(y + x, act_type="relu")
 
-    return block
+    return osw.compile(block, fullgraph=True)
 
 
 def run() -> Iterator[Result]:
@@ -40,7 +41,7 @@ def run() -> Iterator[Result]:
     filters, units = _normal(64, 64, 3, 3) / 24, _normal(64, 56) / 8
     products = {
         "Convolution": lambda x: ops.convolution(x, filters, pad=1),
-        "Compiled convolution, BatchNorm, sum and relu": osw.compile(_block(filters)),
+        "Compiled convolution, BatchNorm, sum and relu": _block(filters),
         "FullyConnected": lambda x: ops.fully_connected(x, units, flatten=False),
     }
     layers = {
@@ -66,7 +67,7 @@ def run() -> Iterator[Result]:
     x, rows, matrix = _normal(*shape), _normal(64, 1024), _normal(1024, 1024)
     with_weights: dict[str, tuple[Callable[[np.ndarray], Callable[[], object]], np.ndarray]] = {
         "Convolution": (lambda w: partial(ops.convolution, x, w, pad=1), filters),
-        "The compiled block": (lambda w: partial(osw.compile(_block(w)), x), filters),
+        "The compiled block": (lambda w: partial(_block(w), x), filters),
         "FullyConnected": (lambda w: partial(ops.fully_connected, rows, w), matrix),
     }
     for name, (work_with, weight) in with_weights.items():

@@ -4,18 +4,21 @@ The last of the nodes that stand for one call says which call that was, so that 
 gives the same plan. The notes count only while the nodes are as they were written.
 """
 
+import dis
 import json
 import pickle
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from hashlib import sha256
-from types import CodeType, FunctionType
+from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 from onnx import ModelProto, NodeProto, helper
 
 from opswitch.graph.ir import Node
-from opswitch.graph.tracing.closures import reached_by
+from opswitch.graph.syntax.source import codes_in
 from opswitch.registry.records import Call, Definition
 from opswitch.runtime import special
 from opswitch.runtime.errors import InvalidValue
@@ -78,8 +81,14 @@ def annotate(last: NodeProto, node: Node, call: Call, names: Any) -> None:
 
 
 def names_read_by(node: NodeProto) -> list[str]:
-    """Those of its inputs, and of the inputs of the call that it has a note of."""
-    return [*node.input, *json.loads(note_of(node) or "{}").get("inputs", ())]
+    """Those of its and its subgraphs' inputs, and of the inputs of the call in its note."""
+    inputs = [name for each in with_inner_nodes(node) for name in each.input]
+    return [*inputs, *json.loads(note_of(node) or "{}").get("inputs", ())]
+
+
+def with_inner_nodes(node: NodeProto) -> list[NodeProto]:
+    inner = (each for attribute in node.attribute for each in attribute.g.node)
+    return [node, *(x for each in inner for x in with_inner_nodes(each))]
 
 
 def named_function(name: str) -> Any:
@@ -109,8 +118,34 @@ def _encoded(value: Any) -> Any:
 
 def body_digest(op: Definition) -> str:
     """It changes with the body's code, and with the values that the code names."""
-    parts = sorted(_described(variable.value) for variable in reached_by(op.body))
+    parts = sorted(map(_described, _reached_by(op.body)))
     return sha256(b"".join(parts)).hexdigest()
+
+
+def _reached_by(body: Any) -> Iterator[Any]:
+    """What it and its module's helpers name. Saved files hold digests of exactly this."""
+    pending, seen = [body], set[int]()
+    while pending:
+        yield (each := pending.pop())
+        if id(each) in seen:
+            continue
+        seen.add(id(each))
+        if type(each) is FunctionType and each.__module__ == body.__module__:
+            pending += _named_by(each)
+        elif type(each) is MethodType:
+            pending += [each.__func__, *getattr(each.__self__, "__dict__", {}).values()]
+        elif type(each) is partial:
+            pending += [each.func, *each.args, *each.keywords.values()]
+
+
+def _named_by(fn: FunctionType) -> list[Any]:
+    steps = [step for code in codes_in(fn.__code__) for step in dis.get_instructions(code)]
+    used = {each.argval for each in steps if each.opname == "LOAD_GLOBAL"}
+    values = {name: fn.__globals__[name] for name in used & fn.__globals__.keys()}
+    for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
+        values[name] = None if cell == CellType() else cell.cell_contents
+    draws = any(x.opname in ("LOAD_ATTR", "LOAD_METHOD") and x.argval == "random" for x in steps)
+    return [*values.values(), *[np.random] * draws]
 
 
 def _described(value: Any) -> bytes:

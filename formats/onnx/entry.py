@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from opswitch.formats.files import FilePath, listed_names
-from opswitch.graph.compile.compiled import Compiled, compile
+from opswitch.graph.compile.compiled import Compiled, as_model
 from opswitch.graph.tuning.tuner import Tune
 from opswitch.runtime.errors import InvalidType, citing
 
@@ -44,7 +44,7 @@ def load_onnx(
     else:
         raise InvalidType(f"load_onnx takes a path or a ModelProto, got {type(model).__name__}")
     with citing(place):
-        return compile(Model(stored, source, names, tune), tune=tune)
+        return as_model(Model(stored, source, names, tune), tune)
 
 
 def save_onnx(model: Compiled, path: FilePath, /, *examples: Any, **named: Any) -> None:

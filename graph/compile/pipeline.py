@@ -8,6 +8,8 @@ from opswitch.graph.ir import Graph
 from opswitch.graph.passes.folding import ConstantFolding
 from opswitch.graph.passes.fusion import fuse
 from opswitch.graph.passes.loops.fusion import fuse_loops
+from opswitch.graph.passes.regions.scripts import with_scripts
+from opswitch.graph.passes.regions.trimming import trim_regions
 from opswitch.graph.passes.writes import settle_writes
 from opswitch.graph.tracing.function import in_float32
 
@@ -21,13 +23,22 @@ class Quantizer(Protocol):
 
 
 class Pipeline:
-    """The passes of one compiled function. Its programs share the constants that these make."""
+    """The passes of one compiled function. Its programs share the constants that these make.
 
-    def __init__(self, quantizer: Quantizer | None = None) -> None:
-        self.quantizer, self.fold = quantizer, ConstantFolding()
+    Only one that `owns` its weights folds calls of users' operators, which may read other state.
+    """
+
+    def __init__(self, quantizer: Quantizer | None = None, owns: bool = True) -> None:
+        self.quantizer, self.fold = quantizer, ConstantFolding(folds_users=owns)
 
     def in_float32(self, for_int8: bool) -> list[Pass]:
-        return [settle_writes, self.fold, partial(fuse, quantized=for_int8), self.fold]
+        return [
+            trim_regions,
+            settle_writes,
+            self.fold,
+            partial(fuse, quantized=for_int8),
+            self.fold,
+        ]
 
     def __call__(self, traced: Graph) -> Graph:
         if self.quantizer is None or in_float32.get():
@@ -41,7 +52,7 @@ class Pipeline:
 
     def for_running(self, traced: Graph, is_tuned: bool = False) -> Graph:
         """Loops have no gradient, so they come last and only in a graph that is to be run."""
-        return fuse_loops(self(traced), is_tuned=is_tuned)
+        return with_scripts(fuse_loops(self(traced), is_tuned=is_tuned))
 
 
 def applied(passes: list[Pass], graph: Graph) -> Graph:

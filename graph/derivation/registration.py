@@ -11,6 +11,9 @@ from typing import Any
 from opswitch.dispatch.operator import OperatorOptions, definition_of, derivers
 from opswitch.operators.fused.loop import loop
 from opswitch.operators.primitives.calls import numpy_call, numpy_view_call
+from opswitch.operators.primitives.control import region
+from opswitch.operators.primitives.scans import numpy_accumulate, numpy_reduceat
+from opswitch.operators.primitives.structure import sparsifiers
 from opswitch.registry import table
 from opswitch.registry.modes import FCOMPUTE, FCOMPUTE_EX, DispatchMode
 from opswitch.registry.records import BUILT_IN_PRIORITY, Definition, Function, Kernel
@@ -52,7 +55,6 @@ def _derive(op: Definition, rules: dict[str, Any]) -> None:
             _later("derivation.sparse", "on_stored_values"),
             FCOMPUTE_EX,
             stypes=(frozenset([CSR, ROW_SPARSE]),) if is_unary else None,
-            unless=partial(_later("derivation.sparse", "objection"), op),
             explain=partial(_later("derivation.sparse", "why_dense"), op),
         )
 
@@ -83,6 +85,7 @@ def _derive_all(op: Definition, options: OperatorOptions) -> None:
     # Any call of it needs the tracer, and its first call should not also wait for that import.
     for module in ("rules", "generated", "sparse"):
         import_module(f"opswitch.graph.derivation.{module}")
+    op.version = _imported("derivation.body", "body_of")(op).version
     op.derived_rules |= {"num_outputs"} - options.keys()
     if not op.pure:
         return
@@ -100,3 +103,7 @@ for _registered in table.built_ins():
         _derive_all(_registered, {})
 for _op in (numpy_call, numpy_view_call):
     _op.gradient(partial(_gradient, "gradients.rules", "step_gradient"))
+definition_of(numpy_accumulate).gradient = _later("gradients.rules", "scan_gradient")
+definition_of(numpy_reduceat).gradient = _later("gradients.rules", "segments_gradient")
+sparsifiers.append(_later("derivation.stored", "sparsified"))
+definition_of(region).gradient = _later("gradients.loops", "reverse_region")

@@ -20,7 +20,8 @@ SCANNED = 1e7
 
 def plan_scans(schedule: Schedule) -> list[list[Slot]]:
     """For each step, the slots whose magnitude must be found below `SCANNED` before it runs."""
-    if not any(x.plan.prepared and x.plan.prepared.needs_moderate for x in schedule.steps):
+    is_needed = any(x.plan.prepared and x.plan.prepared.needs_moderate for x in schedule.steps)
+    if schedule.shapes or not is_needed:
         return [[]] * len(schedule.steps)
     constants = schedule.graph.constants
     known: dict[Slot, float] = {}

@@ -14,6 +14,7 @@ from opswitch.graph.execution.memory import MemoryPlan, in_layout
 from opswitch.graph.execution.schedule import Schedule, Scheduled
 from opswitch.graph.ir import Node, Slot
 from opswitch.operators.fused.loop import uninitialised
+from opswitch.operators.primitives.control import CONTROL
 from opswitch.operators.primitives.indexing import index_of, numpy_view, numpy_write
 from opswitch.registry.modes import FALLBACK
 from opswitch.registry.records import Attrs, Definition
@@ -22,8 +23,9 @@ from opswitch.runtime.pool import recycled_bytes
 from opswitch.storage import Tensor
 from opswitch.storage.layout import allocator
 
-# Where a frame's values hold the call's arguments.
+# Where a frame's values hold the call's arguments, and what fills in its lengths if any are free.
 ARGUMENTS: Any = object()
+FIX: Any = object()
 
 Values = dict[Any, Any]
 
@@ -33,21 +35,27 @@ def numpy_segments(
 ) -> Iterator[tuple[range, Callable[[Values], None]]]:
     """The positions of each segment, and a function that runs it on a frame's values."""
     start = 0
-    marks = [at not in memory.bound and _is_direct(step) for at, step in enumerate(schedule.steps)]
+    taken = {*memory.bound, *memory.launched, *memory.skipped}
+    marks = [
+        at not in taken and _is_direct(x, bool(schedule.shapes))
+        for at, x in enumerate(schedule.steps)
+    ]
     for is_direct, group in groupby(marks):
         positions = range(start, start := start + len(list(group)))
         if is_direct:
             yield positions, _Source(schedule, memory).function(positions)
 
 
-def _is_direct(step: Scheduled) -> bool:
+def _is_direct(step: Scheduled, has_free_lengths: bool) -> bool:
     node = step.node
-    if step.is_generated:
-        return True
+    if step.is_generated or node.op.operator in CONTROL:
+        return step.is_generated and not has_free_lengths
     if not (step.runs_body and node.op.built_in) or step.plan.decision.mode is FALLBACK:
         return False
     if not node.has_effects:
         return not node.op.returns_tuple
+    if step.has_free_attributes and node.outputs:
+        return False
     return node.call.op.primitive and (
         not node.outputs or (node.into[0][1] == "write" and bool(step.ufunc))
     )
@@ -55,6 +63,7 @@ def _is_direct(step: Scheduled) -> bool:
 
 def runtime_of(node: Node, values: Values) -> Attrs:
     given = node.runtime_values(values[ARGUMENTS])
+    given = values[FIX](given) if FIX in values else given
     return given if node.op.primitive else node.op.schema.runtime_attributes(given)
 
 
@@ -80,7 +89,9 @@ class _Source:
         for position in positions:
             step = self._schedule.steps[position]
             node = step.node
-            if step.is_generated or node.op.operator is uninitialised:
+            if step.is_generated or (
+                node.op.operator is uninitialised and not step.has_free_attributes
+            ):
                 made.update(slot for slot in node.outputs if slot not in self._memory.blocks)
                 self._fill(step)
             elif node.has_effects:
@@ -136,6 +147,13 @@ class _Source:
 
     def _expression(self, step: Scheduled) -> str:
         node, op = step.node, step.node.op
+        if step.has_free_attributes:
+            op, attributes = node.call
+            given = f"**values[{self._global(FIX)}]({self._global(dict(attributes))})"
+            more = [f"**{self._global(runtime_of)}({self._global(node)}, values)"] * bool(
+                node.runtime
+            )
+            return self._call(node, partial(_blamed_body, op), node.inputs, given, *more)
         if step.ufunc:
             out = node.into[0][0] or self._memory.recycled.get(node.outputs[0])
             return self._call(node, *step.ufunc, *([f"out={self._operand(out)}"] if out else []))

@@ -2,16 +2,19 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Set
+from functools import reduce
 from itertools import accumulate
 
 import attrs
 import numpy as np
 
+from opswitch.dispatch.keys import value_key
 from opswitch.graph.execution.schedule import Schedule, Scheduled
 from opswitch.graph.ir import Slot
 from opswitch.operators.primitives.elementwise import numpy_elementwise
 from opswitch.runtime.pool import CACHE_LINE
 from opswitch.storage import DENSE, Array, Spec
+from opswitch.storage.lengths import example, larger
 from opswitch.storage.spec import has_layout, zeros_like_spec
 
 _MOST_SEARCHED = 512
@@ -37,8 +40,11 @@ class MemoryPlan:
     recycled: the same outside the arena, for the outputs of element-wise steps.
     held: the slots that must have their planned strides, as a kernel that was chosen for those
         reads them. Any other keeps the layout that NumPy gave it.
-    views: the views of the arena and of constants, which are taken once.
-    bound: the positions of the steps whose arrays, but for arguments, stay in place.
+    views: those that are taken only if Python needs them, each with the position of its step.
+    skipped: those positions.
+    fixed: the slots that are the same array in each call: constants, blocks and views of them.
+    launched: the positions of the steps whose generated kernels a driver calls.
+    bound: those of the other kernels whose arrays, but for arguments, stay in place.
     dropped: for each step, the slots that no later step reads.
     live_bytes: the largest set of intermediates that is live at once, with or without a block.
     """
@@ -47,7 +53,10 @@ class MemoryPlan:
     reused: Mapping[Slot, Slot]
     recycled: Mapping[Slot, Slot]
     held: Set[Slot]
-    views: Set[Slot]
+    views: Mapping[Slot, int]
+    skipped: Set[int]
+    fixed: Set[Slot]
+    launched: Set[int]
     bound: Set[int]
     dropped: Mapping[int, list[Slot]]
     arena_bytes: int
@@ -60,7 +69,8 @@ def plan_memory(schedule: Schedule) -> MemoryPlan:
     for position, step in enumerate(steps):
         for slot in (*step.node.outputs, *step.node.reads()):
             last_use[slot] = last_use[owners.get(slot, slot)] = position
-    staged = _staged(schedule, owners)
+    is_free = schedule.shapes is not None
+    staged = set() if is_free else _staged(schedule, owners)
     handed_out = {*graph.outputs, *(owners.get(slot, slot) for slot in graph.outputs)}
     for slot in staged & handed_out:
         last_use[slot] = len(steps)
@@ -73,7 +83,9 @@ def plan_memory(schedule: Schedule) -> MemoryPlan:
     }
     lives = dict(blocks)
     reused: dict[Slot, Slot] = {}
-    recycled = {} if graph.exact_layouts else _recycled(schedule, last_use, handed_out | staged)
+    recycled = (
+        {} if graph.exact_layouts or is_free else _recycled(schedule, last_use, handed_out | staged)
+    )
     outside = {*recycled, *recycled.values()}
     for position, step in enumerate(steps):
         for slot in step.node.outputs:
@@ -94,29 +106,21 @@ def plan_memory(schedule: Schedule) -> MemoryPlan:
             if step.fills and slot not in outside:
                 blocks[slot] = lives[slot]
 
-    views, bound = _in_place(schedule, {*blocks, *graph.constants})
+    fixed = set() if is_free else {*blocks, *graph.constants}
+    views, launched, bound = _in_place(schedule, fixed, {*blocks, *handed_out})
+    # A view that is taken late needs its source until then, which may be a view itself.
+    for slot, position in reversed(views.items()):
+        source = steps[position].node.reads()[0]
+        last_use[source] = max(last_use[source], last_use[slot])
     dropped = defaultdict(list)
     for slot, position in last_use.items():
-        if (
-            slot not in handed_out
-            and slot not in blocks
-            and slot not in graph.constants
-            and slot not in views
-        ):
+        if not any(slot in each for each in (handed_out, blocks, graph.constants, fixed)):
             dropped[position].append(slot)
-    arena_bytes = _place(list(dict.fromkeys(blocks.values())))
-    live_bytes = _peak(set(lives.values()))
+    arena_bytes = (_place_in_bins if is_free else _place)(list(dict.fromkeys(blocks.values())))
     return MemoryPlan(
-        blocks,
-        reused,
-        recycled,
-        _held(schedule),
-        views,
-        bound,
-        dict(dropped),
-        arena_bytes,
-        live_bytes,
-    )
+        blocks, reused, recycled, set() if is_free else _held(schedule), views, {*views.values()},
+        fixed, launched, bound, dict(dropped), arena_bytes, _peak(set(lives.values())),
+    )  # fmt: skip
 
 
 def _in_lines(spec: Spec) -> int:
@@ -130,12 +134,8 @@ def _staged(schedule: Schedule, owners: Mapping[Slot, Slot]) -> set[Slot]:
     """
     graph, specs = schedule.graph, schedule.specs
     most = min(sum(slot.spec.nbytes for slot in graph.constants), _MOST_STAGED_BYTES)
-    nodes = [step.node for step in schedule.steps if step.bindable]
-    # A lone loop would spend longer on the copies than on its own work.
-    is_network = most >= _LEAST_STAGED_BYTES and not all(
-        x.is_generated for x in schedule.steps if x.bindable
-    )
-    if not is_network or any(node.has_effects for node in graph.nodes):
+    nodes = [step.node for step in schedule.steps if step.bindable and not step.launches]
+    if most < _LEAST_STAGED_BYTES or any(node.has_effects for node in graph.nodes):
         return set()
     results = Counter(owners.get(slot, slot) for slot in graph.outputs)
     read = {owners.get(slot, slot) for node in nodes for slot in node.reads()}
@@ -151,19 +151,35 @@ def _staged(schedule: Schedule, owners: Mapping[Slot, Slot]) -> set[Slot]:
     }
 
 
-def _in_place(schedule: Schedule, fixed: set[Slot]) -> tuple[set[Slot], set[int]]:
-    views, bound, arguments = set[Slot](), set[int](), set(schedule.graph.inputs.values())
+def _in_place(
+    schedule: Schedule, fixed: set[Slot], placed: set[Slot]
+) -> tuple[dict[Slot, int], set[int], set[int]]:
+    """The views, and the launched and the bound steps. `fixed` gains the views of its slots."""
+    graph, views, launched, bound = schedule.graph, dict[Slot, int](), set[int](), set[int]()
+    arguments, written = set(graph.inputs.values()), graph.written()
+    launched_reads = {
+        schedule.owners.get(x, x)
+        for step in schedule.steps
+        if step.launches
+        for x in step.node.reads()
+    }
     for position, step in enumerate(schedule.steps):
         node, moving = step.node, set(step.node.reads()) - fixed
-        if node.runtime or not moving <= arguments:
+        if node.runtime:
             continue
-        if step.offsets and step.runs_body and not (node.has_effects or moving):
-            views.update(node.outputs)
-            fixed.update(node.outputs)
+        if step.offsets and step.runs_body and not node.has_effects:
+            # A late reshape of an array that has changed could be a copy of the new contents.
+            owner = schedule.owners[node.outputs[0]]
+            if not moving or (owner in launched_reads and owner not in written):
+                views |= dict.fromkeys(node.outputs, position)
+                fixed.update(() if moving else node.outputs)
+        elif step.launches and placed.issuperset(node.outputs):
+            # Weights are packed before the first launch, so they cannot be arguments.
+            weights = (x for x in node.reads() if schedule.specs[x].constant)
+            launched.update([position] if arguments.isdisjoint(weights) else [])
+        elif step.bindable and moving <= arguments and fixed.issuperset(node.outputs):
             bound.add(position)
-        elif step.bindable and fixed.issuperset(node.outputs):
-            bound.add(position)
-    return views, bound
+    return views, launched, bound
 
 
 def _is_elementwise(step: Scheduled) -> bool:
@@ -244,11 +260,29 @@ def _place(blocks: list[Block]) -> int:
     return int(ends.max(initial=0))
 
 
+def _place_in_bins(blocks: list[Block]) -> int:
+    """For sizes that are not numbers yet. The blocks of a bin take turns, and all start at once."""
+    bins: list[list[Block]] = []
+    for block in sorted(blocks, key=lambda each: each.first):
+        free = [each for each in bins if each[-1].last < block.first]
+        size = example(block.nbytes)
+        nearest = min(free, key=lambda each: abs(example(each[0].nbytes) - size), default=None)
+        if nearest is None:
+            bins.append(nearest := [])
+        nearest.append(block)
+    end = 0
+    for each in bins:
+        for block in each:
+            block.offset = end
+        end += reduce(larger, {value_key(x.nbytes): x.nbytes for x in each}.values())
+    return end
+
+
 def _peak(blocks: set[Block]) -> int:
     changes: dict[int, int] = defaultdict(int)
     for block in blocks:
-        changes[block.first] += block.nbytes
-        changes[block.last + 1] -= block.nbytes
+        changes[block.first] += example(block.nbytes)
+        changes[block.last + 1] -= example(block.nbytes)
     return max(accumulate(changes[position] for position in sorted(changes)), default=0)
 
 

@@ -4,6 +4,7 @@ import html
 import os
 import textwrap
 from collections.abc import Sequence
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
@@ -12,6 +13,7 @@ import attrs
 from opswitch.dispatch.decision import Decision
 from opswitch.graph.execution.program import Program
 from opswitch.graph.ir import Slot
+from opswitch.graph.tracing.errors import Break
 from opswitch.runtime.memory import format_bytes
 from opswitch.storage import DENSE, Spec
 
@@ -57,12 +59,29 @@ class GraphPlan:
     """`arena_bytes` is the planned memory; `live_bytes` is the most that is live at once.
 
     `rest` says what runs after these steps, if that cannot be planned before values are known.
+    `breaks` are the places that run in Python, each with a `source` and a `cause`.
+    `checked_bytes` is what each call reads to see that the weights which it packed are the same.
+    `as_written` says why the call would run in Python and not as these steps, if it would.
     """
 
     steps: tuple[Step, ...]
     arena_bytes: int
     live_bytes: int
     rest: str | None = None
+    breaks: tuple[Break, ...] = ()
+    checked_bytes: int = 0
+    as_written: str | None = None
+
+    def _remarks(self) -> list[str]:
+        checked = (
+            f"Each call reads {format_bytes(self.checked_bytes)} ({self.checked_bytes} bytes) to "
+            "check arrays from outside the function; osw.constant avoids that."
+        )
+        return [
+            *filter(None, [self.rest, checked * bool(self.checked_bytes)]),
+            *(f"Break at {each.source}: {each.cause}." for each in self.breaks),
+            *([f"The call runs as written: {self.as_written}."] if self.as_written else []),
+        ]
 
     def _rows(self) -> list[tuple[str, ...]]:
         return [
@@ -104,7 +123,8 @@ class GraphPlan:
             details = f"{name}  {'; '.join(filter(None, (implementation, memory, note)))}"
             wrapped = textwrap.wrap(details, _WIDTH - len(indent)) if number else ()
             lines += [indent + line for line in wrapped]
-        rest = textwrap.wrap(_printable(self.rest or ""), _WIDTH)
+        wrap = partial(textwrap.wrap, width=_WIDTH, break_long_words=False, break_on_hyphens=False)
+        rest = [line for each in self._remarks() for line in wrap(_printable(each))]
         return "\n".join([*lines, self._summary(), *rest])
 
     def _repr_html_(self) -> str:
@@ -112,7 +132,7 @@ class GraphPlan:
             return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
 
         body = "".join(line(row, "td") for row in self._rows())
-        summary = html.escape(f"{self._summary()} {self.rest or ''}".strip())
+        summary = html.escape(" ".join([self._summary(), *self._remarks()]))
         return f"<table>{line(_COLUMNS, 'th')}{body}</table><p>{summary}</p>"
 
     def to_dot(self) -> str:
@@ -159,7 +179,13 @@ class GraphPlan:
             for step in self.steps
         ]
         sizes = {"arena_bytes": self.arena_bytes, "live_bytes": self.live_bytes}
-        return {"version": 1, "steps": steps, **sizes, **({"rest": self.rest} if self.rest else {})}
+        more = {
+            "rest": self.rest,
+            "breaks": [each._asdict() for each in self.breaks],
+            "checked_bytes": self.checked_bytes,
+            "as_written": self.as_written,
+        }
+        return {"version": 1, "steps": steps, **sizes, **{k: v for k, v in more.items() if v}}
 
 
 def _printable(text: str) -> str:
@@ -172,7 +198,29 @@ def _dot_label(*lines: str) -> str:
     return '"' + "\\n".join(_printable(line).translate(escapes) for line in lines if line) + '"'
 
 
-def report(program: Program, argument_names: Sequence[str], rest: str | None = None) -> GraphPlan:
+def joined(plans: Sequence[GraphPlan], breaks: Sequence[Break]) -> GraphPlan:
+    """The plan of a function that runs in parts."""
+    steps: list[Step] = []
+    for plan in plans:
+        first = len(steps)
+        for step in plan.steps:
+            reads = tuple(x if isinstance(x, str) else first + x for x in step.reads)
+            note = "; ".join(filter(None, [step.note, plan.as_written and "runs as written"]))
+            steps.append(attrs.evolve(step, reads=reads, note=note or None))
+    is_compiled = any(not each.as_written for each in plans)
+    return GraphPlan(
+        tuple(steps),
+        sum(each.arena_bytes for each in plans),
+        max((each.live_bytes for each in plans), default=0),
+        breaks=tuple(breaks),
+        checked_bytes=sum(each.checked_bytes for each in plans),
+        as_written=None
+        if is_compiled
+        else "no part between its breaks is known to gain by compiling",
+    )
+
+
+def report(program: Program, argument_names: Sequence[str], **more: Any) -> GraphPlan:
     schedule, memory = program.schedule, program.memory
     sources: dict[Slot, int | str] = {
         slot: argument_names[position] for position, slot in schedule.graph.inputs.items()
@@ -212,4 +260,4 @@ def report(program: Program, argument_names: Sequence[str], rest: str | None = N
             )
         )
         sources |= dict.fromkeys((*node.outputs, *node.written), number)
-    return GraphPlan(tuple(steps), memory.arena_bytes, memory.live_bytes, rest)
+    return GraphPlan(tuple(steps), memory.arena_bytes, memory.live_bytes, **more)

@@ -1,6 +1,7 @@
 """Resolving each node through the dispatcher, with the layouts that earlier steps produce."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -12,12 +13,17 @@ from opswitch.dispatch.plan import Plan
 from opswitch.dispatch.request import as_outputs, blaming
 from opswitch.dispatch.settings import overriding
 from opswitch.graph.ir import Argument, Graph, Node, Slot
+from opswitch.graph.regions import region_of
 from opswitch.operators.fused.loop import loop
 from opswitch.operators.primitives.elementwise import numpy_elementwise, operands_of
+from opswitch.operators.primitives.located import Located
 from opswitch.registry.modes import FALLBACK
+from opswitch.runtime.errors import OpswitchError
+from opswitch.runtime.native import Launched
 from opswitch.storage import DENSE, Device, Spec
 from opswitch.storage.constants import derived, is_constant
 from opswitch.storage.layout import address_of, row_major
+from opswitch.storage.lengths import SymbolicShapes, example, lengths_in
 from opswitch.storage.spec import spec_in_order, zeros_like_spec
 from opswitch.storage.tensors import spec_of
 
@@ -28,13 +34,14 @@ _outputs: WeakKeyDictionary[Plan, tuple[Sequence[Spec], Sequence[int]]] = WeakKe
 
 
 class Scheduled(NamedTuple):
-    """A node with its plan.
+    """A node with its plan, which is that for the example if lengths are free.
 
     fills: its outputs can be given to it in advance.
     runs_body: it runs the operator's NumPy body, on dense arrays, which takes any layout.
     bindable: running it is nothing but running its kernel.
     outputs: their specs, with strides.
     offsets: if its outputs are sure to be views, the bytes from its first input to each.
+    launches: `Prepared.launches` of its kernel, if that holds for all lengths.
     """
 
     node: Node
@@ -44,6 +51,8 @@ class Scheduled(NamedTuple):
     bindable: bool
     outputs: Sequence[Spec]
     offsets: Sequence[int]
+    launches: Callable[..., Sequence[Launched]] | None = None
+    has_free_attributes: bool = False
 
     @property
     def is_generated(self) -> bool:
@@ -63,17 +72,22 @@ class Scheduled(NamedTuple):
 class Schedule(NamedTuple):
     """`specs` has the strides that each dense slot is held to when the steps run.
 
-    `owners` are as the graph's, but a kernel that fills its output makes no view.
+    `owners` are as the graph's, but a kernel that fills its output makes no view. `shapes` has its
+    free lengths, and the guards under which the steps serve other values of them.
     """
 
     graph: Graph
     steps: list[Scheduled]
     specs: Mapping[Slot, Spec]
     owners: Mapping[Slot, Slot]
+    shapes: SymbolicShapes | None = None
 
 
-def schedule(graph: Graph, arguments: Sequence[Any], choose: Chooser | None = None) -> Schedule:
-    """The arrays among `arguments` may be Specs."""
+def schedule(
+    graph: Graph, arguments: Sequence[Any], choose: Chooser | None = None,
+    shapes: SymbolicShapes | None = None,
+) -> Schedule:  # fmt: skip
+    """The arrays among `arguments` may be Specs, with the free lengths of `shapes`."""
     given = {slot: spec_of(arguments[position]) for position, slot in graph.inputs.items()}
     given |= {
         slot: derived(x, "spec", spec_of) if is_constant(x) else spec_of(x)
@@ -90,13 +104,51 @@ def schedule(graph: Graph, arguments: Sequence[Any], choose: Chooser | None = No
         key = node if node.runtime or choose else call
         if (step := known.get(key)) is None:
             with overriding(node.settings), blaming(op):
-                plan = plan_for(op, inputs, attributes)
-                step = _scheduled(node, choose(node, plan) if choose else plan)
+                if shapes:
+                    step = _for_all_lengths(node, inputs, shapes)
+                else:
+                    plan = plan_for(op, inputs, attributes)
+                    step = _scheduled(node, choose(node, plan) if choose else plan)
             outputs = [shared.setdefault(each, each) for each in step.outputs]
             step = known[key] = step._replace(outputs=outputs)
         specs.update(zip(node.outputs, step.outputs, strict=True))
         steps.append(Scheduled(node, *step[1:]))
-    return Schedule(graph, steps, specs, graph.owners({x.node for x in steps if x.fills}))
+    return Schedule(graph, steps, specs, graph.owners({x.node for x in steps if x.fills}), shapes)
+
+
+def _for_all_lengths(node: Node, inputs: Sequence[Any], shapes: SymbolicShapes) -> Scheduled:
+    """The step for the example, whose kernel or view is then worked out with the lengths free."""
+    (op, attributes), body = node.call, region_of(node)
+    given = {**attributes, "body": None} if body else dict(attributes)
+    is_free = bool(body or lengths_in(given) or lengths_in(dict(node.attrs)))
+    examples = example(given) | ({"body": body.at(example)} if body else {})
+    sized = node.renamed(
+        {x: Slot(example(x.spec)) for x in node.outputs},
+        None if body else example(dict(node.attrs)),
+    )
+    step = _scheduled(sized, plan := plan_for(op, example([*inputs]), examples))
+    outputs = [
+        spec_in_order(slot.spec, spec.order)
+        if spec.stype is DENSE and spec.device is Device.CPU
+        else spec
+        for slot, spec in zip(node.outputs, step.outputs, strict=True)
+    ]
+    made = step._replace(
+        node=node, outputs=outputs, offsets=(), launches=None, has_free_attributes=is_free
+    )
+    with suppress(OpswitchError, TypeError, AttributeError), shapes.fixing_none():
+        if step.offsets:
+            views = as_outputs(
+                node.op, node.op.body(Located(inputs[0]), **node.attrs), len(outputs), ""
+            )
+            return made._replace(outputs=[x.spec for x in views], offsets=[x.offset for x in views])
+        if step.launches:
+            prepared = plan.kernel.function(*inputs, **{**plan.request.attrs, **given})
+            is_alike = prepared.overwrites == plan.prepared.overwrites  # type: ignore[union-attr]
+            if is_alike and not prepared.needs_moderate:
+                outputs = [*map(spec_in_order, outputs, prepared.orders)]
+                return made._replace(outputs=outputs, launches=prepared.launches)
+    return made
 
 
 def _scheduled(node: Node, plan: Plan) -> Scheduled:
@@ -111,7 +163,8 @@ def _scheduled(node: Node, plan: Plan) -> Scheduled:
         found = _views(node, plan) if may_view and not plan.prepared else (_results(node, plan), ())
         if op.built_in and not node.runtime:
             _outputs[plan] = found
-    return Scheduled(node, plan, fills, runs_body, bindable, *found)
+    launches = plan.prepared.launches if plan.prepared and bindable else None
+    return Scheduled(node, plan, fills, runs_body, bindable, *found, launches)
 
 
 def _results(node: Node, plan: Plan) -> list[Spec]:

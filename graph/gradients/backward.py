@@ -1,7 +1,7 @@
 """The backward pass: applying each noted call's rule, and adding up what arrives."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,23 +12,33 @@ from opswitch.dispatch import hooks
 from opswitch.dispatch.hooks import described
 from opswitch.dispatch.request import blaming
 from opswitch.graph.gradients.moves import memory_order, sources_of
+from opswitch.graph.gradients.postponed import (
+    Postponed,
+    added,
+    formed,
+    in_structure,
+)
 from opswitch.graph.tracing.errors import add_line
+from opswitch.graph.tracing.lowering.subscripts import combine_at
 from opswitch.graph.tracing.lowering.table import leaves_of
+from opswitch.graph.tracing.sandbox.following import followed
+from opswitch.graph.tracing.stand_ins import operand
 from opswitch.graph.tracing.tracer import labelled
-from opswitch.operators.arrays.binary import elemwise_add
-from opswitch.operators.arrays.casting import cast
+from opswitch.operators.arrays.casting import cast, cast_storage
 from opswitch.operators.arrays.reductions import summed_for
 from opswitch.operators.numpy.derivatives import no_gradient
+from opswitch.operators.primitives.control import region
 from opswitch.operators.primitives.elementwise import (
     densified,
     numpy_elementwise,
     numpy_full_like,
 )
 from opswitch.operators.primitives.indexing import ARRAY, Placed, index_of
+from opswitch.operators.primitives.structure import from_parts
 from opswitch.registry.records import Definition, Function
 from opswitch.runtime import sparse
 from opswitch.runtime.errors import DispatchError, GradientError
-from opswitch.storage import DENSE, Tensor
+from opswitch.storage import CSR, DENSE, Tensor
 from opswitch.storage.casts import map_buffers, to_dense
 from opswitch.storage.row_sparse import RowSparse
 from opswitch.storage.tensors import as_tensor, buffers, stype
@@ -66,7 +76,7 @@ class View(NamedTuple):
 
 def usable(value: Any) -> Tensor:
     """Whatever an operator accepts as an input, as something with a shape and a dtype."""
-    known = value is None or isinstance(value, hooks.Traced | RowSparse)
+    known = (value := operand(value)) is None or isinstance(value, hooks.Traced | RowSparse)
     return value if known or sparse.is_csr_array(value) else as_tensor(value)
 
 
@@ -100,20 +110,32 @@ class Gradients:
 
     def add(self, node: ValueId, gradient: Tensor) -> None:
         earlier = self.found.get(node)
-        self.found[node] = gradient if earlier is None else elemwise_add(earlier, gradient)
-        if earlier is not None and stype(self.found[node]) is DENSE:
+        self.found[node] = found = gradient if earlier is None else added(earlier, gradient)
+        if earlier is not None and type(found) is not Postponed and stype(found) is DENSE:
             self._private.add(node)
+
+    def adopt(self, node: ValueId, total: Tensor) -> None:
+        """An array in which the node's gradient may be added up."""
+        self.found[node] = total
+        self._private.add(node)
+
+    def hand_on(self, node: ValueId, earlier: ValueId | None) -> None:
+        """The gradient of an array that has been written is now that of its earlier contents."""
+        total = self.found.pop(node)
+        if earlier is not None:
+            (self.add if earlier in self.found else self.adopt)(earlier, total)
 
     def place(self, node: ValueId, part: Placed, array: Tensor) -> None:
         """Add to a part of the gradient of `array`, without touching the rest."""
         values = in_dtype(part.values, array.dtype)
-        total = self._writable(node, array, (values, part.at))
+        total = self.writable(node, array, (values, part.at))
         if part.may_repeat:
-            np.add.at(total, part.at, values)
+            # On real arrays too, the primitive has a faster kernel than NumPy's.
+            combine_at(np.add, total, part.at, values)
         else:
             total[part.at] += values
 
-    def _writable(self, node: ValueId, like: Tensor, others: Any) -> Tensor:
+    def writable(self, node: ValueId, like: Tensor, others: Any) -> Tensor:
         """The node's gradient as a dense array of its own, into which `others` can be written."""
         total = self.found.get(node)
         # An array that a trace does not see cannot take that trace's values.
@@ -126,6 +148,9 @@ class Gradients:
         self.found[node] = total
         return total
 
+    def form(self, nodes: Iterable[ValueId | None]) -> None:
+        self.found |= {x: formed(self.found[x]) for x in nodes if x is not None and x in self.found}
+
     def step_back(self, entry: Entry) -> None:
         if not any(node in self.found for node in entry.nodes):
             return
@@ -136,13 +161,31 @@ class Gradients:
                     "would be wrong; call the pullback first, or change a copy"
                 )
             try:
-                (self._apply if entry.views is None else self._undo_write)(entry)
+                if entry.op.operator is region and entry.op.gradient:
+                    self.form((*entry.nodes, *entry.sources))
+                    entry.op.gradient(self, entry)
+                else:
+                    (self._apply if entry.views is None else self._undo_write)(entry)
             except GradientError as error:
                 add_line(error, entry.line)
                 raise
 
     def _apply(self, entry: Entry) -> None:
-        results = _by_rule(entry, [self.found.pop(node, None) for node in entry.nodes])
+        arrived = [self.found.pop(node, None) for node in entry.nodes]
+        for position, source in enumerate(entry.sources):
+            if source is not None and stype(entry.inputs[position]) is CSR and _is_ours(entry.op):
+                self.add(source, _postponed(entry, arrived, [position]))
+                entry = _wanting(entry, [at for at in _wanted(entry) if at != position])
+        if not (wanted := _wanted(entry)):
+            return
+        results: Sequence[Any]
+        if Postponed not in map(type, arrived) or not _is_ours(entry.op):
+            results = _by_rule(entry, [*map(formed, arrived)])
+        elif entry.op.operator is from_parts:
+            results = _by_rule(entry, [in_structure(*arrived, *entry.inputs, **entry.attrs)])
+        else:
+            found = dict(zip(wanted, _postponed(entry, arrived, wanted).sampled(), strict=True))
+            results = [*map(found.get, range(len(entry.inputs)))]
         for position, (source, result) in enumerate(zip(entry.sources, results, strict=False)):
             if source is not None and isinstance(result, Placed):
                 self.place(source, result, entry.inputs[position])
@@ -154,15 +197,50 @@ class Gradients:
         (before, source), (node,) = entry.sources, entry.nodes
         assert before is not None and entry.views is not None
         _, value, *indices = entry.inputs
-        total = self._writable(node, self.found[node], indices)
-        del self.found[node]
+        total = self.writable(node, self.found[node], indices)
         taken = _through(total, entry.views, lambda part: _taken(part, indices, **entry.attrs))
-        is_first = before not in self.found
-        self.add(before, total)
-        self._private |= {before} if is_first else set()
+        self.hand_on(node, before)
         if source is not None:
-            taken = taken.reshape((1,) * (value.ndim - taken.ndim) + taken.shape)
+            if value.ndim > taken.ndim:
+                taken = taken.reshape((1,) * (value.ndim - taken.ndim) + taken.shape)
             self.add(source, in_dtype(summed_for(value, usable(taken)), value.dtype))
+
+
+def _is_ours(op: Definition) -> bool:
+    """Whether its gradient is sure to be the same for sparse arrays and their dense forms."""
+    return op.built_in or "gradient" in op.derived_rules
+
+
+def _wanted(entry: Entry) -> list[int]:
+    return [at for at, source in enumerate(entry.sources) if source is not None]
+
+
+def _wanting(entry: Entry, wanted: Sequence[int]) -> Entry:
+    sources = [source if at in wanted else None for at, source in enumerate(entry.sources)]
+    return attrs.evolve(entry, sources=sources)
+
+
+def _postponed(entry: Entry, arrived: Sequence[Any], wanted: Sequence[int]) -> Postponed:
+    """The gradients of these inputs."""
+    bare, inputs, outputs = _wanting(entry, wanted), len(entry.inputs), len(entry.outputs)
+    bare.inputs = bare.outputs = []
+
+    def gradients(*given: Tensor) -> list[Tensor]:
+        whole = attrs.evolve(bare, inputs=[*given[:inputs]], outputs=[*given[inputs:][:outputs]])
+        results = _by_rule(whole, given[inputs + outputs :])
+        return [_as_array(whole, at, results[at]) for at in wanted]
+
+    return Postponed.of(gradients, [*entry.inputs, *entry.outputs, *arrived])
+
+
+def _as_array(entry: Entry, position: int, result: Any) -> Tensor:
+    value = entry.inputs[position]
+    if result is not None and not isinstance(result, Placed):
+        return _checked_result(entry, position, usable(result))
+    total = numpy_full_like(np.zeros(()), shape=value.shape, dtype=value.dtype, order="C")
+    if result is not None:
+        np.add.at(total, result.at, result.values)
+    return total
 
 
 def _through(array: Tensor, views: Sequence[View], change: Callable[[Tensor], Tensor]) -> Tensor:
@@ -190,7 +268,7 @@ def _through(array: Tensor, views: Sequence[View], change: Callable[[Tensor], Te
 
 def _taken(gradient: Tensor, indices: list[Tensor], key: Any, function: Any) -> Tensor:
     index = index_of(key, indices)
-    taken = gradient[index].copy()
+    taken = gradient[index] if ARRAY in key else gradient[index].copy()
     if function is not None:
         if function not in (np.add, np.subtract):
             raise GradientError(no_gradient(f"{function.__name__}.at"))
@@ -219,10 +297,10 @@ def _by_rule(entry: Entry, arrived: Sequence[Tensor]) -> Sequence[Tensor]:
             np.zeros(output.shape, output.dtype) if found is None and output is not None else found
             for found, output in zip(arrived, entry.outputs, strict=True)
         ]
-    if op.primitive and op.operator is not numpy_elementwise:
+    if op.primitive and op.operator not in (numpy_elementwise, from_parts):
         dy = [*map(densified, dy)]
     dy_and_y = (tuple(dy), tuple(entry.outputs)) if op.returns_tuple else (dy[0], entry.outputs[0])
-    results = op.gradient(*dy_and_y, *entry.inputs, **keywords)
+    results = followed(op.gradient)(*dy_and_y, *entry.inputs, **keywords)
     results = results if isinstance(results, tuple | list) else (results,)
     left_out = entry.inputs[len(results) :]
     if len(results) > len(entry.inputs) or any(value is not None for value in left_out):
@@ -243,6 +321,8 @@ def _checked_result(entry: Entry, position: int, gradient: Tensor) -> Tensor:
             f"the gradient of input {entry.op.schema.input_name(position)!r} must have its shape, "
             f"{value.shape}, got {gradient.shape}"
         )
+    if stype(value) is DENSE and stype(gradient) is CSR and _is_ours(entry.op):
+        gradient = cast_storage(gradient, stype=DENSE)
     return gradient if gradient.dtype == value.dtype else in_dtype(gradient, value.dtype)
 
 

@@ -1,4 +1,4 @@
-"""Gradients of NumPy's sums along an axis, `einsum` and linear algebra, which run as one step."""
+"""Gradients of `bincount`, `einsum` and linear algebra, which run as one step."""
 
 import string
 from collections.abc import Callable, Sequence
@@ -9,31 +9,17 @@ import numpy as np
 
 from opswitch.graph.tracing.lowering.table import as_array
 from opswitch.operators.arrays.reductions import summed_for
-from opswitch.operators.numpy.operands import along
 from opswitch.operators.primitives.calls import NumPyCall, Operand, numpy_call
 from opswitch.operators.primitives.chain import chain
 from opswitch.operators.primitives.elementwise import apply
+from opswitch.operators.primitives.indexing import ARRAY, numpy_gather
 from opswitch.storage import Array, Spec, Tensor
 
 Thunks = Sequence[Callable[[], Tensor] | None]
 
 
-def _cumsum(dy: Tensor, y: Tensor, a: Tensor, axis: int | None = None, dtype: Any = None) -> Thunks:
-    return [
-        lambda: np.flip(np.cumsum(np.flip(dy, axis or 0), axis or 0), axis or 0).reshape(a.shape)
-    ]
-
-
-def _cumulative_sum(
-    dy: Tensor,
-    y: Tensor,
-    x: Tensor,
-    *,
-    axis: int | None = None,
-    dtype: Any = None,
-    include_initial: bool = False,
-) -> Thunks:
-    return _cumsum(along(dy, axis or 0, slice(int(include_initial), None)), y, x, axis)
+def _bincount(dy: Tensor, y: Tensor, x: Tensor, /, weights: Tensor, minlength: int = 0) -> Thunks:
+    return [None, lambda: numpy_gather(dy, as_array(x).astype(np.intp, copy=False), key=(ARRAY,))]
 
 
 def _subscripts(text: str, ranks: Sequence[int]) -> tuple[list[str], str]:
@@ -158,8 +144,7 @@ def _of_cofactors(dy: Tensor, y: Tensor, a: Tensor) -> Thunks:
 
 #: From (dy, y, *arguments) to a function for each argument that gives its gradient.
 PULLBACKS: dict[Any, Callable[..., Thunks]] = {
-    np.cumsum: _cumsum,
-    getattr(np, "cumulative_sum", None): _cumulative_sum,
+    np.bincount: _bincount,
     np.einsum: _einsum,
     np.linalg.solve: _solve,
     np.linalg.inv: lambda dy, y, a: [lambda: -y.mT @ dy @ y.mT],

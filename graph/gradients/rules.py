@@ -1,7 +1,8 @@
-"""Gradients of the NumPy functions that run as one step."""
+"""Gradients of scans, of segments, and of the NumPy functions that run as one step."""
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,10 @@ from opswitch.graph.gradients.pullbacks import PULLBACKS
 from opswitch.graph.gradients.transforms import pulled_at_once
 from opswitch.graph.tracing.lowering.unlowered import changed_copy
 from opswitch.graph.tracing.tracer import without_layout
+from opswitch.operators.define.decompositions import DECOMPOSITIONS
 from opswitch.operators.numpy.derivatives import no_gradient
+from opswitch.operators.numpy.operands import grid_of
+from opswitch.operators.numpy.scatters import in_segments
 from opswitch.operators.primitives.calls import (
     Calls,
     NumPyCall,
@@ -54,6 +58,34 @@ def step_gradient(
     except TypeError as error:
         raise GradientError(no_gradient(call.name)) from error
     raise GradientError(no_gradient(call.name))
+
+
+def scan_gradient(
+    dy: Tensor, y: Tensor, data: Tensor, *, function: Any, axis: int, **_: Any
+) -> Sequence[Tensor]:
+    """A running maximum or minimum passes its gradient to the latest of equal elements."""
+    if function is np.add:
+        return [np.flip(np.cumsum(np.flip(dy, axis), axis), axis)]
+    if function in (np.maximum, np.minimum):
+        grid, total = grid_of(data.shape), np.zeros_like(dy, order="C")
+        grid[axis] = np.maximum.accumulate(np.where(data == y, grid[axis], 0), axis)
+        np.add.at(total, tuple(grid), np.where(y == y, dy, 0))
+        return [total]
+    steps = partial(DECOMPOSITIONS["ufunc.accumulate"], function, axis=axis)
+    try:
+        with np.errstate(all="ignore"):
+            return _pulled_back(steps, [True], [dy], data)
+    except TypeError as error:
+        raise GradientError(no_gradient(f"{function.__name__}.accumulate")) from error
+
+
+def segments_gradient(
+    dy: Tensor, y: Tensor, data: Tensor, starts: Tensor, *, function: Any, axis: int
+) -> Sequence[Tensor]:
+    if function not in (np.add, np.multiply, np.maximum, np.minimum):
+        raise GradientError(no_gradient(f"{function.__name__}.reduceat"))
+    call = NumPyCall(in_segments, (function, axis, Operand(0), Operand(1)), {})
+    return _when_shapes_are_known([dy], [data, starts], Calls([call]), (True, False))
 
 
 def _rewritten(call: NumPyCall) -> NumPyCall | None:

@@ -1,7 +1,7 @@
 """The values that gradients will read, kept from being overwritten."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any
 
 import attrs
@@ -88,8 +88,9 @@ class SavedValues:
     reach is replaced by `copy_of(array)`. Without that function, its digest is compared.
     """
 
-    def __init__(self, copy_of: Callable[[Tensor], Tensor] | None) -> None:
-        self.is_recording = True
+    def __init__(self, copy_of: Callable[[Tensor], Tensor] | None, regions: Sized) -> None:
+        """A write inside one of the `regions` that open later is told again as the region's."""
+        self.is_recording, self._regions, self._depth = True, regions, len(regions)
         self._copy_of = copy_of
         self._exposed: set[int] = set()
         self._by_owner: dict[object, list[_Saved]] = defaultdict(list)
@@ -118,6 +119,11 @@ class SavedValues:
                 self._save(entry, entry.inputs, at, are_traced[at])
         for at in range(len(entry.outputs) if reads_result else 0):
             self._save(entry, entry.outputs, at, True)
+
+    def add_region(self, entry: Entry) -> None:
+        """Before it runs, as its gradient needs what it is about to overwrite."""
+        for at in range(len(entry.inputs)):
+            self._save(entry, entry.inputs, at, True)
 
     def _save(self, entry: Entry, values: list[Tensor], at: int, is_traced: bool) -> None:
         if (value := values[at]) is not None:
@@ -155,6 +161,8 @@ class SavedValues:
         self._copy_of = None
 
     def written(self, array: Tensor, operator: str) -> None:
+        if len(self._regions) > self._depth:
+            return
         owner, copies = _owner(array), dict[int, tuple[Tensor, Tensor]]()
         for key in list(self._by_owner) if owner is None else (owner, None):
             # Copying all of an owner's at once keeps a loop of writes from searching them again.

@@ -15,11 +15,14 @@ from opswitch.dispatch.outputs import Destination, per_output
 from opswitch.graph.gradients.backward import Entry, Gradients, ValueId, View, usable
 from opswitch.graph.gradients.saved import Copies, SavedValues, innermost, overlap
 from opswitch.graph.tracing.captures import Captures
-from opswitch.graph.tracing.errors import ORDINARY_ARRAY
+from opswitch.graph.tracing.errors import UNFOLLOWED_STORE, in_engine
+from opswitch.graph.tracing.lowering.matrices import is_matrix
 from opswitch.graph.tracing.lowering.subscripts import without_masks
+from opswitch.graph.tracing.lowering.table import mapped
 from opswitch.graph.tracing.lowering.unlowered import changed_copy
+from opswitch.graph.tracing.sandbox.following import followed
 from opswitch.graph.tracing.scalars import as_attribute
-from opswitch.graph.tracing.tracer import GraphValue, without_layout
+from opswitch.graph.tracing.tracer import GraphValue, reads_earlier_values, without_layout
 from opswitch.graph.tracing.values import Value
 from opswitch.operators.arrays.serving import row_for
 from opswitch.operators.primitives.calls import (
@@ -30,9 +33,12 @@ from opswitch.operators.primitives.calls import (
     numpy_call,
     numpy_write_call,
 )
+from opswitch.operators.primitives.combining import COMBINING, combined
+from opswitch.operators.primitives.control import region
 from opswitch.operators.primitives.indexing import ARRAY, numpy_write
 from opswitch.runtime.callers import users_line
 from opswitch.runtime.errors import GradientError, TracingError
+from opswitch.runtime.scoping import Assigned
 from opswitch.storage import Tensor
 
 
@@ -42,6 +48,7 @@ class Taped(Value):
     A view has the value that it was taken of, and the number that this had when `node` was set.
     """
 
+    is_constant = False
     base_value: "Taped | None" = None
     made_by: View
     base_node: ValueId
@@ -57,6 +64,8 @@ class Taped(Value):
     def lifted(self, value: Tensor) -> Tensor:
         tape, inner = self.recorder, self.primal
         assert isinstance(tape, Tape)
+        if tape.is_suspended:
+            return value
         if type(value) is Taped and value.recorder.level > tape.level:
             value.primal = self.lifted(value.primal)
             return value
@@ -82,7 +91,17 @@ class Tape(hooks.Trace):
         self._captures = Captures()
         # A graph holds a copy of each ordinary array anyway.
         outer = hooks.trace_for(())
-        self.saved = SavedValues(outer.kept if outer else Copies().of if outlives else None)
+        self._explorations = getattr(outer, "explorations", ())
+        #: How many regions were open when it began.
+        self.depth = len(self._explorations)
+        self.saved = SavedValues(
+            outer.kept if outer else Copies().of if outlives else None, self._explorations
+        )
+
+    @property
+    def is_suspended(self) -> bool:
+        """It sees a region as one call, and none of the calls inside."""
+        return len(self._explorations) > self.depth
 
     def finish(self) -> None:
         self.saved.hand_over(self.exported)
@@ -90,6 +109,11 @@ class Tape(hooks.Trace):
 
     def follow(self, primal: Tensor) -> Taped:
         return Taped(self, primal, next(self._nodes))
+
+    def constant(self, array: Tensor) -> Taped:
+        made = self.follow(usable(array) if is_matrix(array) else self.kept(array))
+        made.is_constant = True
+        return made
 
     def owns(self, value: object) -> bool:
         return type(value) is Taped and value.recorder is self
@@ -115,10 +139,18 @@ class Tape(hooks.Trace):
         return value.node
 
     def _source(self, value: Any) -> ValueId | None:
-        return self.node_of(value) if self.owns(value) and carries_gradient(value) else None
+        is_followed = self.owns(value) and carries_gradient(value) and not value.is_constant
+        return self.node_of(value) if is_followed else None
 
     def take_over(self, call: hooks.Invocation) -> Any:
+        return in_engine(self._noted, call)
+
+    def _noted(self, call: hooks.Invocation) -> Any:
+        if self.is_suspended:
+            return _passed_on(call)
         op, attributes = call.op, self._checked_attributes(call)
+        if op.operator is region:
+            return self._region(call.inputs, attributes["body"])
         if call.out is not None:
             return self._into(call)
         if op.operator is numpy_write:
@@ -129,7 +161,7 @@ class Tape(hooks.Trace):
         # A gradient that was written for a derived operator wins over its body's.
         is_overridden = op.derived and op.gradient and "gradient" not in op.derived_rules
         if (call.expands and not is_overridden) or (is_update and op.derived and not op.built_in):
-            return call.expanded()
+            return call.expanded(followed(op.body))
         if is_update:
             raise TracingError(
                 "no gradient follows this update in place, so it cannot take values that are "
@@ -151,12 +183,43 @@ class Tape(hooks.Trace):
             self._note(entry, call.inputs, values)
         return tuple(values) if op.returns_tuple else values[0]
 
+    def _region(self, inputs: Sequence[Any], body: Any) -> tuple[Tensor, ...]:
+        sources, given = [*map(self._source, inputs)], [*map(self.primal_of, inputs)]
+        targets = [inputs[at] for at in body.written if is_differentiable(inputs[at])]
+        is_flat = not (targets or any(spec.dtype.kind in "fc" for spec in body.results))
+        if is_flat or all(source is None for source in sources):
+            return tuple(map(self.follow, region(*given, body=body)))
+        if not self._explorations and hooks.trace_for(()) is None:
+            raise GradientError("the gradient of a compiled loop needs a graph; compile the caller")
+        owners = [getattr(each, "owner", None) for each in inputs[body.carried :]]
+        if any(
+            self._target(x).base_value is not None or owners.count(x.owner) > 1 for x in targets
+        ):
+            raise TracingError("a loop that is differentiated changes an array through a view")
+        entry = Entry(
+            definition_of(region),
+            [*map(usable, given)],
+            sources,
+            {"body": body},
+            [],
+            [],
+            users_line(),
+        )
+        self.saved.add_region(entry)
+        values = [*map(self.follow, region(*given, body=body))]
+        for target in targets:
+            target.node, target.is_constant = next(self._nodes), False
+        changed = (inputs[at].node if is_differentiable(inputs[at]) else -1 for at in body.written)
+        entry.nodes = [*(value.node for value in values), *changed]
+        self._entries.append(entry)
+        return tuple(values)
+
     def _note(self, entry: Entry, inputs: Sequence[Any], values: Sequence[Taped | None]) -> None:
         first = inputs[0]
         if any(x is not None and x.dtype.kind == "c" for x in (*entry.inputs, *entry.outputs)):
             entry.op = attrs.evolve(entry.op, gradient=_refuse_complex)
         self._entries.append(entry)
-        self.saved.add(entry, [*map(self.owns, inputs)])
+        self.saved.add(entry, [self.owns(each) and not each.is_constant for each in inputs])
         if not entry.op.returns_view or (base := entry.sources[0]) is None:
             return
         for position, value in enumerate(values):
@@ -197,10 +260,7 @@ class Tape(hooks.Trace):
 
     def _target(self, target: Any) -> Taped:
         if not self.owns(target):
-            raise TracingError(
-                "a differentiated value cannot be stored, by assignment or with out=, in an array "
-                f"that does not come from one. {ORDINARY_ARRAY.rpartition(', or')[0]}"
-            )
+            raise TracingError(UNFOLLOWED_STORE.rpartition(", or")[0])
         found: Taped = target
         return found
 
@@ -218,6 +278,9 @@ class Tape(hooks.Trace):
             _write_through_mask(target, value, indices, key, function)
             return
         key, indices = known[0], tuple(map(self.primal_of, known[1]))
+        if function in COMBINING and carries_gradient(target):
+            target[...] = combined(target, value, *indices, key=key, function=function)
+            return
         source, root, views = self._source(value), target, list[View]()
         while root.base_value is not None:
             root, views = root.base_value, [root.made_by, *views]
@@ -252,15 +315,34 @@ class Tape(hooks.Trace):
         self, seeds: Sequence[tuple[ValueId, Tensor]], consume: bool = False
     ) -> dict[ValueId, Tensor]:
         """The gradients that reach the followed arguments. `consume` frees entries as it goes."""
-        gradients, entries = Gradients(), self._entries.copy()
+        gradients = Gradients()
         for node, seed in seeds:
             gradients.add(node, seed)
+        return self.pull_into(gradients, consume)
+
+    def pull_into(self, gradients: Gradients, consume: bool) -> dict[ValueId, Tensor]:
+        entries = self._entries.copy()
         if consume:
             self._entries = []
             self.saved.clear()
-        while entries:
-            gradients.step_back(entries.pop())
+        with Assigned(reads_earlier_values, True):
+            while entries:
+                gradients.step_back(entries.pop())
+            gradients.form([*gradients.found])
         return gradients.found
+
+
+def _passed_on(call: hooks.Invocation) -> Any:
+    tracer: Any = hooks.trace_for(())
+
+    def inside(value: Any) -> Any:
+        is_outer = type(value) is Taped and value.recorder.is_suspended  # type: ignore[attr-defined]
+        return tracer.value_of(tracer.slot_under(value)) if is_outer else value
+
+    result = call.op.operator(
+        *map(inside, call.inputs), **call.attrs, out=mapped(inside, call.out), req=call.req
+    )
+    return result if call.out is None else call.out
 
 
 def _run(call: hooks.Invocation, given: list[Any], attributes: dict[str, Any]) -> Any:

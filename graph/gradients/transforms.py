@@ -1,30 +1,37 @@
 """Reverse-mode gradients: `vjp` and `value_and_grad`."""
 
 import functools
+import gc
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from types import MethodType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import attrs
 import numpy as np
 
-from opswitch.dispatch.hooks import described
+from opswitch.dispatch.hooks import described, tape_level, trace_for
 from opswitch.dispatch.queries import invoke
 from opswitch.graph.gradients.backward import ValueId, in_dtype, usable
 from opswitch.graph.gradients.saved import memory_owners
 from opswitch.graph.gradients.tape import Tape, is_differentiable
 from opswitch.graph.tracing import trees
-from opswitch.graph.tracing.errors import located
+from opswitch.graph.tracing.errors import in_engine, located
+from opswitch.graph.tracing.known import KnownArray, filled
 from opswitch.graph.tracing.lowering.matrices import as_kind, kind_of
 from opswitch.graph.tracing.lowering.subscripts import as_stored
 from opswitch.graph.tracing.lowering.unlowered import Deferred
-from opswitch.graph.tracing.opaque import require_no_stand_ins
+from opswitch.graph.tracing.sandbox.classes import plain_class
+from opswitch.graph.tracing.sandbox.following import call_traced
+from opswitch.graph.tracing.sandbox.live import replace_stored, stored_in
+from opswitch.graph.tracing.stand_ins import is_stand_in, operand
 from opswitch.graph.tracing.trees import flatten, unflatten
 from opswitch.graph.tracing.values import Value
 from opswitch.operators.arrays.casting import cast
 from opswitch.runtime import sparse
-from opswitch.runtime.errors import InvalidOption, InvalidType, InvalidValue, citing
+from opswitch.runtime.dynamo import is_in_dynamo, outside_dynamo
+from opswitch.runtime.errors import InvalidOption, InvalidType, InvalidValue, TracingError, citing
+from opswitch.runtime.scoping import Assigned
 from opswitch.storage import CSR, DENSE, Spec, Tensor
 from opswitch.storage.casts import map_buffers
 from opswitch.storage.row_sparse import RowSparse
@@ -44,7 +51,13 @@ def vjp(
     argument. Arguments and results may be nested in containers and objects. Float arrays, dense
     or sparse, get a gradient; everything else, integer arrays included, gets None.
     """
-    return _vjp(_callable(fn), arguments, keywords, outlives=True)
+    if is_in_dynamo():
+        return outside_dynamo(vjp, (fn, *arguments), keywords)  # type: ignore[no-any-return]
+    return in_engine(_vjp, _followed(_callable(fn)), arguments, keywords, outlives=True)
+
+
+def _followed(function: Function) -> Function:
+    return functools.partial(call_traced, function)
 
 
 def _vjp(
@@ -69,8 +82,9 @@ def _vjp(
     arguments = unflatten(structure, followed)
     flatten(arguments, lambda node: id(node) in closed, copies)
     changes = trees.Changes(copies)
+    containers: dict[int, Any] = {}
     try:
-        with located():
+        with located(), Assigned(tape_level, tape.level), Assigned(stored_in, containers):
             result = function(*arguments, **keywords)
     finally:
         tape.saved.is_recording = False
@@ -83,11 +97,17 @@ def _vjp(
         if any(map(tape.owns, flatten(new, lambda node: id(node) in known)[0])):
             trees.refill(shared.parts[number], _for_the_caller(tape, new, known))
     leaves, of_result = flatten(result, functools.partial(_is_opaque, of_numbers=False))
-    require_no_stand_ins([x for x in leaves if not _is_array(x)], function, tape)
+    leaves = [*map(_settled, leaves)]
+    _require_no_leak([x for x in leaves if not _is_array(x)], tape)
     ends = [_Followed(tape.node_of(x), x.spec) if tape.owns(x) else x for x in leaves]
     visible = [*tape.arguments, *map(tape.primal_of, leaves)]
     pullback = _Pullback(tape, starts, structure, unflatten(of_result, ends), visible)
     result = _for_the_caller(tape, result, parts)
+    for each in containers.values():
+        replace_stored(each, lambda x: known.get(id(x), _exported(tape, x)) if tape.owns(x) else x)
+    # What an outer tape follows is its own to replace.
+    if (outer := stored_in.get()) is not None:
+        outer |= containers
     tape.finish()
     return result, pullback
 
@@ -96,6 +116,34 @@ def _for_the_caller(tape: Tape, tree: Any, known: dict[int, Any]) -> Any:
     """`known` has the caller's own objects, by the ids of what stood for them."""
     leaves, structure = flatten(tree, lambda node: id(node) in known or _is_opaque(node, False))
     return unflatten(structure, [known.get(id(x), _exported(tape, x)) for x in leaves])
+
+
+def _settled(leaf: Any) -> Any:
+    """A stand-in for an array as a traced or a real one."""
+    is_array = is_stand_in(leaf) and (
+        type(leaf) is KnownArray or hasattr(plain_class(leaf), "__dlpack__")
+    )
+    return operand(leaf) if is_array else leaf
+
+
+def _require_no_leak(results: Sequence[Any], tape: Tape) -> None:
+    """A closure, an iterator or a view of a dict is opened this far, and the heap no further."""
+    for result in results:
+        level = [result]
+        for _ in range(4):
+            level = [x for each in level for x in _referents(each)]
+            if any(map(tape.owns, level)):
+                raise TracingError(
+                    f"the function gives a {type(result).__name__} that holds a traced value. Give "
+                    "its arrays in a tuple, list, dict, dataclass or other plain object"
+                )
+
+
+def _referents(value: Any) -> Sequence[Any]:
+    if type(value) is FunctionType:
+        return [*(value.__closure__ or ()), value.__defaults__]
+    is_closed = is_stand_in(value) or isinstance(value, type | ModuleType)
+    return () if is_closed else gc.get_referents(value)
 
 
 def gradients_of(function: Function, arguments: Sequence[Tensor], dy: Any) -> list[Tensor | None]:
@@ -117,7 +165,9 @@ class _Followed:
 def _is_opaque(node: Any, of_numbers: bool) -> bool:
     """An object that holds nothing to differentiate is passed on as it is."""
     return trees.is_record(node) and not any(
-        _is_float_array(leaf) or isinstance(leaf, Value) or (of_numbers and _is_float(leaf))
+        _is_float_array(leaf)
+        or isinstance(_settled(leaf), Value)
+        or (of_numbers and _is_float(leaf))
         for leaf in flatten(node)[0]
     )
 
@@ -132,8 +182,12 @@ def _is_float(leaf: Any) -> bool:
 
 def _exported(tape: Tape, leaf: Any) -> Any:
     if type(leaf) is Deferred:
-        raise leaf.returned()
-    if not tape.owns(leaf):
+        raise leaf.refusal()
+    if not tape.owns(
+        leaf := leaf.as_operand()
+        if type(leaf) is KnownArray and tape.owns(leaf.as_operand())
+        else leaf
+    ):
         return leaf
     tape.exported.append(leaf.primal)
     return as_kind(leaf.primal, leaf.kind)
@@ -160,6 +214,14 @@ def value_and_grad(
 def _value_and_grad(
     fn: Function, argnums: Sequence[int], bare: bool, has_aux: bool, /, *given: Any, **keywords: Any
 ) -> tuple[Any, Any]:
+    if is_in_dynamo():
+        return outside_dynamo(_value_and_grad, (fn, argnums, bare, has_aux, *given), keywords)  # type: ignore[no-any-return]
+    return in_engine(_evaluated, _followed(fn), argnums, bare, has_aux, given, keywords)
+
+
+def _evaluated(
+    fn: Function, argnums: Sequence[int], bare: bool, has_aux: bool, given: Any, keywords: Any
+) -> tuple[Any, Any]:
     count = len(given)
     positions = [each % count for each in argnums if -count <= each < count]
     if len(set(positions)) != len(argnums):
@@ -174,7 +236,7 @@ def _value_and_grad(
     result, pullback = _vjp(of_chosen, chosen, keywords, of_numbers=True)
     if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
         raise InvalidType(f"with has_aux the function must return a pair, got {_kind(result)}")
-    value = result[0] if has_aux else result
+    value = _settled(result[0] if has_aux else result)
     if not (_is_float_array(value) or isinstance(value, np.floating)) or np.prod(value.shape) != 1:
         raise InvalidOption(
             f"the function must return a scalar, a float array of one element, got {_kind(value)}; "
@@ -207,9 +269,11 @@ class _Pullback:
         self._result, self._visible = result, visible
 
     def __call__(self, dy: Any) -> tuple[Any, ...]:
+        if is_in_dynamo():
+            return outside_dynamo(self, (dy,), {})  # type: ignore[no-any-return]
         if dy is None:
             raise InvalidType(f"'dy' must be like the result, {_kind(self._result)}, got None")
-        return self.pull(dy, consume=False)
+        return in_engine(self.pull, dy, consume=False)
 
     def arrived(self, dy: Any, consume: bool) -> tuple[list[Tensor | None], list[Tensor]]:
         """What reaches each argument's leaf, and the arrays that others can see."""
@@ -273,6 +337,7 @@ def _callable(fn: Function | str) -> Function:
 
 
 def _is_array(value: object) -> bool:
+    value = _settled(value)
     return isinstance(value, Value | RowSparse) or sparse.issparse(value) or is_dense_array(value)
 
 
@@ -297,7 +362,9 @@ def _follow(tape: Tape, leaf: Any, of_numbers: bool) -> Any:
     array = usable(leaf)
     if described(array).dtype.kind == "c":
         raise InvalidType(f"gradients are taken of real arrays, got the argument {_kind(array)}")
-    return as_kind(tape.follow(array), kind_of(leaf)) if is_differentiable(array) else leaf
+    return (
+        as_kind(tape.follow(array), kind_of(_settled(leaf))) if is_differentiable(array) else leaf
+    )
 
 
 def _all_floats(argument: Any, position: int) -> Any:
@@ -311,6 +378,8 @@ def _all_floats(argument: Any, position: int) -> Any:
 
 
 def _zeros(spec: Spec) -> Tensor:
+    if spec.stype is DENSE and trace_for(()):
+        return filled(spec.shape, np.zeros((), spec.dtype), "C")
     if spec.stype is DENSE:
         return np.zeros(spec.shape, spec.dtype)
     if spec.stype is CSR:

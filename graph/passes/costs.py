@@ -56,6 +56,8 @@ class Costs:
     smallest_loop: the elements below which no loop is worth forming.
     """
 
+    is_inline = False
+
     def __init__(self, graph: Graph, is_tuned: bool = False) -> None:
         self._flags, self._constants = current_flags(), graph.constants
         layers = [node for node in graph.nodes if node.op.products and is_plain(node)]
@@ -154,6 +156,18 @@ class Costs:
             prefer = kernel.backend if is_slower or cost.compiling else None
             offers.append(_Offer(price, prefer, bool(cost.compiling)))
         return sorted(offers, key=lambda each: each.price)
+
+
+class InlineCosts(Costs):
+    """Those inside a driver."""
+
+    is_inline, interruption, smallest_loop = True, _INTERRUPTION, 0
+
+    def __init__(self) -> None:
+        self._may_grow = False
+
+    def repays(self, kernel: Kernel, work: Work, repeats: int) -> bool:
+        return True
 
 
 def preferring(backend: str) -> dict[str, Setting]:

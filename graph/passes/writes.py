@@ -4,15 +4,30 @@ import attrs
 
 from opswitch.dispatch.environment import Setting
 from opswitch.graph.ir import Graph, Slot
+from opswitch.operators.primitives.indexing import numpy_write
 
 _ON_NUMPY = {"prefer": Setting("numpy", "a write that depends on NumPy's layouts")}
 
 
 def settle_writes(graph: Graph) -> Graph:
     if not graph.exact_layouts:
-        return without_needless_writes(graph)
+        return without_needless_writes(_without_unread_scatters(graph))
     nodes = [attrs.evolve(each, settings={**each.settings, **_ON_NUMPY}) for each in graph.nodes]
     return attrs.evolve(graph, nodes=tuple(nodes))
+
+
+def _without_unread_scatters(graph: Graph) -> Graph:
+    """A derived gradient computes its function again, and seldom needs all of that."""
+    owners, private, kept = graph.owners(), graph.private(), []
+    needed = {owners.get(slot, slot) for slot in graph.outputs}
+    for node in reversed(graph.nodes):
+        is_scatter = node.op.operator is numpy_write and len(node.inputs) > 2
+        made = {owners.get(slot, slot) for slot in (node.written if is_scatter else node.outputs)}
+        is_seen = not made <= private if is_scatter else node.has_effects or node.is_guess
+        if is_seen or made & needed:
+            needed.update(owners.get(slot, slot) for slot in node.reads())
+            kept.append(node)
+    return attrs.evolve(graph, nodes=tuple(reversed(kept)))
 
 
 def without_needless_writes(graph: Graph) -> Graph:

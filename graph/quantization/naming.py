@@ -13,7 +13,7 @@ import attrs
 from opswitch.graph.ir import Graph, Slot
 from opswitch.graph.passes.writes import without_needless_writes
 from opswitch.graph.quantization.scales import Observed
-from opswitch.storage.constants import handle_of
+from opswitch.graph.tracing.captures import digest
 
 T = TypeVar("T")
 
@@ -21,8 +21,8 @@ T = TypeVar("T")
 class Calibration(NamedTuple):
     """What was learned of a function's values, by their names.
 
-    weights: the handles of the constants that its layers multiply by. They are the very arrays
-        that every trace of the function shares, and a name refers to one by its position here.
+    weights: the digests of the constants that its layers multiply by. A name refers to one by its
+        position here.
     fragile: the values to keep in float32, with the relative error that each would cause.
     excluded: the names of the nodes that the user keeps in float32.
     """
@@ -36,7 +36,7 @@ class Calibration(NamedTuple):
 def weights_of(graph: Graph) -> list[Any]:
     slots = [node.inputs[1] for node in graph.nodes if node.op.int8_layer]
     sources = attrs.evolve(graph, outputs=tuple(filter(None, slots))).pruned()
-    return [handle_of(array) for array in sources.constants.values()]
+    return [digest(array) for array in sources.constants.values()]
 
 
 def value_names(graph: Graph, weights: Sequence[Any]) -> dict[Slot, str]:
@@ -47,10 +47,10 @@ def value_names(graph: Graph, weights: Sequence[Any]) -> dict[Slot, str]:
     so a trace has them at only some lengths.
     """
     graph = without_needless_writes(graph)
-    numbers = {id(handle): number for number, handle in enumerate(weights)}
+    numbers = {each: number for number, each in enumerate(weights)}
     names = {slot: f"argument {slot.name}" for slot in graph.inputs.values()}
     reaching = {slot: frozenset([name]) for slot, name in names.items()}
-    names |= {s: f"weight {numbers.get(id(handle_of(x)))}" for s, x in graph.constants.items()}
+    names |= {s: f"weight {numbers.get(digest(x))}" for s, x in graph.constants.items()}
     viewed: dict[Slot, Slot] = {}
     repeats: Counter[str] = Counter()
     for node in graph.nodes:

@@ -1,6 +1,7 @@
 """Running a model on the user's batches, and recording the values that could become int8."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -8,7 +9,7 @@ import attrs
 import numpy as np
 
 from opswitch.dispatch.settings import config
-from opswitch.graph.compile.programs import Programs
+from opswitch.graph.compile.programs import Built, Programs
 from opswitch.graph.execution.schedule import Schedule, schedule
 from opswitch.graph.ir import Graph, Slot
 from opswitch.graph.passes.folding import ConstantFolding
@@ -18,13 +19,13 @@ from opswitch.graph.quantization.naming import value_names, weights_of
 from opswitch.graph.quantization.planning import is_plain, reads_features
 from opswitch.graph.quantization.scales import Observed
 from opswitch.graph.tracing import trees
-from opswitch.graph.tracing.arguments import is_array, validated
+from opswitch.graph.tracing.arguments import is_array
 from opswitch.graph.tracing.function import TracedFunction
+from opswitch.graph.tracing.recording import Call
 from opswitch.graph.tracing.tracer import GraphValue, Tracer
 from opswitch.operators.fused.int8 import int8_statistics
 from opswitch.runtime.errors import InvalidType, InvalidValue, citing
 from opswitch.storage import Array
-from opswitch.storage.casts import map_buffers
 from opswitch.storage.tensors import as_tensor, buffers
 
 # One batch in this many is kept, up to a few, so that trials cost less than calibration does.
@@ -32,17 +33,15 @@ _KEEP_EVERY, _MOST_KEPT = 8, 4
 
 
 class Example(NamedTuple):
-    """The validated arguments of one call."""
+    """The arguments of one call."""
 
-    leaves: Sequence[Any]
-    structure: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
     def copy(self) -> "Example":
-        leaves = [
-            map_buffers(leaf, np.copy) if is_array(leaf) and buffers(leaf) else leaf
-            for leaf in self.leaves
-        ]
-        return Example(leaves, self.structure)
+        leaves, structure = trees.flatten((self.args, self.kwargs))
+        copies = [deepcopy(leaf) if is_array(leaf) else leaf for leaf in leaves]
+        return Example(*trees.unflatten(structure, copies))
 
 
 class Observer:
@@ -52,19 +51,19 @@ class Observer:
         self._function, self._fold = function, ConstantFolding()
         self._programs = Programs(function, self._schedule)
         self._names: WeakKeyDictionary[Slot, str] = WeakKeyDictionary()
-        self.weights: dict[int, Any] = {}
+        self.weights: dict[Hashable, None] = {}
         self.observed: dict[str, Observed] = {}
         self.node_names: set[str] = set()
         self.examples: list[Example] = []
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], keep: bool) -> None:
-        given, structure = self._function.parameters.flatten(args, kwargs)
-        leaves = validated(given)
+        example = Example(*self._function.parameters.checked(args, kwargs))
         if keep and len(self.examples) < _MOST_KEPT:
-            self.examples.append(Example(leaves, structure).copy())
-        program = self._programs.find(leaves, structure).program
-        graph = program.schedule.graph
-        results = dict(zip(graph.outputs, program.run(given, leaves), strict=True))
+            self.examples.append(example.copy())
+        built, match, leaves, _ = self._programs.find(Call(self._function.fn, *example))
+        assert isinstance(built, Built)
+        graph = built.program.schedule.graph
+        results = dict(zip(graph.outputs, built.program.run(match.given, leaves), strict=True))
         seen: dict[Slot, Observed] = {}
         for node in graph.nodes:
             if node.op.operator is int8_statistics and (slot := node.inputs[0]):
@@ -76,8 +75,8 @@ class Observer:
             self.observed[name] = self.observed[name].merged(new) if name in self.observed else new
 
     def _schedule(self, traced: Graph, leaves: Sequence[Any]) -> Schedule:
-        self.weights |= {id(handle): handle for handle in weights_of(traced)}
-        self._names.update(value_names(traced, list(self.weights.values())))
+        self.weights |= dict.fromkeys(weights_of(traced))
+        self._names.update(value_names(traced, list(self.weights)))
         graph = self._fold(settle_writes(traced))
         self.node_names.update(node.name for node in graph.nodes)
         return schedule(_with_statistics(graph), leaves)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opswitch.graph.compile.compiled import Compiled, assembled, parts_of
+from opswitch.graph.compile.compiled import Compiled, owning
 from opswitch.graph.quantization.lowering import to_int8
 from opswitch.graph.quantization.naming import Calibration
 from opswitch.graph.quantization.observers import observe
@@ -30,15 +30,15 @@ def quantize(
     if not all(isinstance(name, str) for name in names):
         raise InvalidOption(f"quantize: 'exclude' must hold names of layers, got {exclude!r}")
     excluded = frozenset(map(str, names))
-    function, tune = parts_of(model)
+    function, tune = owning(model)
     observer = observe(function, batches)
     if unknown := sorted(excluded - observer.node_names):
         raise InvalidOption(
             f"quantize: 'exclude' must hold names that plan() prints, got {unknown[0]!r}."
             + nearest(unknown[0], observer.node_names)
         )
-    calibration = Calibration(list(observer.weights.values()), observer.observed, {}, excluded)
+    calibration = Calibration(list(observer.weights), observer.observed, {}, excluded)
     fragile = fragile_values(function, calibration, observer.examples)
-    return assembled(
+    return Compiled(
         function, tune, partial(to_int8, calibration=calibration._replace(fragile=fragile))
     )

@@ -8,7 +8,7 @@ import numpy as np
 
 from opswitch.dispatch import hooks
 from opswitch.graph.compile.pipeline import Pipeline, applied
-from opswitch.graph.compile.programs import Programs
+from opswitch.graph.compile.programs import Built, Programs
 from opswitch.graph.execution.schedule import Schedule, schedule
 from opswitch.graph.ir import Graph, Slot
 from opswitch.graph.quantization.naming import Calibration, by_slot, value_names
@@ -16,6 +16,7 @@ from opswitch.graph.quantization.observers import Example
 from opswitch.graph.quantization.planning import Int8Plan, named_inputs, products
 from opswitch.graph.quantization.scales import Scale
 from opswitch.graph.tracing.function import TracedFunction
+from opswitch.graph.tracing.recording import Call
 from opswitch.storage import Array, Tensor
 
 # A value is fragile if it causes this many times more of the squared error than the average value
@@ -66,7 +67,7 @@ class _Trial:
 
     def __init__(self, function: TracedFunction, calibration: Calibration) -> None:
         self._calibration, self._pipeline = calibration, Pipeline()
-        self._programs = Programs(function, self._schedule)
+        self._programs, self._fn = Programs(function, self._schedule), function.fn
         self._scales: dict[Slot, tuple[str, Scale]] = {}
         #: For each value that can be rounded, the products of the layers that multiply it.
         self.costs: Counter[str] = Counter()
@@ -90,8 +91,9 @@ class _Trial:
         return [np.concatenate(parts, axis=None, dtype=np.float64) for parts in outputs]
 
     def _run(self, example: Example, rounded: Sequence[str]) -> list[Array]:
-        leaves, structure = example.copy()
-        program = self._programs.find(leaves, structure).program
+        built, _, leaves, _ = self._programs.find(Call(self._fn, *example.copy()))
+        assert isinstance(built, Built)
+        program = built.program
         steps = program.schedule.steps
 
         def visit(position: int, inputs: list[Tensor], _: object) -> None:

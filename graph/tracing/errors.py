@@ -1,58 +1,127 @@
-"""Making the errors of a trace name the user's line."""
+"""The errors of a trace: they name the user's line, and stand even if they are caught."""
 
 import linecache
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeVar
 
-from opswitch.runtime.callers import is_users, users_line
+from opswitch.dispatch import hooks
+from opswitch.graph.tracing.stand_ins import lazy_arguments
+from opswitch.runtime.callers import in_users_code, is_users, users_line
 from opswitch.runtime.errors import OpswitchError, TracingError
 from opswitch.runtime.scoping import Assigned
 
-ORDINARY_ARRAY = (
-    "Make the array that receives it from a traced one, with np.zeros_like(x, shape=..., "
-    "dtype=...) or x.copy(), or pass that array as an argument"
+E = TypeVar("E", bound=Exception)
+T = TypeVar("T")
+
+UNFOLLOWED_STORE = (
+    "a traced value is stored in an ordinary array that the function did not make. Store it in a "
+    "copy, or pass that array as an argument"
 )
 
 _AT = "\n  at "
 
-_refusals: ContextVar[list[TracingError] | None] = ContextVar("opswitch.refusals", default=None)
+_refusals: ContextVar[list[Exception] | None] = ContextVar("opswitch.refusals", default=None)
 
 
-def binding(refusal: TracingError) -> TracingError:
-    """Make the trace fail even if this error is caught, as the plain call would not raise it."""
+class Break(NamedTuple):
+    """Why something runs in Python. `source` is the file and line."""
+
+    source: str
+    cause: str
+
+
+def binding(refusal: E) -> E:
+    """Make the trace fail even if this error is caught, as the plain call might not raise it."""
     if (refusals := _refusals.get()) is not None:
-        add_line(refusal, users_line())
+        if isinstance(refusal, OpswitchError):
+            add_line(refusal, users_line())
         refusals.append(refusal)
     return refusal
 
 
+def refused(cause: str) -> TracingError:
+    error = TracingError(cause)
+    error.operator = ""  # No operator is to blame.
+    return binding(error)
+
+
+def leave_to_python(cause: str) -> None:
+    """A break, where one is allowed, for what a graph could hold but would not do as well."""
+    trace: Any = hooks.trace_for(())
+    is_picky = getattr(getattr(trace, "sandbox", None), "is_picky", False)
+    # Under a gradient or in a library's call, a break would leave the whole of it to Python.
+    if is_picky and hooks.tape_level.get() < trace.level and not lazy_arguments.get():
+        raise refused(cause)
+
+
+def first_refusal() -> Exception | None:
+    return next(iter(_refusals.get() or ()), None)
+
+
+def tentative() -> Assigned[list[Exception] | None]:
+    """No refusal in this block binds, as the engine has another way if it fails."""
+    return Assigned(_refusals, None)
+
+
+def require_no_refusal() -> None:
+    if refusals := _refusals.get():
+        raise refusals[0]
+
+
+def in_engine(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """A call on behalf of the user's code.
+
+    In a graph's trace, an error may be of another class than NumPy's, so no handler may act on it.
+    """
+    if not in_users_code.get():
+        return function(*args, **kwargs)
+    try:
+        with Assigned(in_users_code, False):
+            return function(*args, **kwargs)
+    except Exception as error:
+        if isinstance(error, TracingError) or hooks.trace_for(()):
+            binding(error)
+        raise
+
+
 @contextmanager
 def located() -> Iterator[None]:
-    refusals: list[TracingError] = []
+    refusals: list[Exception] = []
     try:
         with Assigned(_refusals, refusals):
             yield
-    except OpswitchError as error:
-        _locate(error)
-        raise
     except Exception as error:
         # NumPy puts an error of its own in front of ours when it cannot store a value.
-        cause = refusals[-1] if refusals else error.__cause__
-        if not isinstance(cause, TracingError):
+        cause = refusals[0] if refusals else error.__cause__
+        if not (isinstance(cause, TracingError) and error not in refusals):
+            _locate(error)
             raise
         raise _locate(cause.with_traceback(error.__traceback__)) from None
     if refusals:
         raise refusals[0]
 
 
-def _locate(error: OpswitchError) -> OpswitchError:
-    places = [each for each in traceback.walk_tb(error.__traceback__) if is_users(each[0])]
-    if places:
-        frame, number = places[-1]
-        add_line(error, f"{frame.f_code.co_filename}:{number}")
+def _locate(error: E) -> E:
+    if isinstance(error, OpswitchError) and (source := line_of(error)):
+        add_line(error, source)
     return error
+
+
+def line_of(error: BaseException) -> str:
+    """The place that its message names, or else the innermost of the user's in its traceback."""
+    if isinstance(error, OpswitchError) and _AT in str(error):
+        return str(error).partition(_AT)[2].partition(": ")[0]
+    places = [each for each in traceback.walk_tb(error.__traceback__) if is_users(each[0])]
+    return f"{places[-1][0].f_code.co_filename}:{places[-1][1]}" if places else ""
+
+
+def cause_of(error: BaseException) -> str:
+    """Its message, without the place."""
+    text = str(error).partition(_AT)[0]
+    return text if isinstance(error, OpswitchError) else f"it raises {type(error).__name__}: {text}"
 
 
 def add_line(error: OpswitchError, source: str) -> None:

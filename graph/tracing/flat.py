@@ -7,6 +7,7 @@ import numpy as np
 
 from opswitch.graph.tracing.lowering.table import as_array
 from opswitch.graph.tracing.scalars import Lowered, concrete, plain
+from opswitch.graph.tracing.stand_ins import operand
 from opswitch.operators.primitives.indexing import ARRAY, numpy_gather
 from opswitch.runtime.errors import InvalidValue
 
@@ -67,7 +68,7 @@ class Flat:
 
 
 def _only_entry(index: Any) -> Any:
-    return concrete(index[0] if type(index) is tuple and len(index) == 1 else index)
+    return concrete(operand(index[0] if type(index) is tuple and len(index) == 1 else index))
 
 
 def _is_traced_mask(index: Any) -> bool:

@@ -1,236 +1,238 @@
-"""A Python function with its graphs, one for each signature, and the arrays that they copied."""
+"""A Python function with its traces, and the attempts that lead to one."""
 
-import logging
-import pickle
-import sys
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar, copy_context
+from functools import partial
 from typing import Any, NamedTuple
 
 import attrs
 
 from opswitch.dispatch import hooks
 from opswitch.dispatch.keys import value_key
-from opswitch.graph.tracing import trees
-from opswitch.graph.tracing.arguments import Parameters, as_form, is_array
-from opswitch.graph.tracing.captures import Captures
-from opswitch.graph.tracing.recording import Recording, record
-from opswitch.graph.tracing.scalars import asks_for_types, concrete, is_number
+from opswitch.graph.ir import Graph
+from opswitch.graph.regions import region_of
+from opswitch.graph.syntax.marking import Site
+from opswitch.graph.tracing import hazards
+from opswitch.graph.tracing.arguments import Mode, Parameters, validated
+from opswitch.graph.tracing.control.candidates import Choices
+from opswitch.graph.tracing.errors import Break, cause_of, line_of
+from opswitch.graph.tracing.recording import Body, Call, Match, Outcome, Recording, attempted
+from opswitch.graph.tracing.sandbox.guards import Reader
+from opswitch.graph.tracing.sandbox.history import Attempt, History
+from opswitch.graph.tracing.sandbox.library import is_part_of_the_engine
+from opswitch.graph.tracing.sandbox.script import Path, Place
 from opswitch.graph.tracing.tracer import without_layout
 from opswitch.registry import plugins, table
 from opswitch.runtime import locks
 from opswitch.runtime.caches import Bounded
-from opswitch.runtime.errors import InvalidType, LimitError
-from opswitch.storage import Spec, Tensor
-from opswitch.storage.constants import handle_of
+from opswitch.runtime.errors import LimitError, TracingError
+from opswitch.storage import Spec
 
 MAX_SIGNATURES = 32
+# Where Python could read an array at a break, checking more than this on each call is no gain.
+_MOST_READ_BYTES = 1 << 16
 
 #: Set while a call that int8 could not answer runs again. Quantized models then stay float32.
 in_float32: ContextVar[bool] = ContextVar("opswitch.in_float32", default=False)
 
-logger = logging.getLogger("opswitch.compile")
+
+class Failure(NamedTuple):
+    """A trace that met a break. `position` is what the body said of its progress."""
+
+    reason: Break
+    position: int | None = None
 
 
 class TracedFunction:
-    """Traces once per signature, and again after an operator or a rule has been replaced.
+    """Traces once per signature, and again after an operator or a rule has been replaced."""
 
-    A pickle holds the graphs, so that it gives the sender's answers. For another signature the
-    receiver needs the function, and puts the sender's arrays in place of those that it reads.
-    """
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        mode: Mode,
+        body: Body | None = None,
+        has_regions: bool = False,
+    ) -> None:
+        """One that owns its weights unrolls its loops, unless it `has_regions`."""
+        self._has_regions = has_regions or mode is not Mode.OWNING
+        self.fn, self.mode, self.body = fn, mode, body or Body()
+        self.lock, self.history, self.trace_count = locks.PerProcess(), History(), 0
+        #: A tuned function packs all its weights, as the choices in its file are for those.
+        self.is_tuned = False
+        #: Says which of a graph's regions cannot run as generated code, and why.
+        self.why_not_native: Callable[[Graph], dict[Site, str]] = lambda graph: {}
+        #: The latest first.
+        self.forms: list[Reader] = []
+        self.recordings: Bounded[Hashable, Recording | Failure] = Bounded(MAX_SIGNATURES)
 
-    def __init__(self, fn: Callable[..., Any]) -> None:
-        self.fn, self.parameters = fn, Parameters(fn)
-        self.lock = locks.PerProcess()
-        #: By the form of a call: the positions of the numbers on whose values a trace depended.
-        self.baked_in: dict[Any, frozenset[int]] = {}
-        self.recordings: Bounded[tuple[Any, ...], Recording] = Bounded(MAX_SIGNATURES)
-        self._captures = Captures()
-        self._received: list[Recording] = []
-        # By the id of a constant that was made here: itself, and the sender's that replaces it.
-        self._senders: dict[int, tuple[Any, Tensor]] = {}
-        # As a decorator, `compile` takes the name by which pickle would look up the function.
-        self.carrier = lambda: fn
-        self.carrier.__module__ = getattr(fn, "__module__", __name__)
-        self.carrier.__qualname__ = f"{getattr(fn, '__qualname__', '')}._function.carrier"
+    @locks.lazy
+    def parameters(self) -> Parameters:
+        return Parameters(self.fn)
+
+    def matches(self, call: Call) -> Iterator[Match]:
+        for form in self.forms:
+            if found := form.read(*call):
+                yield Match(form, *found)
 
     def key(
-        self, leaves: Sequence[Any], form: Any, describe: Callable[[Any], object]
-    ) -> tuple[Any, ...]:
-        baked_in = self.baked_in.get(form, ())
-        return form, *[
-            describe(leaf)
-            if is_array(leaf)
-            else type(leaf)
-            if is_number(leaf) and position not in baked_in
-            else (value_key(leaf),)
-            for position, leaf in enumerate(leaves)
-        ]
+        self, form: Reader, leaves: Sequence[Any], describe: Callable[[Any], object]
+    ) -> Hashable:
+        baked_in = [value_key(leaves[at]) for at in form.baked_in]
+        return form, *[describe(leaves[at]) for at in form.arrays], *baked_in
 
-    def trace(self, given: Sequence[Any], form: Any) -> Recording:
-        leaves = [without_layout(hooks.described(x)) if is_array(x) else x for x in given]
-        call = leaves, form, in_float32.get()
+    def _filed_under(self, form: Reader, leaves: Sequence[Any]) -> Hashable:
+        key = self.key(form, leaves, lambda each: without_layout(hooks.described(each)))
+        return table.revision, key, in_float32.get()
+
+    def known(self, match: Match, dry: bool) -> Recording | Failure | None:
+        return self.recordings.find(self._filed_under(match.form, validated(match.given, dry)))
+
+    def outcome(self, call: Call) -> tuple[Recording | Failure, Match]:
+        """Only a function that may run in Python gives a `Failure`. Any other raises the error."""
         with self.lock():
             plugins.load()
-            revision = table.revision
-            found = self.recordings.find(self._filed_under(revision, *call))
-            if found is None:
-                self.keep(found := self._retraced(*call), revision)
-            return found
+            for match in self.matches(call):
+                if (found := self.known(match, call.dry)) is not None:
+                    return found, match
+            revision, made = table.revision, self._settled(call, lambda _: None)
+            if made.error and self.mode is not Mode.PARTIAL:
+                raise made.error
+            match = self._adopted(made)
+            if made.error:
+                reason = Break(line_of(made.error), cause_of(made.error))
+                found = Failure(reason, getattr(self.body, "position", None))
+                made.error.__traceback__ = None
+            else:
+                found = _recording(made, match)
+            if revision == table.revision:
+                self.recordings[self._filed_under(match.form, made.leaves)] = found
+            return found, match
 
-    def has_traced(self, specs: Sequence[Any], form: Any) -> bool:
-        return self._filed_under(table.revision, specs, form, in_float32.get()) in self.recordings
+    def trace(self, call: Call) -> tuple[Recording, Match]:
+        found, match = self.outcome(call)
+        assert isinstance(found, Recording)
+        return found, match
 
-    def keep(self, recording: Recording, revision: int) -> None:
-        self.recordings[self._filed_under(revision, *recording.call)] = recording
-
-    def traced_anew(self, leaves: list[Any], form: Any) -> Recording:
-        """A trace that is not kept. It has the same copies of arrays as those that are."""
+    def traced_anew(
+        self, call: Call, spec_for: Callable[[Place], Spec | None]
+    ) -> tuple[Recording, Match]:
+        """A trace with other Specs than the call's own, which is not kept."""
         with self.lock():
             plugins.load()
-            return self._retraced(leaves, form, False)
+            if (made := self._settled(call, spec_for)).error:
+                raise made.error
+            match = self._adopted(made)
+            return _recording(made, match), match
 
-    def as_traced(self, given: Sequence[Any], form: Any) -> list[Any]:
-        """For `replay` in an outer trace, which must bake in the numbers that this one has."""
-        baked_in = self.baked_in.get(form, ())
-        return [concrete(leaf) if at in baked_in else leaf for at, leaf in enumerate(given)]
+    def keep(self, recording: Recording, match: Match, dry: bool) -> None:
+        self.recordings[self._filed_under(match.form, validated(match.given, dry))] = recording
 
-    def _filed_under(self, revision: int, leaves: Sequence[Any], form: Any, float32: bool) -> Any:
-        return revision, self.key(leaves, form, lambda spec: spec), float32
+    def forget(self) -> None:
+        self.forms, self.recordings = [], Bounded(MAX_SIGNATURES)
 
-    def _retraced(self, *call: Any) -> Recording:
-        """A new trace, with the sender's arrays if this function came out of a pickle."""
-        while self._received:
-            self._match_arrays(self._received[-1])
-            self._received.pop()
-        made = self._record(*call)
-        constants = {
-            slot: self._senders.get(id(handle_of(array)), (None, array))[1]
-            for slot, array in made.graph.constants.items()
-        }
-        return made._replace(graph=attrs.evolve(made.graph, constants=constants))
+    def _adopted(self, made: Outcome) -> Match:
+        new = made.match.form
+        form = next((each for each in self.forms if each.key == new.key), new)
+        form.baked_in |= made.baked_in
+        self.forms = [form, *(each for each in self.forms if each is not form)][:MAX_SIGNATURES]
+        return made.match._replace(form=form)
 
-    def _record(self, leaves: list[Any], form: Any, float32: bool) -> Recording:
-        self._check_signature(leaves, form)
-        baked_in = self.baked_in.get(form, frozenset())
-        numbers = frozenset(at for at, leaf in enumerate(leaves) if is_number(leaf))
-        recording = None
-        if not numbers <= baked_in and not asks_for_types(self.fn):
-            try:
-                recording, more = self._attempt(leaves, form, float32, baked_in)
-            except LimitError:
-                raise
-            except Exception as error:
-                # Compiled code in other libraries may take only real numbers.
-                logger.debug("%s is traced again, with its numbers as they are: %s", self, error)
-        if recording is None:
-            recording, more = self._attempt(leaves, form, float32, numbers)[0], set(numbers)
-        if more:
-            self.baked_in[form] = baked_in | more
-        return recording._replace(in_float32=float32)
+    def _settled(self, call: Call, spec_for: Callable[[Place], Spec | None]) -> Outcome:
+        """Tracing has no effects, so each attempt can use what the one before has found."""
+        self.trace_count += 1
+        # The engine runs its own functions' graphs without their guards, or inside other traces.
+        is_guarded = self.mode is not Mode.OWNING and not is_part_of_the_engine(call.fn)
+        choices = Choices()
+        attempt = Attempt(call.dry, spec_for, guards_comparisons=is_guarded)
+        attempt.choices = choices if self._has_regions else None
+        is_picky, slower = self.mode is Mode.PARTIAL, None
 
-    def _attempt(
-        self, leaves: list[Any], form: Any, float32: bool, baked_in: frozenset[int]
-    ) -> tuple[Recording, set[int]]:
-        # In a context of its own, so that no Ctrl-C leaves a tracer or a setting in force.
-        context = copy_context()
-        context.run(in_float32.set, float32)
-        self._captures.start_trace()
-        try:
-            return context.run(record, self.fn, leaves, form, self._captures, baked_in)
-        finally:
-            self._captures.end_trace()
+        def notes() -> object:
+            return len(self.history.growing), len(self.history.overwritten), choices.version
 
-    def _check_signature(self, leaves: list[Any], form: Any) -> None:
-        if self.parameters.signature is not None:
-            args, kwargs = trees.unflatten(as_form(form).structure, leaves)
-            try:
-                self.parameters.signature.bind(*args, **kwargs)
-            except TypeError as error:
-                raise InvalidType(f"<compiled {self}>: {error}") from None
+        while True:
+            known = notes()
+            attempt.inspect = attempt.inspect or (hazards.LongLoops() if is_picky else None)
+            # In a context of its own, so that no Ctrl-C leaves a tracer or a setting in force.
+            made = copy_context().run(attempted, self.body, call, self.mode, self.history, attempt)
+            following = None
+            if notes() == known and made.error:
+                following = self._after_error(made, attempt)
+            elif notes() == known and (causes := self._unwanted_regions(made.graph)):
+                choices.closed |= causes
+                slower = slower or (None if is_picky else made)
+            elif notes() == known:
+                following = self._after_success(made, attempt)
+            if notes() != known:
+                following = attrs.evolve(attempt, inspect=None)
+            if following is None:
+                # A region that runs on NumPy is still better than no graph.
+                return slower if made.error and slower else made
+            attempt = following
 
-    def _match_arrays(self, sent: Recording) -> None:
-        """Trace a call that the sender traced. Both read the same arrays, in the same order."""
-        ours = self._record(*sent.call)
-        by_spec: dict[Spec, tuple[list[Tensor], ...]] = defaultdict(lambda: ([], []))
-        for side, recording in enumerate((ours, sent)):
-            for slot, array in recording.graph.constants.items():
-                by_spec[slot.spec][side].append(array)
-        for spec, (own, senders) in by_spec.items():
-            if len(own) == len(senders):
-                pairs = zip(own, senders, strict=True)
-                self._senders |= {id(handle_of(pair[0])): pair for pair in pairs}
-            elif senders:
-                logger.warning(
-                    "%s reads other %s arrays here than where it was pickled", self, spec
-                )
+    def _unwanted_regions(self, graph: Graph) -> dict[Site, str]:
+        """Those whose statements are better unrolled or left to Python, each with the reason."""
+        regions = [(node, body) for node in graph.nodes if (body := region_of(node))]
+        found = {body.site: why for x, body in regions if (why := hazards.why_needless(graph, x))}
+        found = found or (self.why_not_native(graph) if regions else {})
+        return {site: cause for site, cause in found.items() if site is not None}
 
-    @property
-    def holds_arrays(self) -> bool:
-        recordings = [*self.recordings.snapshot().values(), *self._received]
-        return any(each.graph.constants for each in recordings)
+    def _after_error(self, made: Outcome, attempt: Attempt) -> Attempt | None:
+        """Python may need contents that follow from the numbers and the arrays outside."""
+        if isinstance(made.error, LimitError) or type(attempt.inspect) is partial:
+            return None
+        known = [each for each in made.wanted if all(self._can_freeze(made, at) for at in each)]
+        paths: set[Any] = {made.match.form.paths[at] for each in known for at in each}
+        if not paths <= attempt.frozen:
+            return attrs.evolve(attempt, frozen=attempt.frozen | paths, inspect=None)
+        has_numbers = any(
+            x is not None and at not in made.baked_in and at not in made.graph.inputs
+            for at, x in enumerate(made.leaves)
+        )
+        # Code that is not in Python may take only real numbers.
+        may_help = bool(known) or not isinstance(made.error, TracingError)
+        if (control := made.control) and control.suggestion:
+            control.suggestion()
+        elif has_numbers and may_help and not attempt.bakes_numbers:
+            return attrs.evolve(attempt, bakes_numbers=True, inspect=None)
+        elif control and made.error and self.mode is not Mode.PARTIAL:
+            # Unrolled, the loops may leave known what later code needs.
+            long_loops = control.rolled - control.choices.opened
+            control.choices.closed |= dict.fromkeys(long_loops, cause_of(made.error))
+        return None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        owner = getattr(under_name_of(self.fn), "_function", None)
-        is_decorated = isinstance(owner, TracedFunction) and owner.fn is self.fn
-        fn = _Carried(getattr(owner, "carrier", None)) if is_decorated else self.fn
-        with self.lock():
-            sent = {key: each for key, each in self.recordings.items() if self._can_send(each)}
-            current = [each for key, each in sent.items() if key[0] == table.revision]
-            to_match = self._received or self._as_of_now([*sent.values()])
-            forms = {each.form for each in sent.values()}
-            baked_in = {form: at for form, at in self.baked_in.items() if form in forms}
-            return _received, (fn, baked_in, current, list(to_match))
-
-    def _as_of_now(self, recordings: list[Recording]) -> list[Recording]:
-        """Traces that show which arrays a new signature would get, as names may be bound anew."""
-        fresh, seen = [], set[int]()
-        for each in reversed(recordings):
-            reads = {id(handle_of(array)) for array in each.graph.constants.values()}
-            if not reads <= seen:
-                seen |= reads
-                with suppress(Exception):
-                    each = self._retraced(*each.call)
-                fresh.append(each)
-        return fresh
-
-    def _can_send(self, recording: Recording) -> bool:
-        attributes = [(node.attrs, node.runtime) for node in recording.graph.nodes]
-        try:
-            pickle.dumps((recording[1:], recording.graph.numbers, attributes))
-        except Exception as error:
-            if recording.graph.constants:
-                logger.warning("A copy of %s will read its arrays anew: %s", self, error)
+    def _can_freeze(self, made: Outcome, position: int) -> bool:
+        path: Any = made.match.form.paths[position]
+        if Place(None, "", path).is_argument or made.graph.inputs[position] in made.graph.written():
             return False
-        return True
+        is_large = made.leaves[position].nbytes > _MOST_READ_BYTES
+        return self.mode is not Mode.PARTIAL or not (
+            is_large or self.history.has_changed_often(path)
+        )
+
+    def _after_success(self, made: Outcome, attempt: Attempt) -> Attempt | None:
+        history, paths = self.history, made.match.form.paths
+        outside: Mapping[int, Path] = {
+            at: path
+            for at, path in enumerate(paths)
+            if path and not (Place(None, "", path).is_argument or history.has_changed_often(path))
+        }
+        weights = hazards.weights_to_pack(made.graph, outside.keys(), self.is_tuned)
+        if not (packed := {outside[at] for at in weights}) <= history.frozen:
+            history.frozen |= packed
+            return attrs.evolve(attempt, inspect=None)
+        assert made.results is not None
+        if self.mode is Mode.PARTIAL:
+            is_observed = made.has_handlers or made.results.has_stores
+            if found := hazards.first_unsafe(made.graph, is_observed, history.unsure_lines):
+                stop = partial(hazards.stop_at, made.nodes.index(found[0]), found[1])
+                return attrs.evolve(attempt, inspect=stop)
+        return None
 
     def __str__(self) -> str:
         return getattr(self.fn, "__name__", type(self.fn).__name__)
 
 
-def under_name_of(fn: Any) -> Any:
-    """What pickle would find by the function's name, or None."""
-    found = sys.modules.get(getattr(fn, "__module__", ""))
-    for name in getattr(fn, "__qualname__", "").split("."):
-        found = getattr(found, name, None)
-    return found
-
-
-class _Carried(NamedTuple):
-    carrier: Any
-
-
-def _received(
-    fn: Any,
-    baked_in: dict[Any, frozenset[int]],
-    recordings: list[Recording],
-    to_match: list[Recording],
-) -> TracedFunction:
-    plugins.load()
-    function = TracedFunction(fn.carrier() if isinstance(fn, _Carried) else fn)
-    function.baked_in, function._received = baked_in, list(to_match)
-    for recording in recordings:
-        function.keep(recording, table.revision)
-    return function
+def _recording(made: Outcome, match: Match) -> Recording:
+    assert made.results is not None
+    return Recording(made.graph, made.leaves, match.form, made.results)

@@ -1,16 +1,16 @@
 """ndarray's operators, methods and protocols, each as the call of a NumPy function."""
 
 import operator
-import sys
 from collections.abc import Callable, Iterator
-from types import FrameType
 from typing import Any
 
 import numpy as np
 
-from opswitch.graph.tracing.errors import ORDINARY_ARRAY, binding
+from opswitch.graph.tracing.errors import binding, refused
 from opswitch.graph.tracing.flat import Flat
 from opswitch.graph.tracing.scalars import Lowered, plain
+from opswitch.graph.tracing.stand_ins import array_namespace
+from opswitch.runtime.callers import in_users_code
 from opswitch.runtime.errors import TracingError
 
 _BINARY = {
@@ -30,21 +30,13 @@ nonzero prod ravel repeat round searchsorted squeeze std sum swapaxes take trace
 # These mean something else to a matrix, or in place, so the lowering is told the method's name.
 _BY_NAME = "astype compress copy fill flatten partition reshape sort transpose view"
 
-_UNKNOWN = "as its contents are not known while the function is traced"
-_CONTROL_FLOW = (
-    "Choose with np.where, np.maximum or a mask in place of `if`, `while`, `and` or Python's "
-    "`max`, or decide outside the function"
-)
-_NUMBER = (
-    "Keep it as an array, and use NumPy's functions in place of `float`, `int` and `math`'s. If it "
-    f"was to be stored in an ordinary array: {ORDINARY_ARRAY.lower()}"
-)
+_BRANCH = "it branches on a traced value. Choose with np.where, np.maximum or a mask"
+_NUMBER = "it makes a Python number of a traced value. Keep it as an array"
+_INTEGER = "it uses a traced value as a length, a count or an end of a slice. Use a mask"
 _ARRAY = (
-    "In place of np.array or np.asarray, use the value itself, .copy(), .astype() or np.stack. If "
-    f"it was to be stored in an ordinary array: {ORDINARY_ARRAY.lower()}. To index an ordinary "
-    "array with it, pass that array as an argument, or use ops.take. Any "
-    "other code that needs the contents can be registered as an operator"
+    "it hands a traced value to code that needs a real array. Register that step as an operator"
 )
+_TEXT = "it makes text of a traced value"
 
 
 class _NoSuchAttribute(TracingError, AttributeError):
@@ -60,6 +52,9 @@ class ArrayMethods(Lowered):
         """Record a call of a NumPy function, or of the method of `args[0]` that has this name."""
         raise NotImplementedError
 
+    def description(self) -> str:
+        raise NotImplementedError
+
     def contents(self, converted_to: type) -> Any:
         """The real array, if there is one and handing it out as that type loses no gradient."""
         return None
@@ -73,7 +68,7 @@ class ArrayMethods(Lowered):
         return self.lower(function, *args, **kwargs)
 
     def __array_namespace__(self, api_version: str | None = None) -> Any:
-        return np
+        return array_namespace(api_version)
 
     def __getitem__(self, index: Any) -> Any:
         return self.lower(operator.getitem, self, index)
@@ -132,22 +127,29 @@ class ArrayMethods(Lowered):
         np.empty(0).to_device(device, stream=stream)
         return self
 
-    def _converted(self, convert: Any, use: str, cure: str) -> Any:
+    def _converted(self, convert: Any, cause: str) -> Any:
         if (array := self.contents(convert)) is None:
-            refusal = TracingError(f"{self!r} cannot be {use}, {_UNKNOWN}. {cure}")
-            # NumPy and SciPy try whether a value is an integer, and go on if it is not.
-            raise refusal if convert is int else binding(refusal)
+            # NumPy tries whether a value is an integer, and goes on if it is not.
+            is_tried = convert is int and not in_users_code.get()
+            raise TracingError(cause) if is_tried else refused(cause)
         return array
 
+    def truth(self) -> bool | None:
+        """What a region's current path takes it for, if there is one."""
+        return None
+
     def __bool__(self) -> bool:
-        return bool(self._converted(bool, "used as a Python bool", _CONTROL_FLOW))
+        if (answer := self.truth()) is not None:
+            return answer
+        return bool(self._converted(bool, _BRANCH))
 
     def __index__(self) -> int:
-        cure = f"An index can be an array, but a length or a slice's end cannot. {_ARRAY}"
-        return operator.index(self._converted(int, "used as a Python integer", cure))
+        if self.dtype.kind not in "iu" or self.ndim:
+            raise TypeError("only integer scalar arrays can be converted to a scalar index")
+        return operator.index(self._converted(int, _INTEGER))
 
     def _number(self, convert: Any) -> Any:
-        return self._converted(convert, "turned into a Python number", _NUMBER)
+        return self._converted(convert, _NUMBER)
 
     def __int__(self) -> int:
         return int(self._number(int))
@@ -162,7 +164,17 @@ class ArrayMethods(Lowered):
         return round(self._number(int)[()]) if digits is None else self.round(digits)
 
     def __format__(self, spec: str) -> str:
-        return format(self._number(str), spec) if spec else repr(self)
+        return format(self._shown(), spec) if spec or in_users_code.get() else self.description()
+
+    def __str__(self) -> str:
+        return str(self._shown()) if in_users_code.get() else self.description()
+
+    def __repr__(self) -> str:
+        return repr(self._shown()) if in_users_code.get() else self.description()
+
+    def _shown(self) -> Any:
+        array = self._converted(str, _TEXT)
+        return array[()] if self.kind is np.generic else array
 
     def __hash__(self) -> int:
         return hash(self._number(str)[()]) if self.kind is np.generic else id(self)
@@ -174,25 +186,15 @@ class ArrayMethods(Lowered):
         return self._number(float).tolist()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        # `sparse * value` reaches `__rmul__` only if SciPy finds that the value is a mere object.
-        if _is_operand_of_a_sparse_array():
-            return np.array(None)
-        return np.array(self._converted(np.ndarray, "made a NumPy array", _ARRAY), dtype, copy=copy)
+        return np.array(self._converted(np.ndarray, _ARRAY), dtype, copy=copy)
 
     def __getattr__(self, name: str) -> Any:
-        raise _NoSuchAttribute(
+        error = _NoSuchAttribute(
             f"a traced value has no {name!r}. Use NumPy's functions, or register the step that "
             "needs it as an operator"
         )
-
-
-def _is_operand_of_a_sparse_array() -> bool:
-    """A named method, unlike an operator, would hand SciPy's NotImplemented to the user."""
-    frame: FrameType | None = sys._getframe(2)
-    entered = ""
-    while frame and frame.f_globals.get("__name__", "").startswith("scipy.sparse"):
-        entered, frame = frame.f_code.co_name, frame.f_back
-    return entered == "dot" or entered.strip("_").removeprefix("r") in _BINARY
+        is_missed = in_users_code.get() and not name.startswith("__")
+        raise binding(error) if is_missed and hasattr(self.plain_class(), name) else error
 
 
 def _operator(ufunc: np.ufunc, symbol: str, form: str = "") -> Callable[..., Any]:

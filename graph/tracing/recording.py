@@ -1,143 +1,182 @@
-"""One trace of a function: its graph, and how to give back what the function did."""
+"""One trace of a function: its graph, the guards under which it holds, and its results."""
 
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import attrs
-
-from opswitch.graph.ir import Argument, Graph, Slot, value_of
-from opswitch.graph.tracing import trees
-from opswitch.graph.tracing.arguments import as_form, is_array
-from opswitch.graph.tracing.captures import Captures
-from opswitch.graph.tracing.errors import located
-from opswitch.graph.tracing.lowering.matrices import kind_of
-from opswitch.graph.tracing.lowering.table import as_kind
-from opswitch.graph.tracing.lowering.unlowered import Deferred
-from opswitch.graph.tracing.opaque import require_no_stand_ins, require_readable
-from opswitch.graph.tracing.randomness import without_draws
-from opswitch.graph.tracing.scalars import Number, is_number
-from opswitch.graph.tracing.tracer import GraphValue, Tracer
-from opswitch.runtime.errors import InvalidValue
-from opswitch.storage import Tensor
-
-
-@attrs.frozen
-class _Output:
-    """Marks the place of the graph's next output."""
-
-    kind: type | None
+from opswitch.graph.ir import Argument, Graph, Node
+from opswitch.graph.tracing.arguments import Mode
+from opswitch.graph.tracing.errors import add_line, located, refused
+from opswitch.graph.tracing.results import Results, ResultWriter
+from opswitch.graph.tracing.sandbox import library
+from opswitch.graph.tracing.sandbox.following import package_of_function
+from opswitch.graph.tracing.sandbox.guarded import GuardedSandbox
+from opswitch.graph.tracing.sandbox.guards import Reader
+from opswitch.graph.tracing.sandbox.history import Attempt, History
+from opswitch.graph.tracing.sandbox.script import Equal, Place
+from opswitch.registry.table import place_of
+from opswitch.runtime.callers import in_users_code
+from opswitch.runtime.errors import TracingError
+from opswitch.runtime.scoping import Assigned
+from opswitch.storage import Spec, Tensor
 
 
-@attrs.frozen
-class _Part:
-    """Marks one of the caller's own containers, by its place in `trees.mutable_parts`."""
+class Call(NamedTuple):
+    """In a `dry` one, Specs and traced values may stand for the arrays."""
 
-    number: int
+    fn: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    dry: bool = False
+
+
+class Match(NamedTuple):
+    """What the guards of `form` have read in a call: the graph's arguments, and all of it."""
+
+    form: Reader
+    given: list[Any]
+    places: Sequence[Any]
 
 
 class Recording(NamedTuple):
-    """`leaves` are the call's, with a `Spec` for each array.
+    """`leaves` are the graph's arguments in the traced call, with a `Spec` for each array."""
 
-    `results` are the leaves of what the function returned and, if it `touches` the containers among
-    its arguments, of their new contents.
+    graph: Graph
+    leaves: list[Any]
+    form: Reader
+    results: Results
+
+    def described(self, specs: Sequence[Spec] | None = None) -> Any:
+        """What the function returns, with a `Spec` for each output of the graph."""
+        specs = specs or [slot.spec for slot in self.graph.outputs]
+        return self.results.give(specs, _Arguments(), defaultdict(type(None)), False)
+
+    def result(self, arrays: Sequence[Tensor], match: Match, stores: bool = True) -> Any:
+        """Make the function's stores, and return what it returns."""
+        results, given = self.results, match.given
+        numbers = self.graph.with_numbers(given) if results.needs_numbers else given
+        return results.give(arrays, numbers, match.places, stores)
+
+
+class _Arguments:
+    __getitem__ = staticmethod(Argument)
+
+
+class Body:
+    """How a call is run in a sandbox."""
+
+    def run(self, sandbox: GuardedSandbox, call: Call) -> Any:
+        guards, fn = sandbox.guards, call.fn
+        args, kwargs = (guards.root(getattr(call, x), x, (x,)) for x in ("args", "kwargs"))
+        sandbox.require("len({}) == {}", args, len(call.args))
+        sandbox.require(
+            *(
+                ("tuple({}) == {}", kwargs, Equal(tuple(call.kwargs)))
+                if call.kwargs
+                else ("not {}", kwargs)
+            )
+        )
+        given = [
+            sandbox.enter(sandbox.read(x, at, "{}[{}]", args, at)) for at, x in enumerate(call.args)
+        ]
+        named = {
+            name: sandbox.enter(sandbox.read(each, name, "{}[{}]", kwargs, name))
+            for name, each in call.kwargs.items()
+        }
+        if library.is_part_of_the_engine(fn):
+            return fn(*given, **named)
+        inside = sandbox.enter(sandbox.read(fn, None, "{}", guards.root(fn, "fn", ("function",))))
+        with Assigned(in_users_code, True):
+            return inside(*given, **named)
+
+    def is_kept(self, place: Place) -> bool:
+        """Whether anything could read a store there."""
+        return True
+
+
+class Outcome(NamedTuple):
+    """An attempt. With an `error`, the graph is what was traced before it, and has no results.
+
+    nodes: all that were recorded, whether the graph needs them or not.
+    wanted: for each value whose contents some code asked for, the leaves that it comes from.
+    control: what it has made of loops and branches, if it could make anything of them.
     """
 
     graph: Graph
     leaves: list[Any]
-    form: Any
-    results: list[Any]
-    result_structure: trees.Structure
-    touches: frozenset[int]
-    in_float32: bool = False
-
-    @property
-    def call(self) -> tuple[list[Any], Any, bool]:
-        return self.leaves, self.form, self.in_float32
-
-    def described(self) -> Any:
-        """What the function returns, with a `Spec` for each array."""
-        specs = iter([slot.spec for slot in self.graph.outputs])
-        leaves = [next(specs) if type(leaf) is _Output else leaf for leaf in self.results]
-        return trees.unflatten(self.result_structure, leaves)[0]
-
-    def parts(self, arguments: Any) -> list[Any]:
-        """The caller's containers that `result` needs."""
-        parts = trees.mutable_parts(arguments) if self.touches else []
-        if any(sum(each is parts[at] for each in parts) > 1 for at in self.touches if at >= 0):
-            raise InvalidValue(
-                "the function changes a container that its arguments hold twice; pass it once"
-            )
-        return parts
-
-    def result(self, arrays: Iterable[Tensor], given: Sequence[Any], parts: Sequence[Any]) -> Any:
-        """Change the caller's containers as the function does, and return what it returns."""
-        remaining, leaves = iter(arrays), []
-        for leaf in self.results:
-            if type(leaf) is Argument and leaf.position >= len(given):
-                given = self.graph.with_numbers(given)
-            if type(leaf) is _Output:
-                leaves.append(as_kind(next(remaining), leaf.kind))
-            else:
-                leaves.append(parts[leaf.number] if type(leaf) is _Part else value_of(leaf, given))
-        returned, changes = trees.unflatten(self.result_structure, leaves)
-        for number, new in changes.items():
-            trees.refill(parts[number], new)
-        return returned
+    match: Match
+    results: Results | None
+    error: BaseException | None
+    nodes: Sequence[Node]
+    baked_in: frozenset[int]
+    wanted: Sequence[Sequence[int]]
+    has_handlers: bool
+    control: Any
 
 
-def record(
-    fn: Callable[..., Any], leaves: list[Any], form: Any, captures: Captures, baked_in: Set[int]
-) -> tuple[Recording, set[int]]:
-    """A trace, and the positions of the further numbers whose values it has baked in."""
-    tracer, (structure, kinds) = Tracer(captures, len(leaves)), as_form(form)
-    paths, kind_at = trees.paths(structure), dict(kinds)
-    inputs = {at: Slot(leaf, paths[at]) for at, leaf in enumerate(leaves) if is_array(leaf)}
-    stand_ins = [
-        as_kind(GraphValue(tracer, inputs[at]), kind_at.get(at))
-        if at in inputs
-        else Number(leaf, tracer.arithmetic, at)
-        if is_number(leaf) and at not in baked_in
-        else leaf
-        for at, leaf in enumerate(leaves)
-    ]
-    args, kwargs = arguments = trees.unflatten(structure, stand_ins)
-    changes = trees.Changes(trees.mutable_parts(arguments))
-    with located(), tracer.recording(keeps_numbers=True):
-        require_readable(leaves, fn)
-        try:
-            with without_draws(fn, leaves):
-                returned, changed = fn(*args, **kwargs), changes.found()
-        finally:
-            # A token is the caller's own object, so no traced value may stay in it.
-            changes.undo()
-        markers: dict[int, Any] = {id(x): _Part(at) for at, x in enumerate(changes.parts)}
-        found, result_structure = trees.flatten((returned, changed), lambda x: id(x) in markers)
-        # An argument that stays in a container must stay the caller's own object.
-        passed_on = {id(stand_ins[at]): Argument(at) for at in inputs if changed or kinds}
-        outputs: list[Slot] = []
-        results = [
-            markers.get(id(x)) or passed_on.get(id(x)) or _marker(tracer, x, outputs) for x in found
-        ]
-        require_no_stand_ins(results, fn)
-    graph = Graph(
-        inputs,
-        tracer.constants,
-        tuple(tracer.nodes),
-        (*outputs, *tracer.guessed),
-        tuple(tracer.arithmetic.steps),
-        tracer.exact_layouts,
+def attempted(body: Body, call: Call, mode: Mode, history: History, attempt: Attempt) -> Outcome:
+    sandbox = GuardedSandbox(package_of_function(call.fn), mode, history, attempt, len(call.args))
+    tracer, writer, results, error = sandbox.tracer, ResultWriter(sandbox), None, None
+    try:
+        with tracer.recording(keeps_numbers=True):
+            with located():
+                returned = body.run(sandbox, call)
+            try:
+                results = _results(writer, body, returned)
+            except TracingError as refusal:
+                add_line(refusal, place_of(call.fn))
+                raise
+    except KeyboardInterrupt:
+        raise
+    except BaseException as raised:
+        error = raised
+    sandbox.guard_operators()
+    outputs = tuple(writer.outputs)
+    steps = tuple(tracer.arithmetic.steps)
+    whole = Graph(
+        sandbox.inputs, tracer.constants, tuple(tracer.nodes), outputs, steps, tracer.exact_layouts
     )
-    # -1 stands for containers that are only handed back.
-    touches = frozenset([*changed, *(-1 for each in results if type(each) is _Part)])
-    recording = Recording(graph.pruned(), leaves, form, results, result_structure, touches)
-    return recording, tracer.arithmetic.baked_in
+    written = whole.written()
+    changed = [at for at, slot in whole.inputs.items() if slot in written]
+    form = sandbox.guards.reader(sandbox.leaves, [*whole.inputs], changed)
+    given = [each and each.value for each in sandbox.leaves]
+    history.overwritten |= sandbox.guards.overlapping([given[at] for at in changed])
+    leaves = [whole.inputs[at].spec if at in whole.inputs else x for at, x in enumerate(given)]
+    wanted = [[*whole.sources([slot]).inputs] for slot in tracer.wanted] if error else []
+    match = Match(form, given, sandbox.guards.values)
+    control = tracer.control
+    sandbox.close()
+    try:
+        return Outcome(
+            whole.pruned(), leaves, match, results, error,
+            whole.nodes, frozenset(tracer.arithmetic.baked_in), wanted, sandbox.has_handlers,
+            control,
+        )  # fmt: skip
+    finally:
+        del error  # Its traceback holds this frame.
 
 
-def _marker(tracer: Tracer, leaf: Any, outputs: list[Slot]) -> Any:
-    if type(leaf) is Deferred:
-        raise leaf.returned()
-    if not is_array(leaf) or trees.must_be_held(leaf):
-        return tracer.arithmetic.reference(leaf)
-    outputs.append(tracer.slot_of(leaf))
-    tracer.read(outputs[-1])
-    return _Output(kind_of(leaf))
+def _results(writer: ResultWriter, body: Body, returned: Any) -> Results:
+    if grown := {each.place.path for each in writer.sandbox.state() if each.has_grown}:
+        writer.sandbox.history.growing |= grown
+        raise refused("it changes the length of a list from outside the function")
+    results, tracer = writer.results(returned, body.is_kept), writer.sandbox.tracer
+    if tracer.control and tracer.control.rolled:
+        if tracer.exact_layouts:
+            tracer.control.close_rolled(cause := "a write depends on whether a reshape is a view")
+            raise refused(cause)
+        written = {tracer.owners.get(x, x) for node in tracer.nodes for x in node.written}
+        writer.sandbox.keep_apart(tracer.sharing.linked, written)
+    return results
+
+
+def graph_of(function: Callable[..., Any], leaves: Sequence[Any]) -> Recording:
+    """A trace for the engine's own use, on Specs and numbers, which holds for this moment only."""
+    call, attempt = (
+        Call(function, tuple(leaves), {}, dry=True),
+        Attempt(dry=True, bakes_numbers=True),
+    )
+    found = attempted(Body(), call, Mode.OWNING, History(), attempt)
+    if found.error or found.results is None:
+        raise found.error or AssertionError
+    return Recording(found.graph, found.leaves, found.match.form, found.results)

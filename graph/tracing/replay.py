@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from opswitch.dispatch import settings
-from opswitch.graph.ir import Graph, Slot
+from opswitch.graph.ir import Graph, Node, Slot
 from opswitch.graph.tracing.tracer import labelled
 from opswitch.graph.tracing.values import Value
 from opswitch.storage import Tensor
@@ -20,15 +20,25 @@ def replay(graph: Graph, arguments: Sequence[Any]) -> list[Tensor]:
     values: dict[Slot | None, Tensor] = {None: None}
     values.update(graph.constants.items())
     values.update((slot, arguments[at]) for at, slot in graph.inputs.items())
-    arguments, written = graph.with_numbers(arguments), graph.written()
     traced = [each for each in values.values() if isinstance(each, Value)]
+    written = graph.written()
+    _lift(written.intersection(graph.inputs.values()), values, traced)
+    replay_nodes(graph.nodes, values, graph.with_numbers(arguments), written, traced)
+    return [values[slot] for slot in graph.outputs]
 
-    def lift(slots: Iterable[Slot]) -> None:
-        for slot, each in itertools.product(written.intersection(slots), traced):
-            values[slot] = each.lifted(values[slot])
 
-    lift(graph.inputs.values())
-    for node in graph.nodes:
+def _lift(slots: Iterable[Slot], values: dict[Any, Tensor], traced: Sequence[Value]) -> None:
+    for slot, each in itertools.product(slots, traced):
+        values[slot] = each.lifted(values[slot])
+
+
+def replay_nodes(
+    nodes: Sequence[Node], values: dict[Any, Tensor], arguments: Sequence[Any], written: set[Slot],
+    traced: Sequence[Value],
+) -> None:  # fmt: skip
+    """`values` gains their results. The `written` ones can take any of the `traced` values."""
+    values[None] = None
+    for node in nodes:
         labels = {"members": node.members, "source": node.source, "note": node.note}
         op, attributes = node.original
         # Numbered names are numbered again, so that they stay distinct.
@@ -42,5 +52,4 @@ def replay(graph: Graph, arguments: Sequence[Any]) -> list[Tensor]:
         values.update(
             zip(node.outputs, result if node.op.returns_tuple else [result], strict=False)
         )
-        lift(node.outputs)
-    return [values[slot] for slot in graph.outputs]
+        _lift(written.intersection(node.outputs), values, traced)

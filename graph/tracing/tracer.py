@@ -1,10 +1,10 @@
 """Recording operator calls as nodes."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import attrs
 import numpy as np
@@ -17,7 +17,10 @@ from opswitch.dispatch.outputs import Destination, per_output
 from opswitch.dispatch.request import Request
 from opswitch.graph.ir import Argument, Graph, Node, Row, Slot
 from opswitch.graph.tracing.captures import Captures
-from opswitch.graph.tracing.errors import at_line
+from opswitch.graph.tracing.control.sharing import Sharing
+from opswitch.graph.tracing.errors import at_line, in_engine, refused
+from opswitch.graph.tracing.lowering.numbers import ragged_number
+from opswitch.graph.tracing.paths import Exploration
 from opswitch.graph.tracing.reshapes import Reshapes
 from opswitch.graph.tracing.scalars import Arithmetic, as_attribute, concrete, plain
 from opswitch.graph.tracing.values import Value
@@ -29,14 +32,17 @@ from opswitch.runtime.callers import users_line
 from opswitch.runtime.errors import GradientError, LimitError, TracingError
 from opswitch.runtime.scoping import Assigned
 from opswitch.storage import Array, Spec, Tensor
-from opswitch.storage.lengths import as_number
+from opswitch.storage.lengths import Length, SymbolicShapes, as_number, is_ragged, symbolic_shapes
 from opswitch.storage.tensors import spec_of
 
 MAX_NODES = 100_000
 
 _UNSET: Any = "call"
+_METHODS = {"write": ".at"} | {name: f".{name}" for name in ("reduce", "accumulate", "reduceat")}
 _ON_NUMPY = {"prefer": Setting("numpy", "a numpy.errstate block that raises")}
 
+#: A gradient wants an array as it was, so it may read one of which a loop has changed a copy.
+reads_earlier_values: ContextVar[bool] = ContextVar("opswitch.reads_earlier_values", default=False)
 _labels: ContextVar[Mapping[str, Any] | None] = ContextVar("opswitch.labels", default=None)
 
 
@@ -56,9 +62,20 @@ class GraphValue(Value):
     def owner(self) -> Slot:
         return self.recorder.owners.get(self.slot, self.slot)
 
+    def contents(self, converted_to: type) -> None:
+        self.recorder.wanted.add(self.slot)
+
 
 def without_layout(spec: Spec) -> Spec:
     return Spec(spec.shape, spec.dtype, spec.stype, spec.device)
+
+
+class Outside(Protocol):
+    """What the trace of a user's function knows of the world around it."""
+
+    def followed(self, function: Callable[..., Any]) -> Callable[..., Any]: ...
+
+    def before_node(self, node: Node) -> None: ...
 
 
 class _Checked(NamedTuple):
@@ -74,15 +91,17 @@ class _Checked(NamedTuple):
 class Tracer(hooks.Trace):
     """Inside `recording()`, every operator call becomes a node and gives a `GraphValue`."""
 
-    def __init__(self, captures: Captures | None = None, argument_count: int = 0) -> None:
+    def __init__(self, captures: Captures | None = None, sandbox: Outside | None = None) -> None:
         super().__init__()
-        self.arithmetic = Arithmetic(argument_count)
+        self.arithmetic, self.sandbox = Arithmetic(), sandbox
+        #: The values whose contents some code has asked for.
+        self.wanted: set[Slot] = set()
+        #: The parts of sparse arguments, of which the graph may hold tidied copies.
+        self.read_only: set[Slot] = set()
         self.exact_layouts = False
         self.nodes: list[Node] = []
         self.constants: dict[Slot, Tensor] = {}
         self.owners: dict[Slot, Slot] = {}
-        #: Results whose shapes are a guess. They must be computed, so that a wrong one shows.
-        self.guessed: list[Slot] = []
         self._captures = captures or Captures()
         self._slots: dict[int, Slot] = {}
         self._requests: dict[Hashable, _Checked] = {}
@@ -91,6 +110,16 @@ class Tracer(hooks.Trace):
         self._calls: Counter[str] = Counter()
         self._outer_settings = settings.scope.get().overrides
         self._open = False
+        #: The paths of the regions that are being traced, from the outermost in.
+        self.explorations: list[Exploration] = []
+        self.shapes = symbolic_shapes() or SymbolicShapes([])
+        self.sharing = Sharing()
+        #: The slots that a region has made or used up, each with its statement.
+        self.spent: dict[Slot, Any] = {}
+        #: What makes regions of the statements of a user's function.
+        self.control: Any = None
+        #: Of the calls, with those of paths that were run again.
+        self.count = 0
 
     @contextmanager
     def recording(self, keeps_numbers: bool = False) -> Iterator[None]:
@@ -99,7 +128,11 @@ class Tracer(hooks.Trace):
             # A mode that nobody sets shows which ones the function's own blocks do set.
             unset = np.errstate(all=_UNSET, call=lambda *_: None)
             # Only a function's own trace keeps its arithmetic, and a pass drops it.
-            lift = self.arithmetic.number_for if keeps_numbers else int
+            fixed = self.arithmetic.number_for if keeps_numbers else int
+
+            def lift(length: Length) -> Any:
+                return ragged_number(length) if is_ragged(length) else fixed(length)
+
             with hooks.tracing(self), Assigned(_labels, None), Assigned(as_number, lift), unset:
                 yield
         finally:
@@ -112,6 +145,33 @@ class Tracer(hooks.Trace):
 
     def kept(self, array: Tensor) -> Tensor:
         return self._captures.copy_of(array)
+
+    def constant(self, array: Tensor) -> GraphValue:
+        return GraphValue(self, self.slot_of(array))
+
+    def value_of(self, slot: Slot) -> GraphValue:
+        return GraphValue(self, slot)
+
+    def slot_under(self, value: Any) -> Slot:
+        """The slot of a value that tapes may follow.
+
+        A tape sees a region that began after it as one call. Inside, its value has a slot of its
+        own, as the same array may be read without a gradient too.
+        """
+        if "primal" not in getattr(value, "__dict__", ()):
+            return self.slot_of(value)
+        slot, depth = self.slot_under(value.primal), value.recorder.depth
+        if depth >= len(self.explorations):
+            return slot
+        taped = self.explorations[depth].taped
+        alias: Slot = taped.setdefault(id(value), (value, Slot(slot.spec)))[1]
+        self.owners[alias] = self.owners.get(slot, slot)
+        return alias
+
+    def spend(self, slots: Sequence[Slot], site: Any) -> None:
+        self.spent.update(dict.fromkeys(slots, site))
+        for exploration in self.explorations[-1:]:
+            exploration.spent.update(slots)
 
     def slot_of(self, value: Any) -> Slot:
         """The slot of a traced value, or of a copy of an array that the function closes over."""
@@ -126,11 +186,15 @@ class Tracer(hooks.Trace):
         return self._slots[id(copy)]
 
     def take_over(self, call: hooks.Invocation) -> Any:
+        return in_engine(self._recorded, call)
+
+    def _recorded(self, call: hooks.Invocation) -> Any:
         if not self._open:
             raise TracingError("a traced value was kept after its trace ended; return it instead")
-        if len(self.nodes) >= MAX_NODES:
+        self.count += 1
+        if self.count > MAX_NODES:
             raise LimitError(
-                f"a trace takes at most {MAX_NODES:,} calls, and Python's loops are unrolled. "
+                f"a trace takes at most {MAX_NODES:,} calls, and this loop has to be unrolled. "
                 "Compile the loop's body, and call that in the loop"
             )
         op, given = call.op, concrete(call.inputs)
@@ -138,7 +202,7 @@ class Tracer(hooks.Trace):
             checked_inputs(op, [None if isinstance(x, hooks.Traced) else x for x in given])
         # A kernel that someone has added to a composite operator must get its turn.
         if call.expands and not op.has_own_kernel:
-            return call.expanded()
+            return call.expanded(self.sandbox.followed(op.body) if self.sandbox else op.body)
         inputs = tuple([None if each is None else self.slot_of(each) for each in given])
         specs = tuple([slot and slot.spec for slot in inputs])
         request, recorded, row, stem, title = self._checked(op, specs, call.attrs)
@@ -158,23 +222,32 @@ class Tracer(hooks.Trace):
             errstate=errstate or None,
             **{**labels, "source": users_line(), **(_labels.get() or {})},
         )
-        if op.operator is numpy_number:
+        # Only the graph itself has the function's arguments.
+        is_inside = bool(self.explorations) and not (
+            op.operator is numpy_number and node.takes_arguments
+        )
+        if is_inside and node.takes_arguments:
+            raise refused(f"it gives {op.name} an attribute that changes from call to call")
+        if op.operator is numpy_number and not is_inside:
             # A loop uses its numbers again and again.
             known = self._numbers.setdefault(
                 (request, *map(value_key, node.runtime.values())), node
             )
             if known is not node:
                 return GraphValue(self, known.outputs[0])
+        if self.sandbox:
+            self.sandbox.before_node(node)
         self._calls[stem] += 1
         for slot in node.reads():
             self.read(slot)
         if node.written:
             self._check_writes(node, [given[at] for at in request.mutated], into)
-        self.nodes.append(node)
+        if is_inside:
+            outputs = (node := self.explorations[-1].add(node)).outputs
+        else:
+            self.nodes.append(node)
         if op.primitive and any(each.reads_layout for each in node.attrs.get("calls", ())):
             self._keep_layouts(node)
-        if request.shapes_depend_on_values:
-            self.guessed += outputs
         if op.returns_view and inputs[0]:
             self.owners |= dict.fromkeys(outputs, self.owners.get(inputs[0], inputs[0]))
         self.reshapes.note(node)
@@ -192,6 +265,11 @@ class Tracer(hooks.Trace):
 
     def read(self, slot: Slot) -> None:
         """Make each reshape on which the slot's contents depend do what NumPy's does."""
+        used = self.spent and [x for x in (slot, self.owners.get(slot)) if x in self.spent]
+        if used and not reads_earlier_values.get():
+            cause = "it reads an array again that a loop has changed under another name"
+            self.control.close(self.spent[used.pop()], cause)
+            raise refused(cause)
         for node in self.reshapes.that_matter(slot):
             source, result = node.inputs[0], node.outputs[0]
             assert source is not None
@@ -234,9 +312,13 @@ class Tracer(hooks.Trace):
     def _check_writes(self, node: Node, mutated: list[Any], into: list[tuple[Any, str]]) -> None:
         if any(self.owners.get(slot, slot) in self.constants for slot in node.written):
             raise TracingError(
-                "it would change an array that the compiled function closes over, and so only "
-                "the function's own copy; pass that array as an argument"
+                "it would change an array of which the model keeps its own copy; pass that array "
+                "as an argument"
             )
+        for slot in node.written:
+            if self.owners.get(slot, slot) in self.read_only:
+                raise refused("it changes a sparse array from outside the function in place")
+            self.sharing.before_write(self.owners.get(slot, slot))
         for (out, req), slot in zip(into, node.outputs, strict=True):
             Destination(out, out, req).check(slot.spec)
         written = [out for out, req in into if out is not None and req != "null"]
@@ -261,7 +343,7 @@ def _names(call: Call) -> tuple[str, str]:
     if "calls" in attributes:
         name = attributes["calls"][-1].name
     elif function := attributes.get("function"):
-        name = function.__name__.lstrip("_") + {"reduce": ".reduce", "write": ".at"}.get(name, "")
+        name = function.__name__.lstrip("_") + _METHODS.get(name, "")
     return name, name
 
 

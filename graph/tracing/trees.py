@@ -17,6 +17,7 @@ import numpy as np
 import optree
 
 from opswitch.dispatch.keys import fingerprint, value_key
+from opswitch.runtime.callers import package_of
 
 _NAMESPACE = "opswitch"
 # optree sorts a dict's keys by default. This switches that off, for our namespace only.
@@ -72,12 +73,8 @@ def must_be_held(attribute: Any) -> bool:
     kind = type(attribute)
     if issubclass(kind, np.ndarray):
         return attribute.dtype.kind not in "biufc" or issubclass(kind, np.ma.MaskedArray)
-    is_tensor = hasattr(kind, "__dlpack__") or _package_of(kind) in ("opswitch", "scipy")
+    is_tensor = hasattr(kind, "__dlpack__") or package_of(kind.__module__) in ("opswitch", "scipy")
     return kind.__hash__ is None and not is_tensor
-
-
-def _package_of(kind: type) -> str:
-    return kind.__module__.partition(".")[0]
 
 
 def is_record(value: object) -> bool:
@@ -90,7 +87,7 @@ def is_record(value: object) -> bool:
 def _is_record_class(kind: Any) -> bool:
     return (
         _allocator(kind) in _PLAIN_BASES
-        and _package_of(kind) not in _LIBRARIES
+        and package_of(kind.__module__) not in _LIBRARIES
         and not issubclass(kind, Enum)
         and not any(hasattr(kind, name) for name in ("__del__", "__array__", "__dlpack__"))
     )
@@ -112,6 +109,8 @@ def contents(container: Any) -> Any:
     """A shallow copy of what a mutable container or an object holds."""
     if type(container) in _MUTABLE:
         return dict(container) if isinstance(container, dict) else list(container)
+    # A sandbox's copy of an object reads its attributes only when they are asked for.
+    getattr(container, "__dict__", None)
     state = object.__getstate__(container)
     named, slots = state if isinstance(state, tuple) else (state, None)
     if isinstance(container, dict) and named and vars(container) is container:

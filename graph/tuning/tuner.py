@@ -69,13 +69,10 @@ def _timed(plain: Schedule, leaves: Sequence[Any], wanted: set[str]) -> dict[str
     """
     graph = plain.graph
     made_up = [slot for node in graph.nodes if not node.op.pure for slot in node.outputs]
-    # The graph's arithmetic on numbers is done first, so that the new inputs can come after it.
-    leaves = graph.with_numbers(leaves)
     quiet = attrs.evolve(
         graph,
         inputs={**graph.inputs, **dict(enumerate(made_up, len(leaves)))},
         nodes=tuple(node for node in graph.nodes if node.op.pure),
-        numbers=(),
     )
     leaves = [*leaves, *(plain.specs[slot] for slot in made_up)]
     trial = schedule(quiet, leaves)

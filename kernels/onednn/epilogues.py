@@ -15,7 +15,6 @@ from opswitch.operators.fused.loop_layers import Layer, layer_loop
 from opswitch.registry import backends
 from opswitch.registry.records import BUILT_IN_PRIORITY, Prepared
 from opswitch.runtime.errors import Unsupported
-from opswitch.runtime.native import NativeCalls
 from opswitch.storage import Array
 from opswitch.storage.layout import row_major
 from opswitch.storage.spec import spec_in_order
@@ -46,11 +45,9 @@ def _layer_then_loop(*specs: Any, layer: Layer, program: Loop) -> Prepared:
             last.run(arrays[-1], *arrays[count:])
 
         def bind(*arrays: Array) -> Callable[[], object]:
-            assert first.bind is not None and last.bind is not None
-            parts = first.bind(*arrays[:count], arrays[-1]), last.bind(arrays[-1], *arrays[count:])
-            if isinstance(parts[0], NativeCalls) and isinstance(parts[1], NativeCalls):
-                return NativeCalls([*parts[0].calls, *parts[1].calls])
-            return lambda: [part() for part in parts]
+            assert first.bind is not None
+            layer = first.bind(*arrays[:count], arrays[-1])
+            return lambda: (layer(), last.run(arrays[-1], *arrays[count:]))
 
         return attrs.evolve(first, run=run, bind=first.bind and bind, tolerates=None)
 

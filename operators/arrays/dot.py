@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -145,18 +146,20 @@ def _dot_gradient(
     *,
     transpose_a: bool,
     transpose_b: bool,
+    forward_stype: str | None,
     wanted: tuple[bool, ...] = (True, True),
-    **_: Any,
 ) -> tuple[Tensor, Tensor]:
-    d_rhs = None
+    """NumPy code asks for a dense product, and gets dense gradients too."""
+    d_rhs, stored_as = None, DENSE if forward_stype == DENSE else None
     if wanted[1] and stype(lhs) is CSR and (not transpose_b or rhs.ndim == 1):
         # With no Reshape on the way, the gradient stays row-sparse for weights of any rank.
-        d_rhs, wanted = dot(lhs, dy, transpose_a=not transpose_a), (wanted[0], False)
+        d_rhs = dot(lhs, dy, transpose_a=not transpose_a, forward_stype=stored_as)
+        wanted = wanted[0], False
     if not any(wanted):
         return None, d_rhs
     left, right = matrix_shape(lhs.shape, not transpose_a), matrix_shape(rhs.shape, transpose_b)
     found = _product_gradients(
-        _dot_for_gradient,
+        partial(dot, forward_stype=DENSE) if stored_as else _dot_for_gradient,
         _reshaped(dy, product_shape(left, right, transpose_a, transpose_b)),
         _reshaped(lhs, left),
         _reshaped(rhs, right),

@@ -12,15 +12,19 @@ from opswitch.operators.define.axes import reduced_shape
 from opswitch.operators.define.checks import DType
 from opswitch.operators.define.registration import built_in, primitive
 from opswitch.operators.fused.loop_functions import (
+    Accumulate,
     Function,
     NotFinite,
+    Position,
     Reduce,
+    Scatter,
     can_generate,
     cast,
     converted_dtypes,
     gather,
 )
 from opswitch.operators.primitives.chain import chain
+from opswitch.operators.primitives.indexing import InvalidIndex
 from opswitch.registry.samples import Sample
 from opswitch.runtime.errors import InvalidType, InvalidValue
 from opswitch.runtime.pool import recycled_bytes
@@ -37,7 +41,8 @@ WORTH_COMPILING = 1 << 16
 class Instruction(NamedTuple):
     """`function` of earlier values, with the result converted to `dtype`.
 
-    `function` is a ufunc, `np.where`, `np.clip`, `cast`, `chain`, `finite`, `gather` or a `Reduce`.
+    `function` is a ufunc, `np.where`, `np.clip`, `cast`, `chain`, `finite` or `gather`, or else a
+    `Reduce`, an `Accumulate` or a `Scatter`.
     """
 
     function: Function
@@ -45,9 +50,19 @@ class Instruction(NamedTuple):
     dtype: DType
 
     def __str__(self) -> str:
-        function = self.function
-        name = f"{function.ufunc.__name__}.reduce" if isinstance(function, Reduce) else None
-        return f"{self.dtype} {name or function.__name__}({', '.join(map(str, self.operands))})"
+        function, kind = self.function, type(self.function).__name__.lower()
+        if isinstance(function, Reduce | Accumulate | Scatter):
+            name = f"{function.ufunc.__name__}.{kind}" if function.ufunc else kind
+        else:
+            name = function.__name__
+        return f"{self.dtype} {name}({', '.join(map(str, self.operands))})"
+
+    @property
+    def indices(self) -> tuple[int, ...]:
+        """Those into its first operand, if that is a table."""
+        if type(self.function) is Scatter:
+            return self.operands[1:-1]
+        return self.operands[1:] if self.function is gather else ()
 
 
 def _instructions(given: Iterable[Any]) -> tuple[Instruction, ...]:
@@ -75,11 +90,10 @@ class Loop:
         Targets must not overlap each other.
     axes: those of the loop's shape that each `Reduce` reduces.
     keepdims: if False, the outputs must all be reduced, and lose these axes.
-    is_recurrence: the program runs once for each place along the first axis, in order, and sees
-        the writes of the earlier steps. It only writes, and neither reduces nor gathers.
 
-    The table of a `gather` is an input that has no other use, and its indexed axes take no part in
-    the loop's shape.
+    The table of a `gather` or a `Scatter` is an input that has no other use, and its indexed axes
+    take no part in the loop's shape. A `Scatter` is the last value, and the one write assigns it to
+    its table.
     """
 
     inputs: int
@@ -88,31 +102,31 @@ class Loop:
     writes: tuple[tuple[int, int], ...] = attrs.field(default=(), converter=_pairs, kw_only=True)
     axes: tuple[int, ...] = attrs.field(default=(), converter=_numbers, kw_only=True)
     keepdims: bool = attrs.field(default=True, kw_only=True)
-    is_recurrence: bool = attrs.field(default=False, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
         tables, targets = self.tables(), [target for target, _ in self.writes]
-        ordinary = [*self.outputs, *(number for pair in self.writes for number in pair)]
-        for number, (function, operands, _) in self.numbered():
-            if not operands or not all(0 <= operand < number for operand in operands):
+        ordinary = [*self.outputs, *(x for pair in self.writes for x in pair if not self.scatter)]
+        last = self.inputs + len(self.instructions) - 1
+        for number, each in self.numbered():
+            if not (operands := each.operands) or not all(0 <= x < number for x in operands):
                 raise InvalidValue(f"value {number} must come from earlier ones, got {operands}")
-            is_lookup = function is gather and tables[operands[0]] == len(operands) - 1
+            is_lookup = each.indices and tables[operands[0]] == len(each.indices)
             ordinary += operands[1:] if is_lookup else operands
+            is_written = self.writes == ((operands[0], last),) and last not in self.outputs
+            if type(each.function) is Scatter and not (is_lookup and is_written and number == last):
+                raise InvalidValue("a scatter must come last, and be written to its table alone")
+            if type(each.function) in (Accumulate, Position) and len(self.axes) != 1:
+                raise InvalidValue(f"{each} needs one axis, got {self.axes}")
         if not all(0 <= number < self.inputs + len(self.instructions) for number in ordinary):
             raise InvalidValue("an output or a write names a value that the program does not have")
         if any(table >= self.inputs or table in ordinary for table in tables):
             raise InvalidValue("the table of a gather must be an input that has no other use")
         if len(set(targets)) < len(targets) or max(targets, default=-1) >= self.inputs:
             raise InvalidValue(f"writes must go to distinct inputs, got {targets}")
-        if self.is_recurrence and (self.outputs or self.axes or tables):
-            raise InvalidValue("a recurrence can have no outputs, axes or gathers")
 
     def as_key(self) -> "Loop":
         """It holds no number that could equal another."""
         return self
-
-    def one_step(self) -> "Loop":
-        return attrs.evolve(self, is_recurrence=False)
 
     def with_first(self, number: int) -> "Loop":
         """With this input moved before the others."""
@@ -140,9 +154,18 @@ class Loop:
         return self.instructions[number - self.inputs]
 
     def tables(self) -> dict[int, int]:
-        """The inputs that are gathered from, each with its count of indexed axes."""
-        lookups = (each.operands for each in self.instructions if each.function is gather)
-        return {operands[0]: len(operands) - 1 for operands in lookups if operands}
+        """The inputs that are indexed, each with its count of indexed axes."""
+        return {each.operands[0]: len(each.indices) for each in self.instructions if each.indices}
+
+    @property
+    def scatter(self) -> Scatter | None:
+        function = self.instructions[-1].function if self.instructions else None
+        return function if type(function) is Scatter else None
+
+    @property
+    def is_sequential(self) -> bool:
+        """Whether it has to take the elements along its axes in their order."""
+        return any(type(x.function) in (Accumulate, Position, Scatter) for x in self.instructions)
 
     def dtypes(self, inputs: Sequence[Spec | Array]) -> list[DType]:
         """That of each value."""
@@ -186,13 +209,13 @@ def extent_of(program: Loop, inputs: Sequence[Spec | Array]) -> Extent:
     if len(inputs) != program.inputs:
         raise InvalidType(f"the program takes {program.inputs} inputs, got {len(inputs)}")
     tables, axes = program.tables(), program.axes
+    if any(inputs[table].ndim < count for table, count in tables.items()):
+        raise InvalidType("the program cannot take these inputs: a table has too many indices")
     shapes = [each.shape[tables.get(at, 0) :] for at, each in enumerate(inputs)]
     try:
         shape = broadcast_shapes(*shapes)
     except InvalidValue:
         raise InvalidValue(f"the inputs must broadcast to one shape, got {shapes}") from None
-    if program.is_recurrence and not shape:
-        raise InvalidValue("a recurrence needs an axis for its steps")
     if len(set(axes)) < len(axes) or not all(0 <= axis < len(shape) for axis in axes):
         raise InvalidValue(f"the program's axes must be distinct ones of {shape}, got {axes}")
     padded = [(1,) * (len(shape) - len(each)) + each for each in shapes]
@@ -200,13 +223,6 @@ def extent_of(program: Loop, inputs: Sequence[Spec | Array]) -> Extent:
     for function, operands, _ in program.instructions:
         spans.append(not isinstance(function, Reduce) and any(spans[at] for at in operands))
     return Extent(shape, reduced_shape(shape, axes, True), tuple(spans))
-
-
-def steps_of(inputs: Sequence[Array]) -> Iterable[list[Array]]:
-    """The inputs of each step of a recurrence."""
-    count, *rest = np.broadcast_shapes(*(each.shape for each in inputs))
-    for at in range(count):
-        yield [x[at % len(x), ...] if x.ndim > len(rest) else x for x in inputs]
 
 
 @checks.quiet
@@ -223,7 +239,7 @@ def interpret(
         arrays = [
             values[at].astype(to, copy=False) for at, to in zip(operands, dtypes, strict=True)
         ]
-        if isinstance(function, Reduce):
+        if isinstance(function, Reduce | Accumulate):
             result = function(np.broadcast_to(arrays[0], shape), program.axes)
         else:
             result = function(*arrays)
@@ -243,7 +259,10 @@ def _samples() -> Iterable[Sample]:
     yield Sample((3, 4, 5), program=Loop(1, total, [1], axes=[0], keepdims=False))
     added = Loop(2, [(np.add, [0, 1], single)], writes=[(0, 2)])
     yield Sample((3, 4), (4,), program=added)
-    yield Sample((3, 4), (4,), program=attrs.evolve(added, is_recurrence=True))
+    running = [(Accumulate(np.add), [0], single), (Position(np.maximum), [1], np.int64)]
+    yield Sample((3, 20), program=Loop(1, running, [1, 2], axes=[1]))
+    summed = Loop(3, [(Scatter(np.add), [0, 1, 2], single)], writes=[(0, 3)])
+    yield Sample((3, 4), np.array([[-1], [0], [-1], [-1], [0]]), (5, 4), program=summed)
 
 
 @built_in(
@@ -255,20 +274,11 @@ def _samples() -> Iterable[Sample]:
 @checks.quiet
 def _loop(*inputs: Tensor, program: Loop) -> Tensor:
     """Run a fused loop, and return a tuple of its outputs."""
-    if not program.is_recurrence:
-        return _run_once(program, inputs)
-    one_step = program.one_step()
-    for step in steps_of(inputs):
-        _run_once(one_step, step)
-    return ()
-
-
-def _run_once(program: Loop, inputs: Sequence[Array]) -> tuple[Array, ...]:
     extent, count = extent_of(program, inputs), len(program.outputs)
     wanted = [*program.outputs, *(value for _, value in program.writes)]
     results = interpret(program, extent.shape, dict(enumerate(inputs)), wanted)
     for at, number in enumerate(wanted):
-        shape = extent.shape_of(number)
+        shape = results[at].shape if program.scatter and at == count else extent.shape_of(number)
         is_shared = any(np.may_share_memory(results[at], each) for each in (*inputs, *results[:at]))
         if is_shared or results[at].shape != shape:
             results[at] = np.broadcast_to(results[at], shape).copy("K")
@@ -291,7 +301,10 @@ def output_specs(*inputs: Spec, program: Loop) -> tuple[Spec, ...]:
     _check_instructions(program, tuple([(x.ndim, x.dtype) for x in inputs]), small)
     for target, value in program.writes:
         shape = extent.shape if extent.spans[target] else extent.shape_of(value)
-        if (1,) * (len(shape) - inputs[target].ndim) + inputs[target].shape != shape:
+        if program.scatter:
+            if 0 in inputs[target].shape and 0 not in extent.shape:
+                raise InvalidIndex(f"no index is within the empty inputs[{target}]")
+        elif (1,) * (len(shape) - inputs[target].ndim) + inputs[target].shape != shape:
             checks.shape(f"inputs[{target}]", inputs[target], shape, "like what is written to it")
     if program.keepdims:
         return tuple(Spec(extent.shape_of(number), dtypes[number]) for number in program.outputs)
@@ -307,10 +320,10 @@ def _check_instructions(program: Loop, inputs: Sequence[tuple[int, DType]], smal
     zeros = {at: np.zeros((1,) * ndim, dtype) for at, (ndim, dtype) in enumerate(inputs)}
     try:
         interpret(program, small, zeros, [number for number, _ in program.numbered()])
-    except (TypeError, IndexError) as error:
+    except TypeError as error:
         raise InvalidType(f"the program cannot take these inputs: {error}") from None
-    except NotFinite:
-        return
+    except (NotFinite, IndexError):
+        return  # Those depend on the values.
     except ValueError as error:
         raise InvalidValue(f"the program cannot take these inputs: {error}") from None
 

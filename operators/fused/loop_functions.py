@@ -39,10 +39,35 @@ def gather(table: Array, *indices: Array) -> Array:
 
     So NumPy's `table[ids]` is `gather(table, ids[..., None])` for a matrix.
     """
+    return np.asarray(table[_places(table, indices)])
+
+
+def _places(table: Array, indices: Sequence[Array]) -> tuple[Array, ...]:
     if any(index.dtype.kind not in "iu" for index in indices):
-        raise TypeError("the indices of a gather must be integers")
+        raise TypeError("the indices of a gather or a scatter must be integers")
     others = np.indices(table.shape[len(indices) :], sparse=True)
-    return np.asarray(table[(*(index.astype(np.intp) for index in indices), *others)])
+    return *(index.astype(np.intp) for index in indices), *others
+
+
+@attrs.frozen
+class Scatter:
+    """Its operands are a table, indices as for `gather`, and values. It gives the changed table.
+
+    ufunc: combines each value with what is there. Without one, the last value for a place stays.
+    is_scratch: nothing reads the table after an error, which may so leave it half changed.
+    """
+
+    ufunc: np.ufunc | None
+    is_scratch: bool = False
+
+    def __call__(self, table: Array, *operands: Array) -> Array:
+        *places, values = np.broadcast_arrays(*_places(table, operands[:-1]), operands[-1])
+        table = table.copy("K")
+        if self.ufunc:
+            self.ufunc.at(table, tuple(places), values)
+        else:
+            table[tuple(places)] = values
+        return table
 
 
 @attrs.frozen
@@ -58,11 +83,30 @@ class Reduce:
         return self.ufunc.reduce(value, axes, dtype, keepdims=True)
 
 
+@attrs.frozen
+class Position(Reduce):
+    """Where along the loop's one axis the maximum or the minimum first stands, or else a NaN."""
+
+    def __call__(self, value: Array, axes: Axes) -> Any:
+        return (np.argmax if self.ufunc is np.maximum else np.argmin)(value, axes[0], keepdims=True)
+
+
+@attrs.frozen
+class Accumulate:
+    """`ufunc.accumulate` along the loop's one axis."""
+
+    ufunc: np.ufunc
+
+    def __call__(self, value: Array, axes: Axes) -> Any:
+        return self.ufunc.accumulate(value, axes[0], value.dtype)
+
+
 def _ufuncs(names: str) -> frozenset[Any]:
     return frozenset(getattr(np, name) for name in names.split())
 
 
 REDUCING = _ufuncs("add multiply maximum minimum logical_and logical_or")
+_SCATTERING = REDUCING | _ufuncs("subtract bitwise_and bitwise_or bitwise_xor") | {None}
 
 # Approximated by polynomials, for floats only. Each is here by its `special.key`.
 TRANSCENDENTAL = {"special.erf", "special.erfc", "special.expit", "special.ndtr"} | _ufuncs(
@@ -80,6 +124,16 @@ EXACT = _ufuncs(
 )
 
 
+def neutral(ufunc: np.ufunc, dtype: DType) -> float:
+    """What leaves every operand of a `REDUCING` function as it is, even the sign of a zero."""
+    if ufunc.identity is not None:
+        return -0.0 if ufunc is np.add and dtype.kind == "f" else int(ufunc.identity)
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min if ufunc is np.maximum else np.iinfo(dtype).max
+    lowest, highest = (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
+    return lowest if ufunc is np.maximum else highest
+
+
 def is_transcendental(function: Function) -> bool:
     return special.key(function) in TRANSCENDENTAL
 
@@ -93,7 +147,9 @@ def converted_dtypes(
         return function.resolve_dtypes((*dtypes, None))[:-1]
     if function is np.where:
         return np.dtype(bool), result, result
-    return dtypes if function is gather else (result,) * len(dtypes)
+    if type(function) is Scatter:
+        return *dtypes[:-1], result
+    return dtypes if function is gather or type(function) is Position else (result,) * len(dtypes)
 
 
 def can_generate(function: Function, dtypes: Sequence[DType], result: DType) -> bool:
@@ -107,9 +163,13 @@ def can_generate(function: Function, dtypes: Sequence[DType], result: DType) -> 
     every = (*dtypes, *converted, result)
     if not all(each.isnative and (each.kind in "biu" or each.char in "fd") for each in every):
         return False
-    if isinstance(function, Reduce):
-        is_logical = function.ufunc in (np.logical_and, np.logical_or)
-        return function.ufunc in REDUCING and (result.kind == "b" or not is_logical)
+    if isinstance(function, Reduce | Accumulate | Scatter):
+        if function.ufunc in (np.logical_and, np.logical_or) and result.kind != "b":
+            return False
+        if type(function) is not Scatter:
+            return function.ufunc in REDUCING
+        are_indices = all(each.kind in "iu" for each in dtypes[1:-1])
+        return function.ufunc in _SCATTERING and are_indices and result == dtypes[0]
     if function is gather:
         return all(each.kind in "iu" for each in dtypes[1:])
     if isinstance(function, np.ufunc):

@@ -52,7 +52,8 @@ class Layer:
 
 def _after(program: Loop, product: Spec, others: Sequence[Spec | None]) -> Spec:
     given = [each for each in others if each]
-    if len(program.outputs) != 1 or program.writes or program.tables() or len(given) < len(others):
+    is_epilogue = not (program.tables() or program.is_sequential)
+    if len(program.outputs) != 1 or program.writes or not is_epilogue or len(given) < len(others):
         raise InvalidOption("attribute 'program' must have one output, and no write or gather")
     (result,) = output_specs(product, *given, program=program)
     checks.shape("the program's output", result, product.shape, "like the product")

@@ -13,7 +13,16 @@ from opswitch.operators.define.axes import Axes, reduced_shape
 from opswitch.operators.define.checks import DType
 from opswitch.operators.define.decompositions import decomposition_of
 from opswitch.operators.fused.loop import Loop
-from opswitch.operators.fused.loop_functions import Function, Reduce, can_generate, cast, gather
+from opswitch.operators.fused.loop_functions import (
+    Accumulate,
+    Function,
+    Position,
+    Reduce,
+    Scatter,
+    can_generate,
+    cast,
+    gather,
+)
 from opswitch.operators.primitives.elementwise import dtype_or_weak
 from opswitch.runtime.errors import Unsupported
 from opswitch.storage import Shape, Spec
@@ -130,6 +139,26 @@ class Terms:
     def reduced(self, ufunc: np.ufunc, term: Term, shape: Shape, axes: Shape, dtype: DType) -> Term:
         kept = reduced_shape(shape, axes, True)
         return self._applied(Reduce(ufunc), [self.spread(term, shape)], dtype, kept, axes)
+
+    def along(
+        self, function: Accumulate | Position, term: Term, shape: Shape, axis: int, dtype: DType
+    ) -> Term:
+        own = shape if type(function) is Accumulate else reduced_shape(shape, (axis,), True)
+        return self._applied(function, [self.spread(term, shape)], dtype, own, (axis,))
+
+    def scattered(self, scatter: Scatter, table: Term, operands: Sequence[Term]) -> Term:
+        """`ufunc.at` rounds after it has combined, and a loop before. Integers must not differ."""
+        ufunc, dtype, given = scatter.ufunc, table.dtype, operands[-1].dtype
+        wraps = ufunc in (np.add, np.subtract) and np.result_type(dtype, given).kind in "iu"
+        is_exact = np.can_cast(given, dtype) or (wraps and dtype.kind in "iu")
+        if ufunc and not (is_exact or dtype.kind == "f"):
+            raise Unsupported(f"{given} cannot be combined with {dtype}")
+        if ufunc and ufunc.__name__.startswith("bitwise") and dtype.kind == "f":
+            raise Unsupported(f"{ufunc.__name__} takes no floats")
+        if ufunc is np.subtract and dtype.kind == "b":
+            raise Unsupported("bools cannot be subtracted")
+        shape = broadcast_shapes(table.shape[len(operands) - 1 :], *(x.shape for x in operands))
+        return self._applied(scatter, [table, *operands], dtype, shape)
 
     def spread(self, term: Term, shape: Shape) -> Term:
         """A loop has the shape of its inputs, so a term of a smaller one gets a blank input."""

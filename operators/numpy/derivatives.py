@@ -159,6 +159,20 @@ SLOPES: dict[Any, Sequence[Slope | None]] = {
     "special.jv": (None, widened(lambda *operands: bessel(special.jv, -1, *operands))),
     "special.gammainc": (None, widened(special_slopes.gammainc)),
     "special.gammaincc": (None, widened(lambda a, x: -special_slopes.gammainc(a, x))),
+    "special.chdtr": (None, widened(lambda v, x: special_slopes.gammainc(v / 2, x / 2) / 2)),
+    "special.chdtrc": (None, widened(lambda v, x: -special_slopes.gammainc(v / 2, x / 2) / 2)),
+    "special.betainc": (None, None, widened(special_slopes.betainc)),
+    "special.betaincc": (None, None, widened(lambda *given: -special_slopes.betainc(*given))),
+    "special.stdtr": (None, widened(special_slopes.stdtr)),
+    "special.expi": (widened(lambda x: np.exp(x) / x),),
+    "special.expn": (None, widened(special_slopes.expn)),
+    "special.spence": (widened(lambda x: np.where(x == 1, -1, np.log(x) / (1 - x))),),
+    "special.gammasgn": (_flat,),
+    "special.hyp1f1": (None, None, lambda y, a, b, x: a / b * special.hyp1f1(a + 1, b + 1, x)),
+    "special.poch": (
+        widened(lambda z, m: special.poch(z, m) * (special.psi(z + m) - special.psi(z))),
+        lambda y, z, m: y * special.psi(z + m),
+    ),
 }
 
 

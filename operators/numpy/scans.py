@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from opswitch.operators.define.checks import with_axis
 from opswitch.operators.define.decompositions import decomposes
-from opswitch.operators.numpy.operands import along, as_array, flat_or_along, in_rows
+from opswitch.operators.numpy.operands import along, as_array, in_rows
 from opswitch.storage import Tensor
 
 # A longer scan is regrouped, so that it takes few steps.
@@ -63,22 +62,6 @@ def _doubled(join: Callable[..., list[Tensor]], parts: list[Tensor], axis: int) 
         pairs = zip(first, join(earlier, later), strict=True)
         parts, step = [np.concatenate(pair, axis) for pair in pairs], 2 * step
     return parts
-
-
-@decomposes(np.cumprod)
-def _cumprod(a: Any, axis: Any = None, dtype: Any = None) -> Any:
-    return _accumulate(np.multiply, *flat_or_along(a, axis), dtype)
-
-
-# It is newer than NumPy 2.0.
-@decomposes(getattr(np, "cumulative_prod", None))
-def _cumulative_prod(
-    x: Any, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
-) -> Any:
-    x, axis = flat_or_along(x, axis)
-    if include_initial:
-        x = np.concatenate([np.ones_like(x, shape=with_axis(x.shape, axis, 1)), x], axis)
-    return _accumulate(np.multiply, x, axis, dtype)
 
 
 @decomposes("ufunc.reduce")

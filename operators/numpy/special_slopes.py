@@ -124,3 +124,18 @@ def gammainc(a: Any, x: Any) -> Any:
     stirling = a * (np.log1p(excess) - excess) + np.log(a / (2 * math.pi)) / 2 - 1 / (12 * a)
     density = np.exp(np.where((a > 1e4) & (x > 0), stirling - np.log(x), plain))
     return np.where(x == np.inf, 0, density)
+
+
+def betainc(a: Any, b: Any, x: Any) -> Any:
+    return np.exp(special.xlogy(a - 1, x) + special.xlog1py(b - 1, -x) - special.betaln(a, b))
+
+
+def stdtr(df: Any, t: Any) -> Any:
+    density = np.exp(-(df + 1) / 2 * np.log1p(t * t / df) - special.betaln(0.5, df / 2))
+    return np.where(
+        df == np.inf, np.exp(-t * t / 2) / math.sqrt(2 * math.pi), density / np.sqrt(df)
+    )
+
+
+def expn(n: Any, x: Any) -> Any:
+    return -np.where(n == 0, np.exp(-x) * (1 + x) / (x * x), special.expn(np.maximum(n - 1, 0), x))

@@ -12,7 +12,6 @@ from opswitch.operators.define.checks import floating
 from opswitch.operators.define.decompositions import decomposes
 from opswitch.operators.numpy.operands import as_array, flat_or_along, in_rows
 from opswitch.operators.primitives.ordering import top_positions
-from opswitch.storage import Tensor
 from opswitch.storage.lengths import is_free, larger
 
 
@@ -174,10 +173,3 @@ def _average(
     total = weights.sum(axis, keepdims=keepdims)
     average = (a * weights).sum(axis, keepdims=keepdims) / total
     return (average, np.broadcast_to(total, average.shape)) if returned else average
-
-
-@decomposes(np.bincount, finite_floats=True)
-def _bincount(x: Tensor, weights: Tensor, minlength: int = 0) -> Tensor:
-    total = np.zeros_like(weights, np.float64, shape=len(np.bincount(x, minlength=minlength)))
-    np.add.at(total, x, weights)
-    return total

@@ -12,6 +12,8 @@ from opswitch.registry.samples import Sample
 from opswitch.storage import Array, Spec, Tensor
 from opswitch.storage.lengths import Length, replaced
 
+_LIKE_UFUNCS = (np.round, np.around, np.fix, np.nan_to_num, np.sinc, np.isclose, np.i0)
+
 
 @attrs.frozen
 class Operand:
@@ -42,6 +44,13 @@ class NumPyCall(NamedTuple):
             return False
         orders = [x.upper() for x in (*self.args, *self.kwargs.values()) if type(x) is str]
         return "A" in orders or "K" in orders or self.kwargs.get("copy") is False
+
+    @property
+    def is_elementwise(self) -> bool:
+        function, given = self.function, (*self.args, *self.kwargs.values())
+        is_ufunc = isinstance(function, np.ufunc) and not function.signature
+        are_single = not any(isinstance(each, list | tuple | range | np.ndarray) for each in given)
+        return (is_ufunc or function in _LIKE_UFUNCS) and are_single
 
     def decomposed(self, finite_floats: bool = False) -> "NumPyCall | None":
         """The same call of the function's decomposition, if it has one."""
@@ -97,7 +106,7 @@ def _sample(function: Callable[..., Any], shape: tuple[int, ...]) -> Sample:
     return Sample(np.arange(6.0).reshape(2, 3), calls=calls, results=[Spec(shape, "float64")])
 
 
-@primitive(_sample(np.cumsum, (6,)), name="_numpy", num_outputs=_output_count, guesses_shapes=True)
+@primitive(_sample(np.sort, (2, 3)), name="_numpy", num_outputs=_output_count, guesses_shapes=True)
 def numpy_call(*inputs: Tensor, calls: Sequence[NumPyCall], results: Sequence[Spec]) -> Any:
     """The arrays that the last of `calls` returns, which are to be as `results` says."""
     found = _arrays_in(evaluated(calls, inputs))

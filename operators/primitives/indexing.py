@@ -11,7 +11,7 @@ from opswitch.registry.facts import largest_input
 from opswitch.registry.samples import Sample
 from opswitch.runtime.errors import InvalidOption, InvalidValue, OpswitchError
 from opswitch.storage import Array, Shape, Spec, Tensor
-from opswitch.storage.lengths import example, larger, smaller, symbolic_shapes
+from opswitch.storage.lengths import example, is_ragged, larger, smaller, symbolic_shapes
 from opswitch.storage.spec import broadcast_shapes
 
 # An index with no array in it. An entry is an integer, None, an Ellipsis, a slice's three fields,
@@ -41,6 +41,12 @@ def index_of(key: Key, arrays: Sequence[Any]) -> tuple[Any, ...]:
         else:
             index.append(slice(*entry) if type(entry) is tuple else entry)
     return tuple(index)
+
+
+def indexes_first_axes(key: Key, count: int) -> bool:
+    """Whether it is this many arrays, and takes the other axes whole."""
+    entries = enumerate(key)
+    return count > 0 and all(x == ARRAY if at < count else x in (..., WHOLE) for at, x in entries)
 
 
 def selected_shape(shape: Shape, key: Key, arrays: Sequence[Any]) -> Shape:
@@ -95,8 +101,20 @@ def _in_free_lengths(shape: Shape, key: Key, arrays: Sequence[Any]) -> Shape:
     return (*kept[:at], *broadcast_shapes(*indices), *kept[at:])
 
 
+def slice_start(length: int, start: int | None, stop: int | None, step: int | None) -> int:
+    last = length if (step or 1) > 0 else length - 1
+    if start is None:
+        return 0 if (step or 1) > 0 else last
+    if any(map(is_ragged, (length, start, stop))):
+        return start
+    return larger(start + length, 0) if start < 0 else smaller(start, last)
+
+
 def slice_length(length: int, start: int | None, stop: int | None, step: int | None) -> int:
     step = int(step or 1)
+    if any(map(is_ragged, (length, start, stop))):
+        # Such a slice is whole, or has been made to lie within its axis.
+        return length if stop is None else (stop - (start or 0)) // step
     low, high = (0, length) if step > 0 else (-1, length - 1)
 
     def position(given: int | None, default: int) -> int:

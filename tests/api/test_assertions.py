@@ -5,6 +5,7 @@ from scipy.sparse import csr_array
 import opswitch as osw
 from opswitch import Spec, Tensor, ops
 from opswitch.testing import assert_dispatch, assert_no_fallback
+from tests.support import one_graph
 
 HUGE = Spec((10**6, 10**6), "float32", "csr")
 SMALL = csr_array(np.eye(3, dtype=np.float32))
@@ -60,7 +61,7 @@ def test_a_block_fails_on_fallbacks_even_when_they_are_silenced():
 
 def test_a_block_sees_a_fallback_in_a_compiled_function():
     with pytest.raises(AssertionError, match="cos"), assert_no_fallback():
-        osw.compile(lambda x: ops.cos(x))(SMALL)
+        one_graph(lambda x: ops.cos(x))(SMALL)
 
 
 def test_a_block_without_fallbacks_gives_its_calls():

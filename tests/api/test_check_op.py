@@ -278,13 +278,10 @@ def test_an_invalid_call_raises_the_operators_own_error():
         check_op(ops.cast_storage, X, stype=StorageType.CSR, tolerance=-1)
 
 
-@pytest.mark.parametrize(
-    "rule",
-    [lambda dy, y, x: (2 * np.asarray(dy),), lambda dy, y, x: (2 * dy if dy.any() else dy,)],
-    ids=["asarray", "branch"],
-)
-def test_a_gradient_that_cannot_be_traced(double, rule):
-    double.gradient(rule)
+def test_a_gradient_that_cannot_be_traced(double):
+    double.gradient(lambda dy, y, x: (2 * np.asarray(dy),))
+    check_op(double, X)
+    double.gradient(lambda dy, y, x: (2 * dy + 0 * float(dy.sum()),), replace=True)
     message = failure(double, X)
     assert "the gradient, inside opswitch.compile," in message and "test_check_op.py" in message
 

@@ -8,6 +8,7 @@ from scipy.sparse import csr_array
 import opswitch as osw
 from opswitch import Tensor, ops, profiling
 from opswitch.dispatch import hooks
+from tests.support import one_graph
 
 X = np.ones((4, 8), np.float32)
 
@@ -64,7 +65,7 @@ def test_the_chrome_trace_has_a_complete_event_per_call(ticking, tmp_path):
 
 
 def test_the_steps_of_a_compiled_function_are_counted():
-    compiled = osw.compile(lambda x: ops.sign(ops.sin(ops.sign(x))))
+    compiled = one_graph(lambda x: ops.sign(ops.sin(ops.sign(x))))
     compiled(X)
     with osw.profile() as profile:
         compiled(X)

@@ -1,7 +1,7 @@
 import numpy as np
 
 import opswitch as osw
-from tests.support import run_python
+from tests.support import one_graph, run_python
 
 
 def test_a_direct_call_imports_neither_the_tracer_nor_the_file_readers():
@@ -20,7 +20,7 @@ def test_a_direct_call_imports_neither_the_tracer_nor_the_file_readers():
 
 def test_a_dense_program_imports_no_scipy_and_a_model_only_its_own_reader(tmp_path):
     path = str(tmp_path / "model.onnx")
-    osw.save_onnx(osw.compile(lambda x: osw.ops.softmax(x @ x.T)), path, np.ones((2, 3), "f4"))
+    osw.save_onnx(one_graph(lambda x: osw.ops.softmax(x @ x.T)), path, np.ones((2, 3), "f4"))
     run_python(f"""
         import sys
         import numpy as np

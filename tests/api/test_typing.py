@@ -13,6 +13,7 @@ import pytest
 
 import opswitch as osw
 from opswitch import ops
+from opswitch.dispatch.operator import OperatorOptions
 
 FOLDERS = "runtime storage registry dispatch operators kernels graph formats"
 OPERATORS = {
@@ -42,7 +43,20 @@ ops.convolution(1, 1, num_group=1.5)  # refused
 ops.backward_pooling(out_grad=1, data=1, kernel=2)
 ops.backward_pooling(1, 1, kernle=2)  # refused
 ops.tile(1, reps="2")  # refused
-ops.convolutoin  # refused
+ops.of_a_plugin(1, level=2.0)
+
+@osw.compile
+def scaled(x: list[float], *, by: int) -> str: return ""
+@osw.compile(fullgraph=True)
+def whole(x: int) -> int: return x
+
+scaled([1.0], by=2).upper()
+scaled.plan(osw.Spec((1,), "float32"), by=2)
+any_function: osw.Compiled = scaled
+osw.load_onnx("model.onnx")(1, mask=2)
+scaled([1.0], by="2")  # refused
+scaled([1.0], by=2) + 1  # refused
+whole(1, 2)  # refused
 """
 
 
@@ -125,3 +139,16 @@ def test_a_decorated_operator_keeps_its_name_docstring_and_signature():
 def test_a_misspelt_name_suggests_the_nearest(slip, meant):
     with pytest.raises((AttributeError, TypeError), match=f"Did you mean '{meant}'"):
         slip()
+
+
+def test_help_describes_each_option_of_operator_with_derive_first():
+    described = re.findall(r"^\s+(\w+): ", osw.operator.__doc__, re.MULTILINE)
+    assert described == [*OperatorOptions.__annotations__] and described[0] == "derive"
+
+
+def test_an_operator_shows_its_body():
+    def halved(x):
+        return x / 2
+
+    assert (op := osw.operator(halved)).__wrapped__ is halved
+    assert "x / 2" in inspect.getsource(op) and "out" in inspect.signature(op).parameters

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import opswitch as osw
-from tests.support import BACKENDS
+from tests.support import BACKENDS, one_graph
 
 
 @pytest.fixture(params=BACKENDS)
@@ -21,6 +21,6 @@ def run(request, backend):
 
     def call(fn, *arrays, **keywords):
         bound = partial(fn, **keywords)
-        return (osw.compile(bound) if request.param == "compiled" else bound)(*arrays)
+        return (one_graph(bound) if request.param == "compiled" else bound)(*arrays)
 
     return call

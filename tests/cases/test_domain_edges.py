@@ -5,7 +5,7 @@ import pytest
 
 import opswitch as osw
 from opswitch import ops
-from tests.support import BACKENDS
+from tests.support import BACKENDS, one_graph
 
 pytestmark = pytest.mark.filterwarnings("error")
 INF, NAN = np.inf, np.nan
@@ -16,7 +16,7 @@ def gradients(fn, *values, dy=1.0, compiled=False):
         y, pullback = osw.vjp(fn, *arrays)
         return pullback(np.full(y.shape, dy, np.float32))
 
-    return (osw.compile(pulled) if compiled else pulled)(*map(np.float32, values))
+    return (one_graph(pulled) if compiled else pulled)(*map(np.float32, values))
 
 
 @pytest.mark.parametrize("compiled", [False, True])

@@ -10,7 +10,7 @@ from scipy.sparse import csr_array
 
 import opswitch as osw
 from opswitch import ops
-from tests.support import assert_close, normal, reference
+from tests.support import assert_close, normal, one_graph, reference
 
 NAN, INF = math.nan, math.inf
 
@@ -116,7 +116,7 @@ def test_a_fused_sum_leaves_its_addend_alone(run, addend_is):
         return (y + addend, y) if addend_is == "read again" else (y, addend)
 
     x, other = normal(1, 16, 4, 4), normal(1, 16, 4, 4, seed=1)
-    right, fast = [each.copy() for each in block(x, other)], osw.compile(block)
+    right, fast = [each.copy() for each in block(x, other)], one_graph(block)
     for results in (run(block, x, other), fast(x, other), fast(x, other)):
         for found, wanted in zip(results, right, strict=True):
             assert_close(found, wanted)

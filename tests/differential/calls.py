@@ -90,8 +90,17 @@ class Call:
 
     def run(self, inputs, **keywords):
         """The outputs, and after them the inputs that the operator changes."""
-        outputs = as_tuple(self.op.operator(*inputs, **self.attrs, **keywords))
-        return [*outputs, *(inputs[at] for at in self.mutated)]
+        return self.as_function()(inputs, **keywords)
+
+    def as_function(self):
+        """It holds nothing of the engine's but the operator, so it can be traced."""
+        operator, attrs, mutated = self.op.operator, self.attrs, self.mutated
+
+        def run(inputs, **keywords):
+            outputs = as_tuple(operator(*inputs, **attrs, **keywords))
+            return [*outputs, *(inputs[at] for at in mutated)]
+
+        return run
 
     def expected(self, values=None):
         """The same from the reference body, on plain dense copies."""

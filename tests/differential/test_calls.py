@@ -26,7 +26,7 @@ from tests.differential.calls import (
     weight,
 )
 from tests.differential.dice import REFERENCE, SETTINGS, WRITABLE_FORMS, Dice, note, run_cases
-from tests.support import assert_close, normal, stored_as
+from tests.support import assert_close, normal, one_graph, stored_as
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -124,7 +124,7 @@ def compare(dice, call, settings):
         if results:
             check_destinations(dice, call, results)
         if dice.chance(0.15):
-            compiled = osw.compile(call.run)(call.inputs())
+            compiled = one_graph(call.as_function())(call.inputs())
             assert_agree(compiled, expected, call.expected, call.values, call.excuse)
     return f"{call.op.name} on {kernel}"
 

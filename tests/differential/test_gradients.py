@@ -12,6 +12,7 @@ from tests.differential.calls import OPERATORS, Call, as_tuple
 from tests.differential.dice import FORMS, Dice
 from tests.graph.gradients.differences import Differences, NotSmooth, directions, gradient_of, inner
 from tests.operators.test_finite_differences import STATE
+from tests.support import one_graph
 
 # The layers, whose attributes and kernels vary most. The others' samples are checked as they are.
 LAYERS = [
@@ -32,14 +33,16 @@ def check(op, seed):
         and op.schema.input_name(at) not in STATE.get(op.name, ())
     ]
 
+    operator, values, attrs = op.operator, call.values, call.attrs
+
     def loss(*arrays):
-        fixed = [x if at in varied or x is None else x.copy() for at, x in enumerate(call.values)]
+        fixed = [x if at in varied or x is None else x.copy() for at, x in enumerate(values)]
         fixed = [
             x.astype(arrays[0].dtype) if getattr(x, "dtype", None) == "float64" else x
             for x in fixed
         ]
         given = dict(enumerate(fixed)) | dict(zip(varied, arrays, strict=True))
-        results = as_tuple(op.operator(*given.values(), **call.attrs))
+        results = as_tuple(operator(*given.values(), **attrs))
         return inner(
             directions(results, 9), [ops.cast_storage(x, stype="default") for x in results]
         )
@@ -63,7 +66,7 @@ def check(op, seed):
     for form, fn, dtype in (
         ("transposed", differentiated, np.float64),
         ("reversed", differentiated, np.float32),
-        ("transposed", osw.compile(differentiated), np.float32),
+        ("transposed", one_graph(differentiated), np.float32),
     ):
         for found, wanted in zip(fn(*make(form, dtype))[1], expected, strict=True):
             floor = 1e3 * np.finfo(dtype).eps * (1 + np.abs(wanted).max(initial=0))

@@ -17,6 +17,7 @@ from tests.differential.dice import (
     without_subnormals,
 )
 from tests.differential.graphs import Function, register_users_operators
+from tests.support import one_graph
 
 SWITCHES = [{name: False} for name in ("fuse_conv_bn", "fuse_conv_act", "fuse_conv_sum", "onednn")]
 SWITCHES += [{"conv_opt": False}] * 2
@@ -86,7 +87,7 @@ def compiled_function(seed):
         dice, function, leaves, function.arguments, NOT_FINITE if is_spoiled else SPOILERS
     )
     eager = experiment.closing_over(leaves)
-    fast = osw.compile(eager)
+    fast = one_graph(eager)
     with np.errstate(all="ignore"), osw.config(fallback="ignore", **dice.some(prefer=["onednn"])):
         expected = experiment.expected(list(leaves.values()))
         experiment.check(experiment.run(eager, leaves), leaves, expected)
@@ -133,7 +134,7 @@ def function_gradients(seed):
     eager = experiment.closing_over(leaves)
     with np.errstate(all="ignore"), osw.config(fallback="ignore", **dice.some(prefer=["onednn"])):
         expected = experiment.expected(list(leaves.values()))
-        for fn in (eager, osw.compile(eager)):
+        for fn in (eager, one_graph(eager)):
             experiment.check(experiment.run(fn, leaves), leaves, expected)
     return "compared"
 

@@ -10,7 +10,7 @@ import opswitch as osw
 from tests.differential.dice import COUNTS, REFERENCE, WRITABLE_FORMS, Dice, note, run_cases
 from tests.differential.networks import network
 from tests.differential.programs import generate, quietly
-from tests.support import assert_close
+from tests.support import assert_close, one_graph
 
 LENGTHS = 1, 2, 3, 5, 7, 8, 16, 17, 33, 40
 KERNELS = Counter()
@@ -19,7 +19,7 @@ KERNELS = Counter()
 def random_network(seed):
     dice = Dice(seed)
     run, inputs = network(dice)
-    compiled, form = osw.compile(run), dice.choice([*WRITABLE_FORMS.values()])
+    compiled, form = one_graph(run), dice.choice([*WRITABLE_FORMS.values()])
     for _ in range(5):
         x, keep = inputs(dice.pick(1, 2, 2, 3), dice.choice(LENGTHS))
         note(f"{x.shape}")
@@ -54,7 +54,7 @@ def stretched(arguments, lengths):
 def at_other_lengths(seed, smooth=True):
     """Most programs fit only some lengths. At the others the compiled call must not be wrong."""
     program, dice = generate(seed, smooth), Dice(seed)
-    plain, compiled = program.function(), osw.compile(program.function())
+    plain, compiled = program.function(), one_graph(program.function())
     own = sorted({n for x in program.arguments() for n in np.shape(x) if n > 1})
     free, outcomes = dice.sample(own, min(len(own), dice.pick(1, 1, 2))), Counter()
     for call in range(7):

@@ -26,6 +26,7 @@ from tests.graph.gradients.differences import (
     gradient_of,
     inner,
 )
+from tests.support import one_graph
 
 
 def assert_same(found, expected, error, name):
@@ -52,7 +53,7 @@ def assert_same_arguments(program, found, expected):
 
 
 def check_values(program):
-    plain, compiled = program.function(), osw.compile(program.function())
+    plain, compiled = program.function(), one_graph(program.function())
     earlier = []
     for call in range(len(program.calls)):
         ours, theirs = program.arguments(call), program.arguments(call)
@@ -86,7 +87,7 @@ def check_gradients(program):
         return "not smooth"
     afterwards = program.arguments()
     plain(*afterwards)
-    for wrap in (lambda fn: fn, osw.compile):
+    for wrap in (lambda fn: fn, one_graph):
         arguments = program.arguments()
         value, found = wrap(gradient_of(plain, count))(*arguments)
         differences.assert_near(value, differences.value, 1e-10)

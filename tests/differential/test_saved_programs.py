@@ -10,6 +10,7 @@ import pytest
 import opswitch as osw
 from tests.differential.dice import COUNTS
 from tests.differential.programs import generate, quietly
+from tests.support import one_graph
 
 
 def without_writes(program):
@@ -37,7 +38,7 @@ def check(seed, path, run=from_standard_nodes):
     function, arguments = without_writes(program), program.arguments()
     expected = function(*arguments)
     try:
-        osw.save_onnx(osw.compile(function), path, *arguments)
+        osw.save_onnx(one_graph(function), path, *arguments)
     except osw.OpswitchError as error:
         return f"refused: {str(error).splitlines()[0]}"
     onnx.checker.check_model(path, full_check=True)

@@ -8,7 +8,7 @@ from scipy.sparse import csr_array
 
 import opswitch as osw
 from opswitch import ops
-from tests.support import assert_close, run_python, stored_as
+from tests.support import assert_close, one_graph, run_python, stored_as
 
 DENSE = np.float32([[0, 1, 0], [2, 0, 0]])
 SPARSE = csr_array(DENSE)
@@ -43,7 +43,7 @@ def test_it_speaks_once_from_many_threads(caplog):
 
 def test_dry_runs_and_ignore_spend_no_warning(caplog):
     osw.resolve("exp", SPARSE)
-    osw.compile(ops.exp).plan(SPARSE)
+    one_graph(ops.exp).plan(SPARSE)
     with osw.config(fallback="ignore"):
         ops.exp(SPARSE)
     assert not caplog.records

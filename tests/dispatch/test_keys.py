@@ -9,6 +9,7 @@ import pytest
 
 import opswitch as osw
 from opswitch.dispatch import keys
+from tests.support import one_graph
 
 
 class Gain(NamedTuple):
@@ -46,7 +47,7 @@ def test_three_is_not_three_point_zero(kind, compiled):
     def call(x, gain):
         return amplified(x, gain=gain)
 
-    call = osw.compile(call) if compiled else call
+    call = one_graph(call) if compiled else call
     x = np.uint8([100])
     assert [call(x, wrap(gain)).item() for gain in (3, 3.0, 3)] == [44, 300, 44]
 
@@ -75,5 +76,5 @@ def test_an_equal_value_of_a_local_class_finds_its_plan():
 
 
 def test_the_keys_of_a_dict_argument_keep_their_types():
-    scaled = osw.compile(lambda terms: next(x * key for key, x in terms.items()))
+    scaled = one_graph(lambda terms: next(x * key for key, x in terms.items()))
     assert [scaled({key: np.uint8([100])}).item() for key in (3, 3.0)] == [44, 300]

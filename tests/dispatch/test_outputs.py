@@ -4,7 +4,7 @@ from scipy.sparse import csr_array
 
 import opswitch as osw
 from opswitch import Tensor, ops
-from tests.support import BACKENDS, assert_close, normal, stored_as
+from tests.support import BACKENDS, assert_close, normal, one_graph, stored_as
 
 X = np.float32([[0, 1, 0], [0, 0, 0], [2, 0, 3]])
 
@@ -126,5 +126,5 @@ def test_a_result_that_breaks_the_shape_rule_is_not_written(wrong, req, compiled
 
     out = np.zeros((2, 3), np.float32)
     with pytest.raises(osw.OpswitchError, match=r"careless: .*shape rule says float32\[2, 3\]"):
-        (osw.compile(call) if compiled else call)(np.ones((2, 3), np.float32), out)
+        (one_graph(call) if compiled else call)(np.ones((2, 3), np.float32), out)
     assert not out.any()

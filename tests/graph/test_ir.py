@@ -5,16 +5,17 @@ import pytest
 
 import opswitch as osw
 from opswitch import ops
+from opswitch.graph.tracing.arguments import Mode
 from opswitch.graph.tracing.function import TracedFunction
+from opswitch.graph.tracing.recording import Call
 from opswitch.registry import table
-from tests.support import assert_close, normal
+from tests.support import assert_close, normal, one_graph
 
 X, W = normal(3, 4), osw.constant(normal(4))
 
 
 def graph_of(fn, *inputs):
-    function = TracedFunction(fn)
-    return function.trace(*function.parameters.flatten(inputs, {})).graph
+    return TracedFunction(fn, Mode.WHOLE).trace(Call(fn, inputs, {}))[0].graph
 
 
 @pytest.mark.parametrize(
@@ -33,8 +34,8 @@ def test_both_spellings_are_one_primitive_under_the_rows_name(in_numpy, in_opera
     (first,), (second,) = (graph_of(fn, x).nodes for fn in (in_numpy, in_operators))
     assert first.op is second.op and first.op.primitive and first.attrs == second.attrs
     for fn in (in_numpy, in_operators):
-        assert [step.decision.op for step in osw.compile(fn).plan(x).steps] == [name]
-        assert_close(osw.compile(fn)(x), in_numpy(x))
+        assert [step.decision.op for step in one_graph(fn).plan(x).steps] == [name]
+        assert_close(one_graph(fn)(x), in_numpy(x))
 
 
 def test_every_row_is_recorded_as_a_primitive_with_the_rows_values(subtests):
@@ -54,7 +55,7 @@ def test_every_row_is_recorded_as_a_primitive_with_the_rows_values(subtests):
                     assert_close(call.op.operator(*inputs, **call.attrs), expected)
 
 
-@pytest.mark.parametrize("traced", [lambda fn: fn, osw.compile], ids=["called", "compiled"])
+@pytest.mark.parametrize("traced", [lambda fn: fn, one_graph], ids=["called", "compiled"])
 @pytest.mark.parametrize(
     ("fn", "at_tie"),
     [
@@ -69,7 +70,7 @@ def test_every_row_is_recorded_as_a_primitive_with_the_rows_values(subtests):
 )
 def test_each_spelling_keeps_its_own_rule_at_ties(fn, at_tie, traced):
     inner = traced(lambda x: (fn(x) * W[:1].astype(bool)).sum())
-    for gradient in (osw.value_and_grad(inner), osw.compile(osw.value_and_grad(inner))):
+    for gradient in (osw.value_and_grad(inner), one_graph(osw.value_and_grad(inner))):
         assert gradient(np.zeros(2))[1].tolist() == [at_tie] * 2
 
 
@@ -81,7 +82,7 @@ def test_a_key_leaves_out_shapes_names_and_lines():
         powers = np.exp(a)
         return powers * b + 1
 
-    assert graph_of(first, X, X).key() == graph_of(second, X[:2], X[:2]).key()
+    assert graph_of(first, X, -X).key() == graph_of(second, X[:2], X[:2]).key()
 
 
 def test_graphs_that_compute_anything_else_have_other_keys():

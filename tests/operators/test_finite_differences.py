@@ -73,6 +73,14 @@ def test_every_differentiable_built_in_has_a_gradient():
         return derived or op.name.startswith("_backward_") or op.num_outputs == 0
 
     assert [name for name, op in BUILT_IN.items() if not (op.gradient or is_exempt(op))] == [
-        *("_arange", "_foreign", "_ids", "_match", "_number", "_random", "_roi_align"),
-        *("_roi_pool", "_suppress", "_top_positions", "argmax"),
+        *("_arange", "_foreign", "_ids", "_match", "_number", "_on_stored", "_pop", "_position"),
+        *(
+            "_random",
+            "_roi_align",
+            "_roi_pool",
+            "_stored_rows",
+            "_suppress",
+            "_top_positions",
+            "argmax",
+        ),
     ]

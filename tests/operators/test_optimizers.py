@@ -10,7 +10,7 @@ from opswitch import ops
 from opswitch.dispatch import cache
 from tests.operators.record_updates import OPTIONS as ALL_OPTIONS
 from tests.operators.record_updates import STATE_COUNTS, STEPS, WEIGHT, cases
-from tests.support import assert_close, normal, reference, run_on
+from tests.support import assert_close, normal, one_graph, reference, run_on
 
 OPTIONS = {"lr": 0.5, "wd": 0.2, "rescale_grad": 2.0, "clip_gradient": 3.0}
 
@@ -129,17 +129,16 @@ def test_a_table_that_is_not_in_c_order_is_updated_by_numpy():
 
 @pytest.mark.parametrize("name", ["sgd_update", *STATE_COUNTS])
 def test_a_compiled_update_is_traced_once_for_all_learning_rates(name):
-    traces, ours, theirs = [], arrays_for(name, 6, 3), arrays_for(name, 6, 3)
+    ours, theirs = arrays_for(name, 6, 3), arrays_for(name, 6, 3)
 
     def step(arrays, grad, lr):
-        traces.append(arrays is not theirs)
         osw.invoke(name, arrays[0], grad, *arrays[1:], lr=lr)
 
-    compiled = osw.compile(step)
+    compiled = one_graph(step)
     for count in range(1, 5):
         grad = osw.RowSparse(normal(count, 3), np.arange(count), (6, 3))
         compiled(ours, grad, 0.1 / count), step(theirs, grad, 0.1 / count)
-    assert sum(traces) == 1
+    assert compiled.trace_count == 1
     np.testing.assert_array_equal(ours, theirs)
 
 

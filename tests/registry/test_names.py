@@ -11,10 +11,11 @@ from opswitch.cli import main
 from opswitch.registry import table
 from tests.formats.mxnet.writer import Graph
 from tests.formats.onnx.models import run_node
+from tests.support import one_graph
 
 
 def test_a_user_may_take_any_name_once(subtests):
-    for name in table.names():
+    for name in filter(table.built_in, table.names()):
         with subtests.test(name), table.scratch():
             built_in = getattr(ops, name)
             mine = osw.operator(lambda x: x + 1, name=name)
@@ -40,7 +41,7 @@ def test_the_engine_and_the_readers_still_use_the_built_in(tmp_path, replace):
     x = np.ones(2, np.float32)
     assert stack(x, x).tolist() == [[1, 1]] * 2
     assert [each.tolist() for each in osw.vjp(power, x, x)[1](x)] == [[1, 1], [0, 0]]
-    assert osw.compile(lambda x: np.log(x * x))(x).tolist() == [0, 0]
+    assert one_graph(lambda x: np.log(x * x))(x).tolist() == [0, 0]
     graph = Graph().add("relu", "positive", "data").add("tile", "twice", "positive", reps=2)
     assert osw.load_mxnet(graph.save(tmp_path))(x).tolist() == [1] * 4
     assert run_node("Relu", x).tolist() == [1, 1]
@@ -54,7 +55,7 @@ def test_a_saved_file_tells_the_built_in_from_the_users(tmp_path):
         return np.asarray(x) + 100
 
     x, path = np.float32([3, 4]), tmp_path / "both.onnx"
-    osw.save_onnx(osw.compile(lambda x: (built_in(x), gamma(x))), path, x)
+    osw.save_onnx(one_graph(lambda x: (built_in(x), gamma(x))), path, x)
     assert [each.tolist() for each in osw.load_onnx(path)(x)] == [[2, 6], [103, 104]]
 
 

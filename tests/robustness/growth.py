@@ -7,16 +7,16 @@ import psutil
 
 import opswitch as osw
 from opswitch import ops
-from opswitch.graph.compile import programs
 from opswitch.kernels.onednn import retention
 from tests.robustness import workloads
+from tests.support import one_graph
 
 MIB = 1 << 20
 WORKS = {
     "convolve": workloads.convolve,
     "vector_math": workloads.vector_math,
     "sparse_product": workloads.sparse_product,
-    "compiled": osw.compile(lambda x: ops.erf(ops.relu(workloads.convolve(x)))),
+    "compiled": one_graph(lambda x: ops.erf(ops.relu(workloads.convolve(x)))),
 }
 
 
@@ -41,12 +41,12 @@ def require_level(what, work, inputs, count, allowance):
 def quick():
     """With every cache made small, for a fresh process. A leaked primitive takes over 30 KiB."""
     osw.set_config(cache_size=8)
-    programs.MAX_PROGRAMS = retention.MAX_RETAINED = 8
+    retention.MAX_RETAINED = 8
     x = shaped(0)
     for name, work in WORKS.items():
         require_level(f"{name}, shapes", work, lambda number: shaped(160 - number), 160, MIB)
         require_level(f"{name}, calls", work, lambda _: x, 2000, MIB // 4)
-    workloads.verify(workloads.network, workloads.images(), osw.compile(workloads.network))
+    workloads.verify(workloads.network, workloads.images(), one_graph(workloads.network))
 
 
 def full(name):

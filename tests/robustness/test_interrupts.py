@@ -15,6 +15,7 @@ from opswitch.runtime import locks
 from opswitch.runtime.locks import Once
 from tests.robustness.processes import run_script
 from tests.robustness.workloads import convolve, expected, images, network, require_close
+from tests.support import one_graph
 
 # An interrupt inside a finalizer is reported and dropped, by Python itself.
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
@@ -97,7 +98,7 @@ def test_an_interrupted_compiled_call_can_be_repeated(files, warm):
     wanted = expected(function, x)
 
     def start():
-        model = osw.compile(function)
+        model = one_graph(function)
         if warm:
             model(x)
         return lambda: model(x)
@@ -165,7 +166,7 @@ def test_the_real_libraries_load_after_an_interrupt_at_every_step():
 
 
 def test_a_real_sigint_ends_a_long_run_and_leaves_the_model_usable():
-    x, model = images(), osw.compile(network)
+    x, model = images(), one_graph(network)
     wanted = expected(network, x)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:

@@ -18,7 +18,7 @@ from opswitch.runtime.errors import LimitError
 from opswitch.runtime.memory import available_memory
 from tests.formats.mxnet.writer import Graph, dense_header, params_bytes, sparse_bytes
 from tests.robustness.processes import in_a_fork
-from tests.support import BACKENDS, assert_close, normal, reference, run_on
+from tests.support import BACKENDS, assert_close, normal, one_graph, reference, run_on
 
 GIB = 1 << 30
 SIDE = 10**6
@@ -51,7 +51,7 @@ PAST_A_LIMIT = {
     "result": (lambda: ops.exp(HUGE_VIEW), "3.6 TiB; the limit is"),
     "broadcast": (lambda: ops.broadcast_add(HUGE_VIEW[:1], HUGE_VIEW[:, :1]), "3.6 TiB"),
     "padding": (lambda: ops.convolution(*[normal(1, 1, 1, 1)] * 2, pad=(SIDE, SIDE)), "TiB"),
-    "graph": (lambda: osw.compile(lambda x: ops.dot(ops.exp(x), x[0]))(HUGE_VIEW), "3.6 TiB"),
+    "graph": (lambda: one_graph(lambda x: ops.dot(ops.exp(x), x[0]))(HUGE_VIEW), "3.6 TiB"),
     "constant": (lambda: osw.constant(HUGE_VIEW), "3.6 TiB"),
     "cast of csr": (lambda: osw.to_dense(HUGE_CSR), "3.6 TiB"),
     "cast of rows": (lambda: ops.cast_storage(HUGE_ROWS, stype="default"), "3.6 TiB"),
@@ -82,7 +82,7 @@ def test_a_huge_sparse_matrix_into_a_dense_only_operator_is_refused(compiled, po
         for op in (ops.softmax, ops.exp, dense_only):
             for huge in (HUGE_CSR, HUGE_ROWS):
                 with pytest.raises(osw.FallbackError, match="3.6 TiB.*max_fallback_bytes"):
-                    (osw.compile(op) if compiled else op)(huge)
+                    (one_graph(op) if compiled else op)(huge)
 
     osw.set_config(fallback=policy)
     capped(check)

@@ -8,13 +8,13 @@ import pytest
 import opswitch as osw
 from opswitch import ops
 from opswitch.dispatch import cache
-from opswitch.graph.compile import programs
 from opswitch.graph.execution import arenas
 from opswitch.graph.tracing.function import MAX_SIGNATURES
 from opswitch.storage import constants
 from tests.robustness import growth
 from tests.robustness.processes import run_script
 from tests.robustness.workloads import images, network, verify
+from tests.support import one_graph
 
 
 @pytest.mark.onednn
@@ -61,21 +61,27 @@ def test_a_constant_keeps_only_its_latest_packed_forms():
 
 
 def test_a_compiled_function_keeps_only_its_latest_signatures():
-    model = osw.compile(lambda x: x + len(x))
+    model = one_graph(lambda x: x + np.arange(len(x)))
     for size in range(2 * MAX_SIGNATURES):
         model(np.ones(size))
-    assert len(model._programs.built) == len(model._function.recordings) == MAX_SIGNATURES
+    assert len(model._runner.programs.built) == len(model._function.recordings) == MAX_SIGNATURES
 
 
-def test_a_compiled_function_keeps_only_the_latest_lengths_of_a_family():
-    model = osw.compile(ops.abs)
-    for size in range(2 * programs.MAX_PROGRAMS):
-        model(np.ones(size))
-    assert len(model._programs.built) == programs.MAX_PROGRAMS
+def test_ten_thousand_lengths_leave_no_objects_and_no_memory_behind(allocated):
+    model, x = one_graph(lambda x: np.tanh(x * 2 + x.sum())), np.ones(40_000) / 1e5
+    with osw.config(prefer="llvm"):
+        for size in range(30_000, 30_010):
+            model(x[:size])
+        objects, before = len(gc.get_objects()), allocated()
+        for size in range(30_000, 20_000, -1):
+            model(x[:size])
+        assert allocated() - before < 1 << 19
+        assert len(gc.get_objects()) - objects < 50
+        assert [each.decision.backend for each in model.plan(x).steps] == ["llvm"]
 
 
 def test_all_lengths_share_one_arena_and_a_huge_one_is_not_kept_for_small_calls(monkeypatch):
-    model = osw.compile(lambda x: ops.sum(ops.abs(x)))
+    model = one_graph(lambda x: ops.sum(ops.abs(x)))
 
     @ops.abs.fcompute(prepared=True)
     def into_the_arena(x):
@@ -83,7 +89,7 @@ def test_all_lengths_share_one_arena_and_a_huge_one_is_not_kept_for_small_calls(
 
     def held_after(*sizes):
         assert [model(np.ones(size, "f4")) for size in sizes] == list(sizes)
-        (arena,) = model._programs._arenas.idle
+        (arena,) = model._runner.programs._arenas.idle
         return len(arena.memory)
 
     assert held_after(1024, 4096, 2000, 1024, 4000) == 4 * 4096
@@ -110,7 +116,7 @@ def test_dropping_a_constant_or_a_model_frees_its_copies_at_once(compiled, reque
     def use():
         kept = osw.constant(weight) if not compiled else weight
         run = lambda x: ops.relu(ops.convolution(ops.relu(x), kept))  # noqa: E731
-        run = osw.compile(run) if compiled else run
+        run = one_graph(run) if compiled else run
         with osw.config(prefer="onednn"):
             assert (run(x) == 256 * 9).all()
         return run
@@ -125,7 +131,7 @@ def test_dropping_a_constant_or_a_model_frees_its_copies_at_once(compiled, reque
 
 @pytest.mark.onednn
 def test_no_plan_or_model_keeps_a_callers_arrays():
-    x, model = images(), osw.compile(network)
+    x, model = images(), one_graph(network)
     verify(network, x)
     verify(network, x, model)
     references = weakref.ref(x), weakref.ref(model(x))

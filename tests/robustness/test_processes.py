@@ -22,12 +22,13 @@ from tests.robustness.workloads import (
     verify,
     verify_all,
 )
+from tests.support import one_graph
 
 
 @pytest.mark.onednn
 @pytest.mark.mkl
 def test_child_grandchild_and_parent_all_compute_after_a_fork_with_every_thread():
-    x, model = images(), osw.compile(network)
+    x, model = images(), one_graph(network)
 
     def compute(generations):
         verify_all(x)
@@ -109,13 +110,16 @@ def test_a_child_forked_during_another_threads_first_native_call_can_make_that_c
 def test_a_child_forked_while_another_thread_traces_can_use_that_function():
     tracing, forked = threading.Event(), threading.Event()
 
-    @osw.compile
-    def double(x):
+    twice = osw.operator(lambda x: x + x, name="twice")
+
+    @twice.infer_shape
+    def waiting(x):
         if not tracing.is_set():
             tracing.set()
             forked.wait()
-        return x + x
+        return x
 
+    double = one_graph(twice)
     with ThreadPoolExecutor(1) as other:
         result = other.submit(double, np.ones(1))
         tracing.wait()
@@ -129,7 +133,7 @@ def test_a_child_forked_while_another_thread_traces_can_use_that_function():
 @pytest.mark.onednn
 @pytest.mark.mkl
 def test_a_child_forked_while_other_threads_prepare_and_compute_can_do_the_same_work():
-    finished, model, latest = threading.Event(), osw.compile(network), {}
+    finished, model, latest = threading.Event(), one_graph(network), {}
     verify_all(images())
 
     def keep_busy(run):
@@ -158,7 +162,7 @@ def test_a_child_forked_while_other_threads_prepare_and_compute_can_do_the_same_
 def test_operators_compiled_functions_and_errors_travel_to_and_from_a_spawned_process():
     x = images()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        require_close(pool.submit(osw.compile(network), x).result(), expected(network, x))
+        require_close(pool.submit(one_graph(network), x).result(), expected(network, x))
         require_close(pool.submit(doubled, x).result(), 2 * x)
         require_close(pool.submit(ops.square, x).result(), x * x)
         with pytest.raises(osw.OpswitchError, match="^Convolution: "):

@@ -6,7 +6,7 @@ from scipy.sparse import csr_array
 
 import opswitch as osw
 from opswitch import ops
-from tests.support import BACKENDS, assert_close, normal, reference
+from tests.support import BACKENDS, assert_close, normal, one_graph, reference
 
 IMAGE, ROWS = normal(2, 16, 16, 16), normal(64, 64)
 # The operator, its other inputs with `...` in the weights' place, and the weights' shape.
@@ -38,7 +38,7 @@ def test_each_call_sees_the_weights_as_they_are_now(name, compiled):
     def layer(weight):
         return osw.invoke(name, *inputs(weight))
 
-    run = osw.compile(layer) if compiled else layer
+    run = one_graph(layer) if compiled else layer
     memory = np.empty(shape, np.float32)
     read_only = memory.view()
     read_only.flags.writeable = False
@@ -60,7 +60,7 @@ def test_a_sparse_matrix_is_read_anew_on_each_call():
 
 @pytest.mark.usefixtures("_backend")
 def test_a_compiled_function_does_not_take_a_new_array_for_a_freed_one():
-    @osw.compile
+    @one_graph
     def layer(x):
         return ops.fully_connected(x, np.full((64, 64), x.shape[0], np.float32))
 

@@ -23,6 +23,7 @@ from tests.robustness.workloads import (
     verify,
     verify_all,
 )
+from tests.support import one_graph
 
 THREADS = 8
 native = [pytest.mark.onednn, pytest.mark.mkl]
@@ -43,7 +44,7 @@ def together(function, count=THREADS):
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 @pytest.mark.parametrize("work", WORKS)
 def test_what_an_ended_thread_warmed_gives_many_threads_the_single_threaded_bits(work, compiled):
-    run = osw.compile(work) if compiled else work
+    run = one_graph(work) if compiled else work
     inputs = [images() + number for number in range(THREADS)]
     osw.set_config(prefer=BACKEND_OF[work])
     together(lambda _: verify(work, inputs[0], run), count=1)
@@ -54,7 +55,7 @@ def test_what_an_ended_thread_warmed_gives_many_threads_the_single_threaded_bits
 
 
 def test_eight_threads_agree_while_another_registers_operators_and_changes_its_settings():
-    model, finished = osw.compile(network), threading.Event()
+    model, finished = one_graph(network), threading.Event()
     inputs = [images(8 + number % 3) for number in range(THREADS)]
     wanted = [[expected(work, x) for work in (convolve, vector_math, network)] for x in inputs]
     usual = current_flags()
@@ -97,7 +98,7 @@ def test_a_kernel_registered_while_a_graph_is_being_built_serves_the_next_call()
 
     pending = [lambda x: x + 1]
     late.fcompute(lambda x: x.copy(), unless=register_once)
-    model, x = osw.compile(lambda x: late(early(x))), np.zeros(1)
+    model, x = one_graph(lambda x: late(early(x))), np.zeros(1)
     model(x)
     assert model(x) == 1
 
@@ -129,12 +130,14 @@ def test_settings_and_records_stay_with_their_asyncio_task():
 
 
 def test_one_threads_trace_does_not_capture_the_calls_of_another():
-    def traced(x):
-        seen.extend(together(lambda _: ops.abs(np.array([-2.0])), count=1))
-        return x + x
+    seen, twice = [], osw.operator(lambda x: x + x, name="twice")
 
-    seen = []
-    assert osw.compile(traced)(np.ones(1)) == 2
+    @twice.infer_shape
+    def during_the_trace(x):
+        seen.extend(together(lambda _: ops.abs(np.array([-2.0])), count=1))
+        return x
+
+    assert one_graph(twice)(np.ones(1)) == 2
     assert type(seen[0]) is np.ndarray and seen[0] == 2
 
 
@@ -142,7 +145,7 @@ def test_one_threads_trace_does_not_capture_the_calls_of_another():
 @pytest.mark.mkl
 @pytest.mark.parametrize("counts", [(1, 5, 2), (5, 1, 2)])
 def test_the_thread_count_may_change_between_calls_and_under_a_compiled_graph(counts):
-    x, model = images(), osw.compile(network)
+    x, model = images(), one_graph(network)
     verify_all(x[:1, :, :2, :2])
     for count in counts:
         with threadpool_limits(count, "openmp"):

@@ -5,6 +5,7 @@ from scipy.sparse import csr_array
 
 import opswitch as osw
 from opswitch import ops
+from tests.support import one_graph
 
 _rng = np.random.default_rng(0)
 WEIGHT = _rng.standard_normal((16, 16, 3, 3), np.float32) / 12
@@ -34,7 +35,7 @@ def network(x):
     return ops.pooling(outer, kernel=(2, 2), stride=(2, 2), pool_type="avg")
 
 
-@osw.compile
+@one_graph
 def doubled(x):
     return x + x
 

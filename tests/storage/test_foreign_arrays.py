@@ -7,6 +7,7 @@ from scipy.sparse import csr_array
 import opswitch as osw
 from opswitch import ops
 from opswitch.storage.tensors import as_tensor
+from tests.support import one_graph
 
 MASKED = np.ma.array([[1.0, 2.0]], mask=[[False, True]])
 
@@ -73,8 +74,8 @@ class Table:
         lambda x: ops.broadcast_add(np.ones(2), x),
         lambda x: ops.negative(np.ones(2), out=x),
         lambda x: ops.negative([x[0, ...]]),
-        lambda x: osw.compile(lambda x: x + 1)(x),
-        lambda x: osw.compile(lambda y: ops.broadcast_add(y, x))(np.ones(2)),
+        lambda x: osw.quantize(lambda x: x + 1, [x]),
+        lambda x: one_graph(lambda y: ops.broadcast_add(y, x))(np.ones(2)),
         lambda x: osw.RowSparse(x, [0, 1], (3,)),
         osw.constant,
     ],
@@ -149,7 +150,7 @@ def test_pytorchs_negative_and_conjugate_bits_count():
 
     z = torch.tensor([1 + 2j, 3 - 4j])
     assert ops.relu(z.conj().imag).tolist() == [0, 4]
-    assert osw.compile(ops.relu)(z.conj().imag).tolist() == [0, 4]
+    assert one_graph(ops.relu)(z.conj().imag).tolist() == [0, 4]
     assert ops.transpose(z.conj()).tolist() == [1 - 2j, 3 + 4j]
     with pytest.raises(osw.OpswitchError, match="negated or conjugated view"):
         ops.relu(np.ones(2, np.float32), out=z.conj().imag)
@@ -168,7 +169,7 @@ def add_one(x):
         lambda x: ops.negative(np.ones(2, "f4"), out=x[1:]),
         lambda x: ops.sgd_update(x, np.ones(3, "f4"), lr=1.0),
         osw.compile(add_one),
-        osw.compile(lambda x: ops.relu(x, out=x)),
+        one_graph(lambda x: ops.relu(x, out=x)),
     ],
 )
 def test_autograd_learns_of_a_write_into_a_tensor_that_it_saved(write):

@@ -6,6 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opswitch.operators.primitives.indexing import slice_length
+from opswitch.runtime.callers import in_users_code
+from opswitch.runtime.scoping import Assigned
 from opswitch.storage.lengths import SymbolicShapes, equal, larger, smaller
 
 FUNCTIONS = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod]
@@ -34,7 +36,7 @@ def outcome(expression, n, m):
 
 @given(EXPRESSIONS, PAIRS, st.lists(PAIRS, min_size=8, max_size=8))
 def test_arithmetic_holds_at_all_lengths_that_the_guards_admit(expression, traced, others):
-    with (shapes := SymbolicShapes(traced)).in_use():
+    with (shapes := SymbolicShapes(traced)).in_use(), Assigned(in_users_code, True):
         found = outcome(expression, *shapes.lengths)
     assert shapes.admits(traced) or found is None
     for lengths in filter(shapes.admits, [traced, *others] if found else []):
@@ -54,7 +56,7 @@ def test_the_length_of_a_slice_needs_no_guard(start, stop, step):
     "use", [range, int, float, str, hash, np.arange, np.asarray, lambda n: n in {5}, "{}".format]
 )
 def test_any_use_as_a_plain_integer_fixes_the_length(use):
-    with (shapes := SymbolicShapes([5])).in_use():
+    with (shapes := SymbolicShapes([5])).in_use(), Assigned(in_users_code, True):
         use(shapes.lengths[0])
     assert shapes.admits([5]) and not shapes.admits([6])
 

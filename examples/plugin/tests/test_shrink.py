@@ -52,7 +52,9 @@ def test_a_negative_level_is_refused():
 
 
 def test_two_calls_compile_to_one_step():
-    twice = osw.compile(lambda x: acme_shrink(acme_shrink(x, level=0.125), level=0.375))
+    twice = osw.compile(
+        lambda x: acme_shrink(acme_shrink(x, level=0.125), level=0.375), fullgraph=True
+    )
     (step,) = twice.plan(VALUES).steps
     assert step.ops == ("acme_shrink", "acme_shrink")
     assert step.decision.backend == "acme"

@@ -10,7 +10,7 @@ from opswitch.formats.mxnet.reader.network import Network
 from opswitch.formats.mxnet.reader.params import load_params
 from opswitch.formats.mxnet.reader.symbol import read_symbol
 from opswitch.formats.mxnet.reader.vocabulary import for_inference
-from opswitch.graph.compile.compiled import Compiled, compile
+from opswitch.graph.compile.compiled import Compiled, as_model
 from opswitch.graph.tuning.tuner import Tune
 from opswitch.runtime.errors import citing
 from opswitch.storage import Tensor
@@ -36,7 +36,7 @@ def load_mxnet(
     outputs: the nodes to return in place of the model's own outputs, such as "fc1" or "fc1_output".
     tune: as for `compile`.
     """
-    return compile(load_network(symbol, params, inputs, outputs), tune=tune)
+    return as_model(load_network(symbol, params, inputs, outputs), tune)
 
 
 def load_network(

@@ -19,7 +19,7 @@ from opswitch.formats.onnx.nodes.values import (
 )
 from opswitch.formats.onnx.reader import halves, shape_arithmetic
 from opswitch.formats.onnx.reader.body import Body, Operation, Values
-from opswitch.graph.compile.compiled import Compiled
+from opswitch.graph.compile.compiled import as_model
 from opswitch.graph.tracing.lowering.table import leaves_of, mapped
 from opswitch.graph.tracing.tracer import labelled
 from opswitch.runtime.errors import InvalidValue, LimitError, OpswitchError, citing
@@ -100,7 +100,7 @@ class Interpreter:
 
         # A body may well be wrong for inputs on which it never runs.
         with hooks.unwatched(), suppress(Blocked, OpswitchError):
-            Compiled(traced).plan(*(values[number] for number in unknown))
+            as_model(traced).plan(*(values[number] for number in unknown))
         return found
 
 

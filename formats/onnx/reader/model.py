@@ -14,6 +14,7 @@ from opswitch.formats.onnx.reader.stages import Stages
 from opswitch.formats.onnx.reader.switches import Switches
 from opswitch.formats.onnx.tensors import Stored
 from opswitch.graph.compile.compiled import Unfinished
+from opswitch.graph.ir import Slot
 from opswitch.graph.tracing.lowering.table import leaves_of, mapped
 from opswitch.graph.tracing.tracer import GraphValue
 from opswitch.graph.tuning.tuner import Tune
@@ -132,13 +133,17 @@ def _in_own_memory(results: Sequence[Any]) -> list[Any]:
     """With a copy of each traced result that is a view of an input or of another, or repeats."""
     traced = [each for each in leaves_of(results) if type(each) is GraphValue]
     nodes = traced[0].recorder.nodes if traced else []
-    repeating = [node.outputs[0] for node in nodes if node.op.operator is numpy_broadcast]
-    taken = {traced[0].recorder.owners[slot] for slot in repeating}
+    repeating, taken = set[Slot](), set[Slot]()
+    for node in nodes:
+        is_view = node.op.returns_view and node.inputs[0] in repeating
+        repeating.update(node.outputs if is_view or node.op.operator is numpy_broadcast else ())
 
     def own(value: Any) -> Any:
-        if type(value) is GraphValue and (value.owner.name is not None or value.owner in taken):
+        if type(value) is not GraphValue:
+            return value
+        if value.owner.name is not None or value.owner in taken or value.slot in repeating:
             return value.copy()
-        taken.add(getattr(value, "owner", None))  # type: ignore[arg-type]
+        taken.add(value.owner)
         return value
 
     return [mapped(own, each) for each in results]

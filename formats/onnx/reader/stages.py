@@ -10,7 +10,7 @@ from typing import Any
 from opswitch.formats.onnx.nodes.values import Blocked, as_operand, is_static
 from opswitch.formats.onnx.reader.body import Body, Values
 from opswitch.formats.onnx.reader.interpreter import Interpreter, with_inputs
-from opswitch.graph.compile.compiled import Compiled, Unfinished
+from opswitch.graph.compile.compiled import Compiled, Unfinished, as_model
 from opswitch.graph.tuning.tuner import Tune
 from opswitch.runtime.caches import Bounded
 
@@ -77,7 +77,7 @@ class Stages:
             def stage(*arrays: Any) -> Any:
                 return self.traced(body, pending, dict(zip(numbers, arrays, strict=True)))
 
-            found = self._compiled[key] = numbers, Compiled(stage, self._tune)
+            found = self._compiled[key] = numbers, as_model(stage, self._tune)
         return found[1](*(values[number] for number in found[0]))
 
     def _outputs(self, body: Body, values: Values) -> tuple[Any, ...]:

@@ -17,7 +17,7 @@ from opswitch.operators.primitives.joining import numpy_concatenate
 from opswitch.operators.primitives.randomness import random
 from opswitch.operators.primitives.transposing import transpose
 from opswitch.storage import Shape, Spec
-from opswitch.storage.lengths import Length, larger, smaller
+from opswitch.storage.lengths import Length, is_ragged, larger, smaller
 from opswitch.storage.spec import broadcast_shapes
 
 _FIRST, _LAST = np.iinfo(np.int64).min, np.iinfo(np.int64).max
@@ -123,6 +123,8 @@ def _sliced(w: Builder, data: Wire, entries: Sequence[tuple[int, Any]]) -> Any:
 
 def _ends(length: int, start: Any, stop: Any, step: Any) -> tuple[Any, Any]:
     """Going backward, ONNX moves a start before the first element onto it, where NumPy stops."""
+    if (step or 1) < 0 and (is_ragged(start) or is_ragged(stop)):
+        raise NoForm("it slices backward by bounds that depend on values")
     start, stop = (
         x if x is None or type(x) is Length else min(max(x, -_FAR), _FAR) for x in (start, stop)
     )

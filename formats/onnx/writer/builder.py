@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from onnx import NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from opswitch.formats.onnx.tensors import placeholder
 from opswitch.formats.onnx.writer.uses import Use
@@ -99,6 +99,25 @@ class Builder:
         self._made = {key: name for key, name in self._made.items() if name not in dropped}
         del self.nodes[count:]
 
+    def formal(self, spec: Spec) -> Wire:
+        """An input of a subgraph."""
+        return Wire(self._name("carried"), spec)
+
+    def subgraph(
+        self, inputs: Sequence[Wire], write: Callable[[], list[Wire]]
+    ) -> tuple[GraphProto, list[Wire]]:
+        """Of the nodes that `write` adds, with its outputs."""
+        start = len(self.nodes)
+        outputs = [each._replace(name=self("Identity", each)) for each in write()]
+        takes, gives = ([*map(_declared, side)] for side in (inputs, outputs))
+        graph = helper.make_graph(self.nodes[start:], self._name("graph"), takes, gives)
+        self.keep_first(start)
+        return graph, outputs
+
+    def bind(self, length: Length, count: Wire) -> None:
+        """A ragged length has this value from here on."""
+        self._made[length.terms] = self.reshape(self.cast(count, np.int64), [1])
+
     def _operand(self, value: Wire | Array) -> str:
         if isinstance(value, Wire):
             return value.name
@@ -177,7 +196,7 @@ class Builder:
         if len(atoms) > 1 or factor != 1:
             others_of_it = Length(shapes, ((atoms[1:], factor),)) if atoms[1:] else factor
             return self("Mul", self._length(first), self._length(others_of_it))
-        function, operands, _ = shapes.atoms[atoms[0]]
+        function, operands, *_ = shapes.atoms[atoms[0]]
         if function is None:
             raise NoForm("it needs a length that its inputs do not have")
         a, b = map(self._length, operands)
@@ -187,6 +206,11 @@ class Builder:
                 b = self("Where", self("Equal", b, self._length(0)), self._length(1), b)
             return self("Div", self("Sub", a, self("Mod", a, b)), b)
         return self("Min" if function is min else "Max", a, b)
+
+
+def _declared(wire: Wire) -> Any:
+    shape = [length if type(length) is int else None for length in wire.shape]
+    return helper.make_tensor_value_info(wire.name, element_type(wire.dtype), shape)
 
 
 def _is_empty(attribute: Any) -> bool:

@@ -1,5 +1,6 @@
 """Writing a `Graph`'s nodes in order. ONNX has no views and no writes, so this follows both."""
 
+import copy
 import logging
 import operator
 from collections.abc import Callable, Sequence
@@ -28,18 +29,22 @@ from opswitch.formats.onnx.writer.builder import (
     NoForm,
     Rewritten,
     Wire,
+    element_type,
     is_always_empty,
 )
 from opswitch.formats.onnx.writer.elementwise import applied
+from opswitch.formats.onnx.writer.regions import RegionWriter
 from opswitch.formats.onnx.writer.uses import Use, uses_in
 from opswitch.graph.ir import Argument, Graph, Node, Slot, value_of
 from opswitch.graph.passes.loops.forms import masked_term
 from opswitch.graph.passes.writes import without_needless_writes
-from opswitch.graph.tracing.captures import Captures
+from opswitch.graph.regions import Region, region_of
 from opswitch.graph.tracing.errors import at_line
-from opswitch.graph.tracing.recording import record
+from opswitch.graph.tracing.recording import graph_of
+from opswitch.graph.tracing.sandbox.following import followed
 from opswitch.graph.tracing.scalars import real_power
 from opswitch.operators.primitives.calls import numpy_write_call
+from opswitch.operators.primitives.control import CONTROL, bind_length, require
 from opswitch.operators.primitives.indexing import ARRAY, WHOLE, numpy_write, selected_shape
 from opswitch.registry.records import Call
 from opswitch.runtime.errors import OpswitchError, TracingError, Unsupported
@@ -68,6 +73,8 @@ class GraphWriter:
         self._wires: dict[Slot, Wire] = {}
         # For each view: the node that takes it, its other inputs, and its place among the outputs.
         self._views: dict[Slot, tuple[Node, list[Wire | None], int]] = {}
+        # Whether one of the checks so far has failed.
+        self._failed: str | None = None
 
     def write(self, arguments: Sequence[Any]) -> list[Wire]:
         """Each array among the arguments is a `Wire`."""
@@ -78,14 +85,31 @@ class GraphWriter:
             try:
                 if self._graph.exact_layouts and node.written:
                     raise NoForm("what it changes depends on whether a reshape gave a view")
-                self._node(node)
+                self.add(node)
             except NoForm as why:
                 if not self._annotates:
                     raise
                 raise TracingError(
                     f"{node.name} cannot be saved: {why}{at_line(node.source)}"
                 ) from None
-        return [*map(self._read, self._graph.outputs)]
+        return self.after_checks([*map(self.read, self._graph.outputs)])
+
+    def forked(self) -> "GraphWriter":
+        """For one arm of a fork, whose condition has been through the checks."""
+        arm = copy.copy(self)
+        arm._wires, arm._views, arm._failed = dict(self._wires), dict(self._views), None
+        return arm
+
+    def after_checks(self, wires: list[Wire]) -> list[Wire]:
+        """ONNX has no assertion, so after a failed check these are gathered out of range."""
+        if self._failed is None:
+            return wires
+        w = self._w
+        index = w("Cast", self._failed, to=element_type(np.int64))
+        rows = [w("Unsqueeze", each, w.lengths([0])) for each in wires]
+        return [
+            x._replace(name=w("Gather", row, index)) for x, row in zip(wires, rows, strict=True)
+        ]
 
     def as_wire(self, number: Any) -> Wire:
         """A number that the function returns."""
@@ -94,7 +118,7 @@ class GraphWriter:
         dtype = np.asarray(example(value)).dtype
         return self._wire(self._w.cast(value, dtype), Spec((), dtype))
 
-    def _read(self, slot: Slot) -> Wire:
+    def read(self, slot: Slot) -> Wire:
         if slot in self._graph.constants and slot not in self._wires:
             self._wires[slot] = Wire(
                 self._w.weight(to_dense(self._graph.constants[slot])), slot.spec
@@ -102,11 +126,13 @@ class GraphWriter:
         if slot not in self._wires:
             node, others, at = self._views[slot]
             assert node.inputs[0] is not None
-            self._wires[slot] = self._call(node, [self._read(node.inputs[0]), *others])[at]
+            self._wires[slot] = self._call(node, [self.read(node.inputs[0]), *others])[at]
         return self._wires[slot]
 
-    def _node(self, node: Node) -> None:
-        inputs = [self._read(slot) if slot else None for slot in node.inputs]
+    def add(self, node: Node) -> None:
+        inputs = [self.read(slot) if slot else None for slot in node.inputs]
+        if node.op.operator in CONTROL:
+            return self._control(node, inputs)
         if node.op.operator is numpy_write:
             return self._assign(node.written[0], *inputs[1:], **node.attrs)  # type: ignore[arg-type]
         if node.op.operator is numpy_write_call:
@@ -125,6 +151,35 @@ class GraphWriter:
             if target is not None and req != "null":
                 self._assign(target, result, key=(...,), function=np.add if req == "add" else None)
         return None
+
+    def _control(self, node: Node, inputs: Any) -> None:
+        w, op = self._w, node.op.operator
+        if body := region_of(node):
+            return self._region(node, body, inputs)
+        if op is bind_length:
+            w.bind(node.attrs["length"], inputs[0])
+            failed = w("Less", w.cast(inputs[0], np.int64), np.int64(0))
+        elif op is require:
+            failed = w("Not", w.cast(inputs[0], bool))
+        else:
+            raise NoForm("ONNX has no stack, which the gradient of a loop needs")
+        self._failed = w("Or", self._failed, failed) if self._failed else failed
+        return None
+
+    def _region(self, node: Node, body: Region, inputs: Sequence[Wire]) -> None:
+        def writer_for(graph: Graph, wires: dict[Slot, Wire]) -> GraphWriter:
+            writer = GraphWriter(self._w, graph, self._functions)
+            writer._wires = wires
+            return writer
+
+        slots = node.reads()
+        owners = [self._owners.get(slot, slot) for slot in slots[body.carried :]]
+        if any(owners.count(owners[at - body.carried]) > 1 for at in body.written):
+            raise NoForm("it changes an array that it also reads through a view from before it")
+        wires = iter(RegionWriter(self._w, body, writer_for).write(inputs))
+        for at in body.written:
+            self._assign(slots[at], next(wires), key=(...,), function=None)
+        self._wires.update(zip(node.outputs, wires, strict=True))
 
     def _call(self, node: Node, inputs: Sequence[Wire | None]) -> list[Wire]:
         w, specs, start = self._w, [slot.spec for slot in node.outputs], len(self._w.nodes)
@@ -195,7 +250,7 @@ class GraphWriter:
         with suppress(NoForm, OpswitchError):
             return self._as_function(node, inputs, attrs)
         try:
-            return self._inlined(partial(node.op.body, **attrs), inputs)
+            return self._inlined(partial(_body, node, **attrs), inputs)
         except (NoForm, OpswitchError) as why:
             self._w.keep_first(before)
             logger.warning("Only opswitch can run %s from the file: %s", node.op.name, why)
@@ -204,7 +259,7 @@ class GraphWriter:
     def _as_function(self, node: Node, inputs: Sequence[Wire | None], attrs: Any) -> Sequence[Any]:
         formal = [x and Wire(f"input_{at}", x.spec) for at, x in enumerate(inputs)]
         w = Builder([*filter(None, formal)], [], is_function=True)
-        graph, count = _traced(partial(node.op.body, **attrs), formal)
+        graph, count = _traced(partial(_body, node, **attrs), formal)
         results = GraphWriter(w, graph, self._functions).write(formal)[:count]
         function = helper.make_function(
             annotations.DOMAIN, node.op.name, [x.name for x in formal if x],
@@ -233,20 +288,24 @@ class GraphWriter:
         return self._arguments[given.position] if type(given) is Argument else given
 
     def _compute_numbers(self) -> None:
+        self._arguments += [None] * len(self._graph.numbers)
         examples = list(self._arguments)
-        for function, operands in self._graph.numbers:
-            examples.append(function(*(value_of(example(x), examples) for x in operands)))
-            given, spec = [*map(self._number, operands)], Spec((), np.asarray(examples[-1]).dtype)
+        for step, (function, operands) in enumerate(self._graph.numbers, 1):
+            examples[-step] = function(*(value_of(example(x), examples) for x in operands))
+            given, spec = (
+                [*map(self._number, operands)],
+                Spec((), np.asarray(examples[-step]).dtype),
+            )
             if not any(type(each) in (Wire, Length) for each in given):
-                self._arguments.append(examples[-1])
+                self._arguments[-step] = examples[-step]
             elif type(function) is np.ufunc or function in _UFUNCS:
                 found = applied(self._w, spec, _UFUNCS.get(function, function), given)
-                self._arguments.append(self._wire(found, spec))
+                self._arguments[-step] = self._wire(found, spec)
             else:
-                self._arguments.append(self._w.cast(given[0], spec.dtype))
+                self._arguments[-step] = self._w.cast(given[0], spec.dtype)
 
     def _assign(self, target: Slot, value: Wire, *indices: Wire, key: Any, function: Any) -> None:
-        w, owner, old = self._w, self._owners.get(target, target), self._read(target)
+        w, owner, old = self._w, self._owners.get(target, target), self.read(target)
         w.use = Use()
         if owner in self._graph.inputs.values():
             raise NoForm(
@@ -275,7 +334,7 @@ class GraphWriter:
         else:
             spec = Spec(selected_shape(old.shape, key, indices), np.int64)
             places = arrays.indexed(w, spec, self._places(target), *indices, key=key)
-            new = arrays.scattered(w, self._read(owner), self._wire(places, spec), value, function)
+            new = arrays.scattered(w, self.read(owner), self._wire(places, spec), value, function)
         self._wires = {
             x: wire for x, wire in self._wires.items() if self._owners.get(x) is not owner
         }
@@ -309,18 +368,23 @@ def _through_a_mask(node: Node, *inputs: Any) -> Any:
         ) from None
 
 
+def _body(node: Node, /, *inputs: Any, **attributes: Any) -> Any:
+    return followed(node.op.body)(*inputs, **attributes)
+
+
 def _traced(function: Callable[..., Any], operands: Sequence[Any]) -> tuple[Graph, int]:
     """The graph of NumPy code on these wires and numbers, and how many results it has."""
     leaves = [each.spec if isinstance(each, Wire) else each for each in operands]
     with np.errstate(all="ignore"):
-        recording, _ = record(function, leaves, len(leaves), Captures(), set(range(len(leaves))))
+        recording = graph_of(lambda *given: function(*given), leaves)
     returned = recording.described()
     count = len(returned) if isinstance(returned, tuple | list) else 1
     return without_needless_writes(recording.graph), count
 
 
 def opsets(nodes: Sequence[Any]) -> list[Any]:
-    own = [helper.make_opsetid(annotations.DOMAIN, 1)] * any(each.domain for each in nodes)
+    is_used = any(each.domain for node in nodes for each in annotations.with_inner_nodes(node))
+    own = [helper.make_opsetid(annotations.DOMAIN, 1)] * is_used
     return [helper.make_opsetid("", OPSET), *own]
 
 

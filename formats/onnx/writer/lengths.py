@@ -69,7 +69,7 @@ def for_all_lengths(
             TracingError(
                 f"the length {names[which]!r} cannot be left free. The model does something else "
                 f"where it is {other} than where it is {symbolic.values[which]}, or uses it as a "
-                "plain integer, as len(), np.arange() and a slice of an ordinary array do. Give a "
+                "plain integer, as range(), np.arange and a slice of an ordinary array do. Give a "
                 "number for it, or use x.shape[i] only in arithmetic and in the shapes and slices "
                 f"of traced arrays{at_line(guard.source)}"
             )

@@ -1,4 +1,4 @@
-"""The NumPy functions that run as one step, as ONNX nodes."""
+"""Scans, and the NumPy functions that run as one step, as ONNX nodes."""
 
 import string
 from collections.abc import Callable, Sequence
@@ -12,6 +12,7 @@ from opswitch.formats.onnx.writer.elementwise import wrapping
 from opswitch.formats.onnx.writer.reductions import extreme_position
 from opswitch.graph.gradients.moves import moved_input
 from opswitch.graph.tracing.lowering.table import leaves_of
+from opswitch.operators.define.decompositions import DECOMPOSITIONS
 from opswitch.operators.primitives.calls import (
     Calls,
     NumPyCall,
@@ -20,14 +21,26 @@ from opswitch.operators.primitives.calls import (
     numpy_call,
     numpy_view_call,
 )
+from opswitch.operators.primitives.scans import numpy_accumulate, numpy_position
 from opswitch.storage import Spec
 from opswitch.storage.lengths import lengths_in
 
 
-def _cumsum(w: Builder, result: Spec, a: Wire, axis: Any = None, dtype: Any = None) -> Any:
-    values = w.cast(w.cast(a, result.dtype), wrapping(result.dtype))
-    flat = w.reshape(values, [-1]) if axis is None or not a.ndim else values
-    return Wire(w("CumSum", flat, np.int64(axis or 0)), Spec(result.shape, values.dtype))
+@writes(numpy_accumulate)
+def _accumulate(
+    w: Builder, result: Spec, data: Wire, *, function: Any, axis: int, dtype: Any
+) -> Any:
+    if function is not np.add:
+        steps = partial(DECOMPOSITIONS["ufunc.accumulate"], function, axis=axis, dtype=dtype)
+        return Rewritten(steps, [data])
+    values = w.cast(w.cast(data, result.dtype), wrapping(result.dtype))
+    return Wire(w("CumSum", values, np.int64(axis)), Spec(result.shape, values.dtype))
+
+
+@writes(numpy_position)
+def _position(w: Builder, result: Spec, data: Wire, *, function: Any, **attrs: Any) -> str:
+    op_type = "ArgMax" if function is np.argmax else "ArgMin"
+    return extreme_position(w, result, data, op_type=op_type, **attrs)
 
 
 def _einsum(w: Builder, result: Spec, text: str, *operands: Any, optimize: Any = False) -> Any:
@@ -59,16 +72,7 @@ def _determinant(w: Builder, result: Spec, a: Wire) -> str:
     return w("Det", w.cast(a, result.dtype))
 
 
-def _position(
-    op_type: str, w: Builder, result: Spec, a: Wire, axis: Any = None, *, keepdims: bool = False
-) -> str:
-    return extreme_position(w, result, a, axis=axis, keepdims=keepdims, op_type=op_type)
-
-
-_NODES: dict[Any, Callable[..., Any]] = {
-    **{np.cumsum: _cumsum, np.einsum: _einsum, np.linalg.det: _determinant},
-    **{np.argmax: partial(_position, "ArgMax"), np.argmin: partial(_position, "ArgMin")},
-}
+_NODES: dict[Any, Callable[..., Any]] = {np.einsum: _einsum, np.linalg.det: _determinant}
 
 
 def _moved(sources: Any, data: Any) -> Any:

@@ -2,10 +2,12 @@
 
 import importlib.metadata
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from functools import partial
 from typing import Any
 
+import numpy as np
 from onnx import FunctionProto, ModelProto, helper
 
 from opswitch.dispatch.hooks import described
@@ -17,12 +19,13 @@ from opswitch.formats.onnx.writer.builder import IR_VERSION, Builder, Wire, elem
 from opswitch.formats.onnx.writer.files import checked_target, store
 from opswitch.formats.onnx.writer.graphs import GraphWriter, opsets
 from opswitch.formats.onnx.writer.lengths import for_all_lengths
-from opswitch.graph.compile.compiled import Compiled, Unfinished, parts_of, pipeline_of
+from opswitch.graph.compile.compiled import Compiled, Unfinished, owning, pipeline_of
 from opswitch.graph.compile.pipeline import Pipeline
 from opswitch.graph.ir import Argument
 from opswitch.graph.tracing import trees
-from opswitch.graph.tracing.arguments import as_form, is_array
+from opswitch.graph.tracing.arguments import is_array
 from opswitch.graph.tracing.function import TracedFunction
+from opswitch.graph.tracing.recording import Call, Recording
 from opswitch.operators.primitives.elementwise import NUMBER
 from opswitch.runtime.errors import InvalidType, InvalidValue, OpswitchError, TracingError
 from opswitch.storage import Spec
@@ -31,30 +34,40 @@ from opswitch.storage.tensors import as_tensor
 
 
 def save(model: Any, path: FilePath, examples: tuple[Any, ...], named: dict[str, Any]) -> None:
-    if isinstance(model, partial) and isinstance(model.func, Compiled):
-        # The arrays of a compiled method's object are its weights.
-        model = Compiled(partial(parts_of(model.func)[0].fn, *model.args, **model.keywords))
-    if not isinstance(model, Compiled):
+    if not isinstance(model.func if isinstance(model, partial) else model, Compiled):
         raise InvalidType(
             f"save_onnx takes a compiled function, got {type(model).__name__}; see opswitch.compile"
         )
-    target, function, pipeline = checked_target(path), parts_of(model)[0], pipeline_of(model)
+    target, function, pipeline = checked_target(path), owning(model)[0], pipeline_of(model)
     loaded = function.fn if type(function.fn) is Model else None
     if loaded and not (examples or named):
         examples = loaded.examples()
-    given, form = function.parameters.flatten(examples, named)
-    if loaded and isinstance(form, int):
+    args, kwargs = function.parameters.checked(examples, named)
+    if loaded:
         # The file must keep the branches that the examples' flags do not choose.
-        given = given[: (form := len(loaded.input_names))]
+        args = args[: len(loaded.input_names)]
+    given, structure = trees.flatten((args, kwargs))
+    # Each example is an object of its own, by which the trace's leaves are told apart.
+    given = [
+        x.view() if isinstance(x, np.ndarray) else copy(x) if is_array(x) else x for x in given
+    ]
     leaves = [*map(_described, given)]
+
+    def written(function: TracedFunction) -> Stored:
+        trace = partial(_traced, function, given, structure)
+        make = partial(_written, function, pipeline, trace, _input_names(function, structure))
+        return for_all_lengths(leaves, make, trace)
+
     try:
-        make = partial(_written, function, pipeline, form)
-        stored = for_all_lengths(leaves, make, lambda other: function.traced_anew(other, form))
+        # Unrolled loops come first: their steps keep their notes, and engines fuse them.
+        stored = written(function)
     except OpswitchError:
-        if loaded is None or pipeline.quantizer or not loaded.is_whole:
+        if pipeline.quantizer or (loaded and not loaded.is_whole):
             raise
+        stored = None
+    if stored is None and loaded:
         stored = _as_it_was_read(loaded, leaves)
-    store(stored, target)
+    store(stored or written(TracedFunction(function.fn, function.mode, has_regions=True)), target)
 
 
 def _described(leaf: Any) -> Any:
@@ -66,25 +79,39 @@ def _described(leaf: Any) -> Any:
     return Spec(spec.shape, spec.dtype, spec.stype)
 
 
+def _traced(
+    function: TracedFunction, given: list[Any], structure: trees.Structure, leaves: list[Any]
+) -> tuple[Recording, list[Any]]:
+    """The trace at these Specs, and its arguments, with each array's position among the leaves."""
+    positions = {id(each): at for at, each in enumerate(given) if is_array(each)}
+    call = Call(function.fn, *trees.unflatten(structure, given))._replace(dry=True)
+    specs = {key: leaves[at] for key, at in positions.items()}
+    recording, match = function.traced_anew(call, lambda place: specs.get(id(place.value)))
+    arrays = match.form.arrays
+    return recording, [positions[id(x)] if at in arrays else x for at, x in enumerate(match.given)]
+
+
 def _written(
-    function: TracedFunction, pipeline: Pipeline, form: Any, leaves: list[Any], lengths: list[str]
-) -> Stored:
+    function: TracedFunction, pipeline: Pipeline, trace: Callable[..., tuple[Recording, list[Any]]],
+    names: list[str], leaves: list[Any], lengths: list[str],
+) -> Stored:  # fmt: skip
     with function.lock():
-        recording = function.traced_anew(leaves, form)
-        if type(returned := recording.described()) is Unfinished:
+        recording, arguments = trace(leaves)
+        specs = [copy(slot.spec) for slot in recording.graph.outputs]
+        if type(returned := recording.described(specs)) is Unfinished:
             raise TracingError(
                 "its shapes or branches depend on values, so it cannot be saved in int8"
             )
         graph = pipeline.for_saving(recording.graph)
-    names = _input_names(function, form)
-    given = [Wire(k, x) if isinstance(x, Spec) else x for k, x in zip(names, leaves, strict=True)]
-    inputs = [each for each in given if isinstance(each, Wire)]
+    wires = [Wire(k, x) if isinstance(x, Spec) else x for k, x in zip(names, leaves, strict=True)]
+    inputs = [each for each in wires if isinstance(each, Wire)]
+    given = [wires[x] if at in recording.form.arrays else x for at, x in enumerate(arguments)]
     results = _named_results(function, returned, [each.name for each in inputs])
     w, functions = Builder(inputs, list(results), is_function=False), list[FunctionProto]()
     writer = GraphWriter(w, graph, functions, annotates=True)
-    arrays, outputs = iter(writer.write(given)), []
+    arrays, outputs = dict(zip(map(id, specs), writer.write(given), strict=False)), []
     for name, result in results.items():
-        wire = next(arrays) if isinstance(result, Spec) else writer.as_wire(result)
+        wire = arrays[id(result)] if isinstance(result, Spec) else writer.as_wire(result)
         w.nodes.append(helper.make_node("Identity", [wire.name], [name], name))
         outputs.append(wire._replace(name=name))
     takes, gives = ([_value_info(each, lengths) for each in side] for side in (inputs, outputs))
@@ -112,10 +139,10 @@ def _needed(nodes: Sequence[Any], outputs: Sequence[str]) -> list[Any]:
     return kept[::-1]
 
 
-def _input_names(function: TracedFunction, form: Any) -> list[str]:
+def _input_names(function: TracedFunction, structure: trees.Structure) -> list[str]:
     """A parameter's name, and then the keys that lead into it."""
     names, found = function.parameters.names, []
-    for path in trees.paths(as_form(form).structure):
+    for path in trees.paths(structure):
         is_keyword, first, *rest = _keys(path)
         at = -1 if is_keyword == "1" else int(first)
         found.append(

@@ -39,7 +39,8 @@ def with_epilogues(graph: Graph) -> Graph:
     joiner = _Joiner(graph)
     for node in graph.nodes if current_flags().conv_opt else ():
         program = node.attrs["program"] if node.op.operator is loop else None
-        if program and len(program.outputs) == 1 and not (program.writes or program.tables()):
+        is_simple = program and not (program.writes or program.tables() or program.is_sequential)
+        if program and is_simple and len(program.outputs) == 1:
             joiner.join(node)
     nodes = [new for old in graph.nodes for new in joiner.replaced.get(old, [old])]
     return attrs.evolve(graph, nodes=tuple(nodes))

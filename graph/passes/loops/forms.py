@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opswitch.graph.ir import Node, Slot
+from opswitch.graph.ir import Graph, Node, Slot
 from opswitch.graph.tracing.lowering.unlowered import UFUNC_OF, changed_copy
 from opswitch.operators.arrays import reductions
 from opswitch.operators.define.axes import reduced_axes
@@ -20,7 +20,14 @@ from opswitch.operators.primitives.elementwise import (
     numpy_full_like,
     operands_of,
 )
-from opswitch.operators.primitives.indexing import ARRAY, numpy_reshape, numpy_view
+from opswitch.operators.primitives.indexing import (
+    ARRAY,
+    indexes_first_axes,
+    numpy_reshape,
+    numpy_view,
+    numpy_write,
+)
+from opswitch.operators.primitives.joining import numpy_concatenate
 from opswitch.operators.primitives.reduction import numpy_reduce
 from opswitch.runtime.errors import Unsupported
 from opswitch.storage import Shape
@@ -92,12 +99,32 @@ def reduction_of(node: Node) -> Reduction | None:
     return None
 
 
+def is_scatter(node: Node) -> bool:
+    indices = node.reads()[2:] if node.op.operator is numpy_write else []
+    are_integers = indices and all(each.spec.dtype.kind in "iu" for each in indices)
+    return bool(are_integers and indexes_first_axes(node.attrs["key"], len(indices)))
+
+
 def keeps_order(node: Node) -> bool:
     """Whether it is a view that has its input's elements in their order, if it has them all."""
     if node.op.operator is numpy_view:
         steps = [entry[2] for entry in node.attrs["key"] if type(entry) is tuple]
         return len(node.inputs) == 1 and set(steps) <= {None, 1}
     return node.op.operator is numpy_reshape
+
+
+def stacked_parts(graph: Graph) -> dict[Slot, Node]:
+    """The views that only give an array the axis along which it is concatenated, as in `stack`."""
+    joins = [node for node in graph.nodes if node.op.operator is numpy_concatenate]
+    makers = {slot: node for node in graph.nodes for slot in node.outputs if joins}
+    readers = graph.readers() if joins else {}
+    found: dict[Slot, Node] = {}
+    for join, slot in [(each, part) for each in joins for part in each.reads()]:
+        view, axis, shape = makers.get(slot), join.attrs["axis"] % slot.spec.ndim, slot.spec.shape
+        if view and keeps_order(view) and len(readers[slot]) == 1 and slot not in graph.outputs:
+            is_new = view.reads()[0].spec.shape == (*shape[:axis], *shape[axis + 1 :])
+            found |= {slot: view} if is_new and shape[axis] == 1 and not view.has_effects else {}
+    return found
 
 
 def masked_term(terms: Terms, node: Node, inputs: Sequence[Term]) -> Term:

@@ -10,12 +10,14 @@ import numpy as np
 from opswitch.dispatch.operator import Operator, definition_of
 from opswitch.dispatch.settings import current_flags
 from opswitch.graph.ir import Graph, Node, Slot
-from opswitch.graph.passes.costs import Costs, is_plain, preferring
+from opswitch.graph.passes.costs import Costs, InlineCosts, is_plain, preferring
 from opswitch.graph.passes.loops.epilogues import with_epilogues
+from opswitch.graph.passes.loops.forms import reduction_of
 from opswitch.graph.passes.loops.grouping import Group, Grouper, helper, nodes_of
-from opswitch.graph.passes.loops.recurrences import roll_recurrences
+from opswitch.graph.passes.loops.irregular import for_scatters
 from opswitch.operators.fused.int8 import int8_quantize
 from opswitch.operators.fused.loop import Loop, loop
+from opswitch.operators.fused.loop_functions import Scatter
 from opswitch.operators.fused.loop_layers import attention, layer_loop
 from opswitch.operators.fused.terms import Term, Terms, program_of
 from opswitch.operators.primitives.elementwise import numpy_number
@@ -23,8 +25,12 @@ from opswitch.operators.primitives.indexing import numpy_broadcast, numpy_reshap
 from opswitch.registry import backends
 from opswitch.registry.costs import Work
 from opswitch.registry.records import Kernel
+from opswitch.runtime.errors import Unsupported
 from opswitch.storage import Array, Spec
 from opswitch.storage.lengths import is_free
+
+# What NumPy takes for each element of a scan or a scatter, in plain passes.
+_SEQUENTIAL_PASSES = 8
 
 
 def _loop_kernel() -> Kernel | None:
@@ -36,19 +42,36 @@ def _loop_kernel() -> Kernel | None:
     return None
 
 
-def fuse_loops(graph: Graph, is_tuned: bool = False) -> Graph:
-    """With the loops that repay compiling, and with the cheapest kernel for each other step."""
+def fuse_loops(graph: Graph, is_tuned: bool = False, is_body: bool = False) -> Graph:
+    """With the loops that repay compiling, and with the cheapest kernel for each other step.
+
+    is_body: the graph is one operator's kernel, so no call in it needs to keep its name and mode.
+    """
     costs = Costs(graph, is_tuned)
     shapes = (slot.spec.shape for node in graph.nodes for slot in (*node.reads(), *node.outputs))
     if graph.exact_layouts or max(map(costs.size, shapes), default=0) < costs.smallest_loop:
         return graph
     if kernel := _loop_kernel():
-        fused, alone = _with_loops(_with_bodies_spliced(graph, costs), costs, kernel)
-        nodes = tuple(dict.fromkeys(alone.get(x, x) for x in with_epilogues(fused).nodes))
+        opened = for_scatters(with_bodies_spliced(graph, costs), costs)
+        fused, alone = _with_loops(opened, costs, kernel)
+        nodes = with_epilogues(fused).nodes
+        if not is_body:
+            nodes = tuple(dict.fromkeys(alone.get(x, x) for x in nodes))
         if any(node.op.operator in (loop, layer_loop, attention) for node in nodes):
-            rolled = roll_recurrences(attrs.evolve(fused, nodes=nodes)).pruned()
-            return costs.with_cheapest_kernels(rolled, has_loops=True)
+            return costs.with_cheapest_kernels(attrs.evolve(fused, nodes=nodes).pruned(), True)
     return costs.with_cheapest_kernels(graph, has_loops=False)
+
+
+def all_in_loops(graph: Graph) -> Graph:
+    """For a driver, in which even a loop of one element costs nothing to start."""
+    costs, kernel = InlineCosts(), definition_of(loop).kernels[0]
+    graph, count = with_bodies_spliced(graph, costs), None
+    # A reduction that follows a loop along other axes becomes a loop in the next round.
+    while count != (count := sum(bool(reduction_of(node)) for node in graph.nodes)):
+        graph = _with_loops(graph, costs, kernel)[0].pruned()
+        if not any(map(reduction_of, graph.nodes)):
+            break
+    return graph
 
 
 def _with_loops(graph: Graph, costs: Costs, kernel: Kernel) -> tuple[Graph, dict[Node, Node]]:
@@ -65,7 +88,7 @@ def _with_loops(graph: Graph, costs: Costs, kernel: Kernel) -> tuple[Graph, dict
     def repays(group: Group) -> bool:
         program = drafts[group].program
         # NumPy's reductions and strided writes are slow, so even one of those counts as two passes.
-        steps = max(len(program.instructions), 2)
+        steps = max(len(program.instructions), 2) + _SEQUENTIAL_PASSES * program.is_sequential
         return costs.repays(kernel, Work(costs.size(group.shape), steps), repeats[program])
 
     nodes, constants, alone = list[Node](), dict[int, tuple[Slot, Array]](), dict[Node, Node]()
@@ -83,7 +106,7 @@ def _with_loops(graph: Graph, costs: Costs, kernel: Kernel) -> tuple[Graph, dict
     return attrs.evolve(graph, nodes=tuple(nodes), constants=arrays), alone
 
 
-def _with_bodies_spliced(graph: Graph, costs: Costs) -> Graph:
+def with_bodies_spliced(graph: Graph, costs: Costs) -> Graph:
     """Users' derived operators as the steps of their bodies, so that loops cross their borders."""
     nodes, constants, pending = [], dict(graph.constants), list(reversed(graph.nodes))
     while pending:
@@ -94,9 +117,11 @@ def _with_bodies_spliced(graph: Graph, costs: Costs) -> Graph:
         if not (op.expansion and is_call and is_large and is_plain(node)):
             nodes.append(node)
             continue
-        body = op.expansion(
-            [slot and slot.spec for slot in node.inputs], {**node.attrs, **node.runtime}
-        )
+        try:
+            body = op.expansion([x and x.spec for x in node.inputs], {**node.attrs, **node.runtime})
+        except Unsupported:
+            nodes.append(node)
+            continue
         made = [slot for inner in body.nodes for slot in inner.outputs]
         if body.exact_layouts or len(set(made) & set(body.outputs)) != len(node.outputs):
             nodes.append(node)
@@ -126,7 +151,12 @@ def _draft(group: Group, terms: Terms, readers: Counter[Slot], outputs: set[Slot
     results = [x for x in group.terms if x in outputs or readers[x] > inside[x]]
     shapes = [x.spec.shape if x.spec.shape == group.shape else group.reduced(True) for x in results]
     values = [terms.spread(group.terms[x], shape) for x, shape in zip(results, shapes, strict=True)]
-    writes = [(terms.leaf(slot), terms.spread(term, group.shape)) for slot, term in group.writes]
+    writes = [
+        (term.operands[0], term)
+        if type(term.function) is Scatter
+        else (terms.leaf(slot), terms.spread(term, group.shape))
+        for slot, term in group.writes
+    ]
     return _Draft(*program_of(values, writes), results)
 
 

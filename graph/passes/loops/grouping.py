@@ -18,19 +18,22 @@ from opswitch.graph.passes.loops import forms
 from opswitch.operators.define.axes import reduced_count, reduced_shape
 from opswitch.operators.define.decompositions import DECOMPOSITIONS
 from opswitch.operators.fused.loop import uninitialised
+from opswitch.operators.fused.loop_functions import Accumulate, Position, Scatter
 from opswitch.operators.fused.terms import Term, Terms, axes_of
 from opswitch.operators.primitives.calls import numpy_write_call
 from opswitch.operators.primitives.indexing import (
-    ARRAY,
     WHOLE,
+    indexes_first_axes,
     numpy_gather,
     numpy_view,
     numpy_write,
     selected_shape,
 )
 from opswitch.operators.primitives.joining import numpy_concatenate
+from opswitch.operators.primitives.scans import numpy_accumulate, numpy_position
 from opswitch.runtime.errors import Unsupported
 from opswitch.storage import Shape, Spec
+from opswitch.storage.lengths import example
 from opswitch.storage.spec import broadcast_shapes
 
 # Compile time grows with a loop's length. An unrolled Python loop is cut into equal pieces.
@@ -75,7 +78,10 @@ class Grouper:
         self._viewed = set(self._owners.values())
         self._open: dict[Group, None] = {}
         self._group_of: dict[Slot | Term | None, Group] = {}
+        self._stacked = {} if costs.interruption else forms.stacked_parts(graph)
         for node in graph.nodes:
+            if not self._stacked.keys().isdisjoint(node.outputs):
+                continue
             try:
                 if not is_plain(node):
                     raise Unsupported
@@ -85,6 +91,8 @@ class Grouper:
         self._close(*self._open)
 
     def _keep(self, node: Node) -> None:
+        for slot in (each for each in node.reads() if each in self._stacked):
+            self._keep(self._stacked[slot])
         self._close(*self._makers(node.reads()))
         self._close_readers(node.written)
         self.parts.append(node)
@@ -110,12 +118,18 @@ class Grouper:
         op = node.op.operator
         if op is numpy_write and len(node.inputs) == 2 and node.attrs["function"] is None:
             self._write([node])
+        elif forms.is_scatter(node) and not self._costs.is_inline:
+            self._scatter(node)
         elif op in (numpy_write, numpy_write_call):
             self._masked_write(node)
-        elif node.has_effects and not (node.op.primitive and node.into[0][1] == "write"):
+        elif node.has_effects and not (
+            node.op.primitive and node.op.pure and node.into and node.into[0][1] == "write"
+        ):
             raise Unsupported
         elif reduction := forms.reduction_of(node):
             self._reduce(node, reduction)
+        elif op in (numpy_accumulate, numpy_position) and not self._costs.is_inline:
+            self._along(node)
         elif forms.keeps_order(node):
             self._regroup(node)
         elif op is numpy_gather:
@@ -195,7 +209,9 @@ class Grouper:
             self._close(home)
             home = None
         read_as = home.reduced(True) if home and not home.lines_up(shape) else None
-        inputs = [self._term(x, read_as if x.spec.size > 1 else None) if x else None for x in slots]
+        inputs = [
+            self._term(x, None if x.spec.size == 1 else read_as) if x else None for x in slots
+        ]
         term = forms.elementwise_term(self.terms, node, inputs)
         home = self._add(node, node.outputs[0], term, home, shape)
         if target:
@@ -204,7 +220,7 @@ class Grouper:
     def _reduce(self, node: Node, reduction: forms.Reduction) -> None:
         (data,), (result,), (ufunc, axes, averages) = node.reads(), node.outputs, reduction
         shape, dtype = data.spec.shape, result.spec.dtype
-        if (count := reduced_count(shape, axes)) < 2:
+        if example(count := reduced_count(shape, axes)) < 2:
             raise Unsupported
         for group in self._makers([data]):
             if data not in group.terms:
@@ -219,6 +235,20 @@ class Grouper:
         for equal in () if home else self._makers([term]):
             home = equal if equal.axes == axes else None
         self._add(node, result, term, home, shape).axes = axes
+
+    def _along(self, node: Node) -> None:
+        (data,), (result,), ufunc = node.reads(), node.outputs, node.attrs["function"]
+        shape, axis = data.spec.shape, node.attrs["axis"] % data.spec.ndim
+        if node.has_effects or example(shape[axis]) < 2:
+            raise Unsupported
+        for group in self._makers([data]):
+            if not (data in group.terms and group.shape == shape and group.axes in (None, (axis,))):
+                self._close(group)
+        extreme = {np.argmax: np.maximum, np.argmin: np.minimum}.get(ufunc)
+        function = Position(extreme) if extreme else Accumulate(ufunc)
+        term = self.terms.along(function, self._term(data), shape, axis, result.spec.dtype)
+        home = next(iter(self._makers([data, term])), None)
+        self._add(node, result, term, home, shape).axes = (axis,)
 
     def _decomposed(self, node: Node) -> None:
         """Its first input has the shape of its result, and it may reduce that on the way."""
@@ -252,11 +282,7 @@ class Grouper:
     def _gather(self, node: Node) -> None:
         (table, *indices), (result,) = node.reads(), node.outputs
         shape, trailing = result.spec.shape, table.spec.ndim - len(indices)
-        key = node.attrs["key"]
-        is_leading = all(
-            x == ARRAY if at < len(indices) else x in (..., WHOLE) for at, x in enumerate(key)
-        )
-        if not (indices and is_leading and table.spec.size):
+        if not (indexes_first_axes(node.attrs["key"], len(indices)) and table.spec.size):
             raise Unsupported
         self._close(*self._makers(node.inputs if trailing else [table]))
         home = self._joined(indices, shape)
@@ -267,6 +293,31 @@ class Grouper:
         leaf = self.terms.leaf(table, role=len(indices))
         own = broadcast_shapes(table.spec.shape[len(indices) :], *(x.shape for x in terms))
         self._add(node, result, self.terms.gathered(leaf, terms, own), home, shape)
+
+    def _scatter(self, node: Node) -> None:
+        target, value, *indices = node.reads()
+        ufunc, trailing = node.attrs["function"], target.spec.ndim - len(indices)
+        shape = selected_shape(target.spec.shape, node.attrs["key"], [x.spec for x in indices])
+        owner = self._owners.get(target, target)
+        # Along several axes, a loop might meet the values for one place in another order.
+        is_ordered = ufunc or all(each.spec.ndim < 2 for each in indices)
+        if not is_ordered or value.spec.ndim > len(shape):
+            raise Unsupported
+        self._close(*self._makers([target, *(indices if trailing else ())]))
+        for group in self._makers([value, *indices]):
+            read = (self._owners.get(x, x) for each in group.nodes for x in each.reads())
+            if group.shape != shape or group.followers or owner in read:
+                self._close(group)
+        home = self._joined([value, *indices], shape)
+        terms = [self._term(each, each.spec.shape + (1,) * trailing) for each in indices]
+        table, scatter = (
+            self.terms.leaf(target, role=Scatter),
+            Scatter(ufunc, owner in self._private),
+        )
+        own = broadcast_shapes(target.spec.shape[len(indices) :], *(x.shape for x in terms))
+        given = self._term(value) if own == shape else self.terms.spread(self._term(value), shape)
+        term = self.terms.scattered(scatter, table, [*terms, given])
+        self._finish([(self._add(node, Slot(target.spec), term, home, shape), target, term)])
 
     def _masked_write(self, node: Node) -> None:
         target, *others = slots = node.reads()
@@ -318,13 +369,15 @@ class Grouper:
 
     def _concatenate(self, node: Node) -> None:
         """Each part is computed straight into its place, by writes that Python has to start."""
-        (result,), parts = node.outputs, node.reads()
-        spec = result.spec
+        (result,), stacked = node.outputs, self._stacked
+        spec, axis = result.spec, node.attrs["axis"] % result.spec.ndim
+        parts = [stacked[x].reads()[0] if x in stacked else x for x in node.reads()]
         is_computed = [
             any(x in g.terms and g.shape == x.spec.shape for g in self._makers([x])) for x in parts
         ]
-        # Arrays of more axes are images, and layers want those in their own memory order.
-        if spec.ndim > 3 or not any(is_computed) or any(x.spec.dtype != spec.dtype for x in parts):
+        # Images are joined along their channels, and layers want those in their own memory order.
+        may_be_image = spec.ndim > 3 and axis < spec.ndim - 1
+        if may_be_image or not any(is_computed) or any(x.spec.dtype != spec.dtype for x in parts):
             raise Unsupported
         self._close(
             *self._makers(x for x, is_so in zip(parts, is_computed, strict=True) if not is_so)
@@ -332,9 +385,10 @@ class Grouper:
         self.parts.append(
             helper(node, uninitialised, [], result, shape=spec.shape, dtype=spec.dtype)
         )
-        axis, start, writes = node.attrs["axis"] % spec.ndim, 0, []
-        for part in parts:
-            key = *[WHOLE] * axis, (start, start := start + part.spec.shape[axis], None)
+        start, writes = 0, []
+        for part, given in zip(parts, node.reads(), strict=True):
+            span = start, (start := start + given.spec.shape[axis]), None
+            key = *[WHOLE] * axis, span if part is given else span[0]
             writes.append(helper(node, numpy_write, [result, part], None, key=key, function=None))
         self._write(writes)
 

@@ -10,9 +10,10 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from opswitch.dispatch.hooks import Traced
 from opswitch.graph.tracing import trees
+from opswitch.graph.tracing.lowering.ragged import length_of
 from opswitch.graph.tracing.lowering.subscripts import as_copied
 from opswitch.graph.tracing.lowering.table import as_array, lowers, mapped, scalar_if_0d
-from opswitch.graph.tracing.scalars import concrete, plain
+from opswitch.graph.tracing.scalars import Number, concrete, plain
 from opswitch.operators.arrays.reshaping import inferred
 from opswitch.operators.define.checks import with_axis
 from opswitch.operators.numpy.operands import along
@@ -22,12 +23,14 @@ from opswitch.operators.primitives.joining import numpy_concatenate
 from opswitch.operators.primitives.transposing import transpose
 from opswitch.runtime.errors import InvalidType, InvalidValue, TracingError
 from opswitch.storage import Shape, Tensor
-from opswitch.storage.lengths import as_length, equal, example, is_free
+from opswitch.storage.lengths import equal, example, is_free
 from opswitch.storage.spec import broadcast_shapes
 
 
 def _shape(given: Any) -> Shape:
-    return tuple(map(as_length, given if np.iterable(given) else [given]))
+    return tuple(
+        map(length_of, given if type(given) is not Number and np.iterable(given) else [given])
+    )
 
 
 def _order(given: Any, default: str) -> Any:
@@ -87,7 +90,7 @@ for _function in (
 @lowers(np.shares_memory, np.may_share_memory, np.array_repr, np.array_str, np.array2string)
 @lowers(np.save, np.savez, np.savez_compressed, np.savetxt)
 def _needs_real_arrays(*_: Any, **__: Any) -> None:
-    raise TracingError("this NumPy function needs real arrays; call it outside the traced function")
+    raise TracingError("it calls a NumPy function that needs real arrays")
 
 
 def _new_like(
@@ -128,13 +131,37 @@ def created_like(like: Tensor, function: Callable[..., Any], *args: Any, **kwarg
     return _new_like(like, value, made.dtype, order, made.shape)
 
 
+def as_ndarray(a: Any) -> Tensor:
+    return numpy_astype(a) if _is_scalar(a) else as_array(a)
+
+
+@lowers(np.array)
+def _array(
+    a: Any, dtype: Any = None, *, copy: Any = True, order: Any = "K", ndmin: int = 0
+) -> Tensor:
+    array, order = as_ndarray(a), _order(order, "K")
+    copy = {"IF_NEEDED": None, "NEVER": False}.get(getattr(copy, "name", ""), copy)
+    dtype = array.dtype if dtype is None else np.dtype(dtype)
+    if dtype != array.dtype or (copy and array is a):
+        array = _astype(array, dtype, order=order)
+    elif order in "CF" and array.ndim:
+        array = _contiguous(array) if order == "C" else _contiguous(array.T).T
+    if copy is False and array is not a:
+        raise TracingError("copy=False cannot be traced where the layout or the dtype may change")
+    return array[(*[None] * (ndmin - array.ndim), ...)] if ndmin > array.ndim else array
+
+
+def _contiguous(a: Tensor) -> Tensor:
+    return numpy_reshape(a, shape=a.shape, contiguous=True)
+
+
 @lowers(np.asarray, np.asanyarray)
-def as_ndarray(a: Any, dtype: Any = None) -> Tensor:
-    array = numpy_astype(a) if _is_scalar(a) else as_array(a)
-    return array if dtype is None else array.astype(dtype, copy=False)
+def _asarray(a: Any, dtype: Any = None, order: Any = None, *, copy: Any = None) -> Tensor:
+    return _array(a, dtype, copy=copy, order=order)
 
 
-lowers(np.array)(lambda a, dtype=None: numpy_astype(as_array(a), dtype=dtype))
+lowers(np.ascontiguousarray)(lambda a, dtype=None: _array(a, dtype, copy=None, order="C", ndmin=1))
+lowers(np.asfortranarray)(lambda a, dtype=None: _array(a, dtype, copy=None, order="F", ndmin=1))
 
 
 @lowers("astype")

@@ -7,9 +7,12 @@ import numpy as np
 from opswitch.dispatch import hooks
 from opswitch.graph.tracing.lowering import (  # noqa: F401 - each fills the table
     arrays,
+    expansions,
     matmul,
     matrices,
+    ragged,
     reductions,
+    scans,
     subscripts,
     ufuncs,
     unlowered,
@@ -27,6 +30,8 @@ def lowered(value: hooks.Traced, function: Any, args: Any, kwargs: dict[str, Any
         return arrays.created_like(value, function, *args, **kwargs)
     if any(type(leaf) is unlowered.Deferred for leaf in leaves):
         return unlowered.with_deferred(function, args, kwargs)
+    if any(issubclass(type(leaf), np.dtype) and leaf.metadata for leaf in leaves):
+        raise TracingError("it gives an array a dtype with metadata")
     args, kwargs = with_out_by_name(function, args, kwargs)
     out = kwargs.pop("out", None)
     if any(map(matrices.is_matrix, leaves)):
@@ -51,6 +56,8 @@ def lowered(value: hooks.Traced, function: Any, args: Any, kwargs: dict[str, Any
 
 def _result(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     result = _lowered_by_rule(function, args, kwargs)
+    if result is NotImplemented and ragged.in_region():
+        result = expansions.expanded(function, args, kwargs)
     return unlowered.as_one_step(function, args, kwargs) if result is NotImplemented else result
 
 

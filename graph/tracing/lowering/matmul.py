@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from opswitch.graph.tracing.lowering.ragged import fitted
 from opswitch.graph.tracing.lowering.table import as_array, lowers, scalar_if_0d
 from opswitch.graph.tracing.scalars import concrete
 from opswitch.operators.arrays.dot import batch_dot, dot
@@ -24,6 +25,7 @@ def matmul(lhs: Any, rhs: Any) -> Any:
     if not _are_real(lhs, rhs):
         return NotImplemented
     if rhs.ndim <= 2:
+        lhs = fitted(lhs, rhs.shape[:1])
         # As in SciPy, dense times CSR is dense. MXNet's dot of two vectors has the shape (1,).
         product = dot(lhs, rhs, forward_stype="default")
         return scalar_if_0d(product[0, ...]) if lhs.ndim == rhs.ndim == 1 else product

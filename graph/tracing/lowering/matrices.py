@@ -1,5 +1,6 @@
 """Sparse arrays, and the matrix classes, for which `*` is the matrix product."""
 
+import math
 import operator
 from collections.abc import Callable
 from functools import partial
@@ -9,22 +10,27 @@ import numpy as np
 
 from opswitch.dispatch.hooks import Traced, described
 from opswitch.dispatch.operator import definition_of
+from opswitch.graph.tracing.errors import leave_to_python, refused
 from opswitch.graph.tracing.lowering.matmul import matmul
 from opswitch.graph.tracing.lowering.parameters import by_rule
 from opswitch.graph.tracing.lowering.table import as_array, scalar_if_0d
 from opswitch.graph.tracing.lowering.table import as_kind as as_kind
-from opswitch.graph.tracing.scalars import concrete, plain
+from opswitch.graph.tracing.scalars import Number, computed, concrete, plain
 from opswitch.operators.arrays import reductions, unary
 from opswitch.operators.arrays.casting import cast, cast_storage
 from opswitch.operators.arrays.dot import dot
 from opswitch.operators.arrays.serving import row_for
 from opswitch.operators.primitives.elementwise import NUMBER, numpy_elementwise, numpy_number
 from opswitch.operators.primitives.indexing import numpy_view
+from opswitch.operators.primitives.structure import from_parts, values_at
 from opswitch.runtime import sparse
 from opswitch.runtime.errors import InvalidType, TracingError
-from opswitch.storage import DENSE, Tensor
+from opswitch.storage import CSR, DENSE, Tensor
+from opswitch.storage.lengths import example
 from opswitch.storage.row_sparse import RowSparse
 from opswitch.storage.tensors import stype
+
+_LEAST_COLUMNS = 8
 
 
 def kind_of(array: Any) -> type | None:
@@ -59,6 +65,11 @@ def _refuse(function: Any) -> NoReturn:
         "which take arithmetic, `@`, `.T @`, `.sum()` and `.mean()`. Use opswitch's operators, or "
         "a dense ndarray: `.toarray()` and `.A` give one"
     )
+
+
+def _leave_to_scipy() -> None:
+    """SciPy's formats, explicit zeros and infinities are its own, and a graph gains little here."""
+    leave_to_python("this work on a sparse array is left to SciPy")
 
 
 def _bare(operand: Any) -> Any:
@@ -115,6 +126,8 @@ def _in_place(out: Any, result: Tensor, function: Any, args: tuple[Any, ...]) ->
     scales = function in (np.multiply, np.dot, np.divide) and not np.shape(plain(args[1]))
     if not (scales or (is_lil and function in (np.add, np.subtract))):
         return result
+    if getattr(vars(out).get("slot"), "name", "") is not None:
+        raise TracingError("it changes a sparse array from outside the function in place")
     # These two formats store value by value, which converts whatever it is given.
     converts = is_lil or (out.kind is not None and issubclass(out.kind, dict))
     if not (converts or np.can_cast(result.dtype, out.dtype, "same_kind")):
@@ -131,13 +144,24 @@ def _product(lhs: Any, rhs: Any) -> Tensor:
             return np.dot(_bare(lhs), _bare(rhs))
         return _elementwise(np.multiply, _bare(lhs), _bare(rhs))
     if stype(lhs) is not DENSE and stype(rhs) is not DENSE:
+        _leave_to_scipy()
         return dot(lhs, rhs, forward_stype="csr" if stype(lhs) is stype(rhs) else "default")
+    _require_many_columns(lhs, rhs)
     return matmul(_bare(lhs), _bare(rhs))
+
+
+def _require_many_columns(lhs: Any, rhs: Any) -> None:
+    """A graph checks the indices on each call, which takes as long as a product with a vector."""
+    if stype(lhs) is not DENSE or stype(rhs) is not DENSE:
+        shape = np.shape(rhs)[1:] if stype(rhs) is DENSE else np.shape(lhs)[:-1]
+        if example(math.prod(shape)) < _LEAST_COLUMNS:
+            _leave_to_scipy()
 
 
 def _elementwise(function: Any, *operands: Any) -> Tensor:
     if all(stype(each) is DENSE for each in operands):
         return function(*operands)
+    _leave_to_scipy()
     if function is operator.pow and isinstance(operands[1], NUMBER) and operands[1] == 2:
         return unary.square(operands[0])
     operands = tuple(_scale(function, operands, each) for each in operands)
@@ -151,10 +175,26 @@ def _elementwise(function: Any, *operands: Any) -> Tensor:
 def _scale(function: Any, operands: tuple[Any, ...], operand: Any) -> Any:
     """A factor that changes between calls, or that has a dtype, as an array without axes."""
     is_factor = function is np.multiply or (function is np.divide and operand is operands[1])
+    is_changing = type(operand) is Number
+    if is_factor and isinstance(operand, NUMBER):
+        check = divisor if function is np.divide else factor
+        operand = computed(check, operand) if is_changing else check(operand)
     if not (is_factor and isinstance(operand, NUMBER)) or type(operand) in (int, float):
         return operand.item() if isinstance(operand := concrete(operand), np.generic) else operand
     dtype = np.result_type(*(plain(x) if isinstance(x, NUMBER) else x.dtype for x in operands))
     return numpy_number(value=operand, dtype=dtype)
+
+
+def factor(number: Any) -> Any:
+    """SciPy scales only the stored values, where an operator makes NaN of the zeros."""
+    if not np.isfinite(complex(number)):
+        raise TracingError(f"it scales a sparse array by {number}, which only SciPy can")
+    return number
+
+
+def divisor(number: Any) -> Any:
+    factor(1.0 / number)
+    return number
 
 
 def _reduced(function: Any, array: Tensor, axis: Any = None, dtype: Any = None) -> Tensor:
@@ -163,6 +203,7 @@ def _reduced(function: Any, array: Tensor, axis: Any = None, dtype: Any = None) 
     if stype(array) is DENSE:
         result = function(_bare(array), axis, dtype, keepdims=keepdims)
     else:
+        _leave_to_scipy()
         result = reduce(array, axis=concrete(axis), dtype=dtype, keepdims=keepdims)
     return as_kind(result, np.matrix) if result.ndim == array.ndim else scalar_if_0d(result)
 
@@ -194,7 +235,9 @@ class _Transposed:
 
     def _product(self, lhs: Any, rhs: Any, **transposed: Any) -> Tensor:
         if stype(lhs) is stype(rhs):
+            _leave_to_scipy()
             return as_kind(dot(lhs, rhs, forward_stype="csr", **transposed), _as_csr(self.T.kind))
+        _require_many_columns(lhs, rhs)
         result = dot(_bare(lhs), _bare(rhs), forward_stype="default", **transposed)
         return as_kind(result, np.matrix if np.matrix in map(kind_of, (lhs, rhs)) else None)
 
@@ -210,6 +253,8 @@ def _transposed(array: Tensor) -> Any:
 
 
 def _cast(array: Tensor, dtype: Any) -> Tensor:
+    if stype(array) is not DENSE:
+        _leave_to_scipy()
     return as_kind(cast(array, dtype=dtype), array.kind)
 
 
@@ -238,6 +283,34 @@ _SPARSE_METHODS: dict[str, Callable[..., Tensor]] = {
 }
 
 
+def constructed(
+    kind: type, given: Any, /, shape: Any = None, dtype: Any = None, **more: Any
+) -> Any:
+    """SciPy's CSR and COO constructors, for values with their structure."""
+    is_csr = kind in (sparse.csr_array, sparse.csr_matrix)
+    if type(given) is not tuple or len(given) not in (2, 2 + is_csr) or more or shape is None:
+        return NotImplemented
+    _leave_to_scipy()
+    values, *parts = map(as_array, given if len(given) == 3 else (given[0], *given[1]))
+    values = values if dtype is None else values.astype(dtype)
+    made = from_parts(values, *parts, shape=tuple(shape), compressed=len(given) == 3)
+    return as_kind(made, None if kind is sparse.csr_array else kind)
+
+
+def _part(array: Any, name: str) -> Any:
+    """`data`, `indices`, `indptr` or `nnz`. They are SciPy's own for an array from outside."""
+    sandbox, real = getattr(array.recorder, "sandbox", None), array
+    if sandbox and (found := sandbox.part_of(array, name)) is not None:
+        return found
+    while "primal" in getattr(real, "__dict__", ()):
+        real = real.primal
+    if isinstance(real, Traced) or _as_csr(array.kind) is not array.kind:
+        raise refused(f"it reads the {name} of a sparse array whose structure only a run has")
+    if name != "data":
+        return getattr(real, name)
+    return values_at(array, real.indices, real.indptr, compressed=True)
+
+
 class MatrixMethods:
     """The methods of SciPy's arrays and of `numpy.matrix` that an ndarray lacks."""
 
@@ -248,4 +321,6 @@ class MatrixMethods:
             return _bare(self).ravel()
         if name in _SPARSE_METHODS and self.stype is not DENSE:
             return partial(_SPARSE_METHODS[name], self)
+        if name in ("data", "indices", "indptr", "nnz") and self.stype is CSR:
+            return _part(self, name)
         return super().__getattr__(name)  # type: ignore[misc]

@@ -121,8 +121,6 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
     axes = _axes(x := as_array(x), axis)
     if x.dtype.char not in "fd" or axes is None:
         return NotImplemented
-    if ord is axis is None and not keepdims:
-        return _vector_norm(x.ravel(), (0,), False)
     if (ord is None and (axis is None or len(axes) in (1, 2))) or (ord == "fro" and len(axes) == 2):
         return _vector_norm(x, axes, keepdims)
     return _vector_norm(x, axes, keepdims, ord=ord) if len(axes) == 1 else NotImplemented

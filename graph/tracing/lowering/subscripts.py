@@ -8,6 +8,8 @@ import numpy as np
 
 from opswitch.dispatch.hooks import Traced
 from opswitch.graph.tracing.lowering import unlowered
+from opswitch.graph.tracing.lowering.numbers import as_dtype, is_run_time, kinds_of, scalar_of
+from opswitch.graph.tracing.lowering.ragged import fitted, in_region, is_unknown_integer, settled
 from opswitch.graph.tracing.lowering.table import (
     as_array,
     as_mask,
@@ -18,10 +20,7 @@ from opswitch.graph.tracing.lowering.table import (
 )
 from opswitch.graph.tracing.scalars import Lowered, Number, computed, plain
 from opswitch.operators.numpy.operands import grid_of
-from opswitch.operators.primitives.elementwise import (
-    numpy_astype,
-    numpy_number,
-)
+from opswitch.operators.primitives.elementwise import numpy_astype
 from opswitch.operators.primitives.indexing import (
     ARRAY,
     SCALAR,
@@ -37,7 +36,7 @@ from opswitch.storage import Shape, Tensor
 from opswitch.storage.lengths import as_length, lifted
 
 
-def _split(index: Any) -> tuple[Key, list[Tensor]]:
+def _split(shape: Shape, index: Any) -> tuple[Key, list[Tensor]]:
     """An index as a key and the arrays in it."""
     key: list[Any] = []
     arrays = []
@@ -46,7 +45,12 @@ def _split(index: Any) -> tuple[Key, list[Tensor]]:
             key.append(entry)
         elif type(entry) is slice:
             ends = entry.start, entry.stop, entry.step
-            key.append(tuple([x if x is None else as_length(x) for x in ends]))
+            key.append(
+                tuple([x if x is None or is_unknown_integer(x) else as_length(x) for x in ends])
+            )
+        elif is_run_time(entry) and all(np.dtype(x).kind in "iu" for x in kinds_of(entry) or ()):
+            key.append(SCALAR)
+            arrays.append(scalar_of(entry).value)
         elif isinstance(entry, int | np.integer) and type(entry) is not bool:
             key.append(as_length(entry))
         else:
@@ -55,7 +59,14 @@ def _split(index: Any) -> tuple[Key, list[Tensor]]:
             is_scalar = getattr(array, "kind", None) is np.generic and array.dtype.kind in "iu"
             key.append(SCALAR if is_scalar else ARRAY)
             arrays.append(array)
-    return tuple(key), arrays
+    return settled(shape, tuple(key), arrays) if in_region() else (tuple(key), arrays)
+
+
+def _identity(index: Any) -> tuple[object, ...]:
+    """Equal for one index that is given twice, while its parts live."""
+    entries = index if isinstance(index, tuple) else (index,)
+    parts = [(x.start, x.stop, x.step) if type(x) is slice else (x,) for x in entries]
+    return tuple([tuple([x if type(x) is int else (id(x),) for x in each]) for each in parts])
 
 
 def without_masks(shape: Shape, key: Key, arrays: list[Tensor]) -> tuple[Key, list[Tensor]] | None:
@@ -80,7 +91,7 @@ def without_masks(shape: Shape, key: Key, arrays: list[Tensor]) -> tuple[Key, li
 
 @lowers(operator.getitem)
 def read(array: Tensor, index: Any) -> Any:
-    if (known := without_masks(array.shape, *_split(index))) is None:
+    if (known := without_masks(array.shape, *_split(array.shape, index))) is None:
         return NotImplemented
     key, arrays = known
     integers = sum(isinstance(entry, int) or entry == SCALAR for entry in key)
@@ -89,15 +100,15 @@ def read(array: Tensor, index: Any) -> Any:
         return result if ... in key else scalar_if_0d(result)
     view = numpy_view(numpy_astype(array) if array.kind is np.generic else array, *arrays, key=key)
     if isinstance(view, Traced):
-        view.indexed = array, key, *map(id, arrays), arrays  # type: ignore[attr-defined]
+        view.indexed = array, _identity(index), index  # type: ignore[attr-defined]
     return view
 
 
 def as_stored(value: Any, dtype: np.dtype[Any]) -> Tensor:
     """A value that is to go into an array of `dtype`."""
     if type(value := lifted(value)) is Number:
-        is_pythons = type(plain(value)) in (int, float)
-        return numpy_number(value=value, dtype=dtype if is_pythons else plain(value).dtype)
+        is_pythons = type(plain(value)) in (bool, int, float)
+        return as_dtype(value, dtype if is_pythons else plain(value).dtype)
     return as_array(value, None if type(value) is complex else dtype)
 
 
@@ -107,7 +118,11 @@ def copied_integer(value: Any, dtype: np.dtype[Any]) -> Any:
 
 def as_copied(value: Any, dtype: np.dtype[Any]) -> Tensor:
     """The same for `copyto`, which casts some numbers that an assignment refuses."""
-    if type(plain(value := lifted(value))) in (int, float) and dtype.kind in "iu":
+    if (
+        type(plain(value := lifted(value))) in (int, float)
+        and dtype.kind in "iu"
+        and not is_run_time(value)
+    ):
         convert = partial(copied_integer, dtype=dtype)
         value = computed(convert, value) if type(value) is Number else convert(value)
     return as_array(value) if isinstance(value, list | tuple) else as_stored(value, dtype)
@@ -131,13 +146,21 @@ def _checked(value: Any, dtype: np.dtype[Any]) -> Any:
 
 @lowers(operator.setitem)
 def assign(array: Tensor, index: Any, value: Any) -> None:
-    key, arrays = _split(index)
     # `a[i] += b` ends by assigning the view that it has just changed to itself.
-    origin = getattr(value, "indexed", None) or (None,)
-    if origin[0] is array and origin[1:-1] == (key, *map(id, arrays)):
+    origin = getattr(value, "indexed", None) or (None, None)
+    if origin[0] is array and origin[1] == _identity(index):
         return
+    key, arrays = _split(array.shape, index)
     value = value if ARRAY in key else _checked(value, array.dtype)
-    numpy_write(writable(array), as_stored(value, array.dtype), *arrays, key=key)
+    _write(writable(array), as_stored(value, array.dtype), arrays, key)
+
+
+def _write(
+    target: Tensor, value: Tensor, arrays: list[Tensor], key: Key, function: Any = None
+) -> None:
+    if in_region() and value.ndim and not any(each.dtype == bool for each in arrays):
+        value = fitted(value, selected_shape(target.shape, key, arrays))
+    numpy_write(target, value, *arrays, key=key, function=function)
 
 
 @lowers("ufunc.at")
@@ -145,8 +168,12 @@ def _at(ufunc: np.ufunc, array: Any, index: Any, value: Any = None) -> None:
     if value is None:
         unlowered.as_one_write(ufunc.at, (array, index), {})
     else:
-        key, arrays = _split(index)
-        numpy_write(writable(array), as_array(value), *arrays, key=key, function=ufunc)
+        combine_at(ufunc, writable(array), index, value)
+
+
+def combine_at(ufunc: np.ufunc, array: Tensor, index: Any, value: Any) -> None:
+    key, arrays = _split(array.shape, index)
+    _write(array, as_array(value), arrays, key, ufunc)
 
 
 @lowers(np.copyto)
@@ -163,7 +190,7 @@ def copy_to(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -
             # A cast warns of a NaN, even of one that is left out.
             src = np.where(as_mask(where), src, src.dtype.type(0))
         src = np.where(as_mask(where), src.astype(dst.dtype, copy=False), dst)
-    numpy_write(dst, as_copied(src, dst.dtype), key=(...,))
+    _write(dst, as_copied(src, dst.dtype), [], (...,))
 
 
 @lowers("fill")

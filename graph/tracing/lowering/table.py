@@ -6,8 +6,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from opswitch.dispatch.hooks import Traced
-from opswitch.graph.tracing.errors import ORDINARY_ARRAY
-from opswitch.graph.tracing.scalars import Lowered, concrete
+from opswitch.graph.tracing.errors import UNFOLLOWED_STORE
+from opswitch.graph.tracing.lowering.numbers import as_numpy_scalar, is_run_time
+from opswitch.graph.tracing.scalars import Lowered, Number, concrete
+from opswitch.graph.tracing.stand_ins import operand
 from opswitch.runtime.errors import InvalidType, TracingError
 from opswitch.storage import Tensor
 from opswitch.storage.tensors import as_tensor
@@ -29,7 +31,7 @@ def lowers(*functions: Any) -> Callable[[F], F]:
 
 def leaves_of(arguments: Any) -> Iterator[Any]:
     for each in arguments:
-        if isinstance(each, tuple | list):
+        if issubclass(type(each), tuple | list):
             yield from leaves_of(each)
         else:
             yield each
@@ -37,7 +39,7 @@ def leaves_of(arguments: Any) -> Iterator[Any]:
 
 def mapped(convert: Callable[[Any], Any], argument: Any) -> Any:
     """Lists and tuples are all that NumPy's functions find arrays in."""
-    if isinstance(argument, tuple | list):
+    if issubclass(type(argument), tuple | list):
         return (tuple if isinstance(argument, tuple) else list)(
             mapped(convert, x) for x in argument
         )
@@ -46,9 +48,12 @@ def mapped(convert: Callable[[Any], Any], argument: Any) -> Any:
 
 def as_array(value: Any, dtype: Any = None) -> Tensor:
     """What `numpy.asarray` makes of it. `dtype` is for Python's numbers."""
-    if isinstance(value, Lowered):
+    if isinstance(value := operand(value), Lowered):
         return value
-    if isinstance(value, tuple | list) and any(isinstance(x, Lowered) for x in leaves_of(value)):
+    if type(value) is Number and value.run_time:
+        return as_numpy_scalar(value)
+    leaves = leaves_of(value) if isinstance(value, tuple | list) else ()
+    if any(isinstance(each, Lowered) or is_run_time(each) for each in leaves):
         return np.stack([as_array(each) for each in value])
     is_pythons = type(value := concrete(value)) in (bool, int, float, complex, list, tuple, range)
     # NumPy stores None as NaN, and a text as the number that it spells.
@@ -84,9 +89,7 @@ def as_kind(array: Tensor, kind: type | None) -> Tensor:
 
 def writable(target: Any) -> Tensor:
     if not isinstance(target, Lowered):
-        raise TracingError(
-            f"a traced value cannot be stored in an ordinary array. {ORDINARY_ARRAY}"
-        )
+        raise TracingError(UNFOLLOWED_STORE)
     if getattr(target, "kind", None) is np.generic:
         raise TracingError("a NumPy scalar cannot be changed in place")
     return target

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from opswitch.graph.tracing.lowering.numbers import as_dtype, kinds_of, operand_dtypes
+from opswitch.graph.tracing.lowering.ragged import fitted_together, in_region
 from opswitch.graph.tracing.lowering.subscripts import as_stored
 from opswitch.graph.tracing.lowering.table import as_array, as_mask, lowers, scalar_if_0d
 from opswitch.graph.tracing.scalars import Number, computed, is_unbounded, plain
@@ -54,27 +56,35 @@ def _dtype_or_weak(operand: Any) -> Any:
 def _operands(function: Function, given: Sequence[Any]) -> list[Any]:
     """Numbers stay numbers, for NumPy itself to promote, unless they change between calls."""
     operands = [lifted(x) if isinstance(x, NUMBER) else as_array(x) for x in given]
-    return [
+    operands = [
         _changing(function, operands, at) if type(each) is Number else each
         for at, each in enumerate(operands)
     ]
+    return fitted_together(operands) if in_region() else operands
 
 
 def _changing(function: Function, operands: list[Any], at: int) -> Any:
     """An array without axes, in the dtype to which NumPy would convert the number."""
     number, kinds = operands[at], [*map(_dtype_or_weak, operands)]
+    if len(kinds_of(number) or ()) > 1:
+        # `where` and `clip` promote their values as `maximum` does.
+        all_kinds = [kinds_of(x) or [x.dtype] for x in operands]
+        if isinstance(function, np.ufunc):
+            return as_dtype(number, operand_dtypes(function, all_kinds)[at])
+        other = all_kinds[0 if function is np.clip else 3 - at]
+        return as_dtype(number, operand_dtypes(np.maximum, [all_kinds[at], other])[-1])
     if isinstance(kinds[at], np.dtype):
-        return numpy_number(value=number, dtype=kinds[at])
+        return as_dtype(number, kinds[at])
     with suppress(TypeError):
         if isinstance(function, np.ufunc):
             dtype = function.resolve_dtypes((*kinds, None))[at]
             # An integer compares rightly with an array whose dtype cannot hold it.
             is_widened = function in _COMPARISONS and dtype.kind in "iu"
-            return numpy_number(value=number, dtype=np.dtype(np.int64) if is_widened else dtype)
+            return as_dtype(number, np.dtype(np.int64) if is_widened else dtype)
         promoted = [plain(x) if isinstance(x, NUMBER) else x.dtype for x in operands]
         dtype = np.result_type(*promoted[function is np.where :])
-        if dtype.kind == "f":
-            return numpy_number(value=number, dtype=dtype)
+        if dtype.kind == "f" or number.run_time:
+            return as_dtype(number, dtype)
     return number.bake_in()
 
 

@@ -15,11 +15,12 @@ import optree
 
 from opswitch.dispatch import hooks
 from opswitch.dispatch.keys import fingerprint
-from opswitch.graph.tracing.errors import at_line
+from opswitch.graph.tracing.errors import at_line, in_engine, leave_to_python, refused
 from opswitch.graph.tracing.lowering.parameters import with_out_by_name
 from opswitch.graph.tracing.lowering.table import as_kind, leaves_of, mapped, writable
 from opswitch.graph.tracing.methods import ArrayMethods
 from opswitch.graph.tracing.scalars import concrete
+from opswitch.graph.tracing.stand_ins import operand
 from opswitch.operators.primitives.calls import (
     NumPyCall,
     Operand,
@@ -32,8 +33,8 @@ from opswitch.runtime.caches import Bounded
 from opswitch.runtime.callers import users_line
 from opswitch.runtime.errors import OpswitchError, TracingError
 from opswitch.storage import Array, Spec, Tensor
-from opswitch.storage.lengths import Fix, example, symbolic_shapes
-from opswitch.storage.spec import guessed, require_memory
+from opswitch.storage.lengths import Fix, example, is_ragged, symbolic_shapes
+from opswitch.storage.spec import broadcast_shapes, guessed, require_memory
 
 _REMEMBERED_TRIALS = 1024
 UFUNC_OF: dict[Any, Any] = {operator.mul: np.multiply, operator.pow: np.power}
@@ -78,7 +79,7 @@ class _Pending:
         visit(self)
         positions = {key: at for at, key in enumerate((*arrays, *order))}
 
-        def operand(leaf: Any) -> Any:
+        def placed(leaf: Any) -> Any:
             if id(leaf) not in positions:
                 return leaf
             return Operand(
@@ -87,7 +88,7 @@ class _Pending:
 
         calls = [
             NumPyCall(
-                function, mapped(operand, args), {k: mapped(operand, v) for k, v in kwargs.items()}
+                function, mapped(placed, args), {k: mapped(placed, v) for k, v in kwargs.items()}
             )
             for function, args, kwargs in (each.call for each in order.values())
         ]
@@ -111,17 +112,14 @@ class Deferred(ArrayMethods):
         self.shares, self._source = shares, users_line()
 
     def lower(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return with_deferred(function, args, kwargs)
+        given = {name: mapped(operand, each) for name, each in kwargs.items()}
+        return in_engine(with_deferred, function, mapped(operand, args), given)
 
     def refusal(self) -> TracingError:
-        return TracingError(
-            f"the shape of the array from {self._source} depends on values, so it can only be "
-            "computed with, reduced, used as an index or assigned. Keep the full shape with "
-            "np.where, or count with mask.sum()"
+        return refused(
+            "it needs an array whose shape depends on values. Keep the full shape with np.where, "
+            f"or count with mask.sum(){at_line(self._source)}"
         )
-
-    def returned(self) -> TracingError:
-        return TracingError(f"{self.refusal()}, and select outside{at_line(self._source)}")
 
     @property
     def shape(self) -> Any:
@@ -132,7 +130,10 @@ class Deferred(ArrayMethods):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         raise self.refusal()
 
-    def __repr__(self) -> str:
+    def plain_class(self) -> type:
+        return np.ndarray
+
+    def description(self) -> str:
         return f"<traced {self.dtype} array of unknown shape>"
 
 
@@ -209,6 +210,8 @@ def as_one_write(function: Any, args: Any, kwargs: dict[str, Any]) -> None:
 def as_one_step(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     pending = _Pending(function, args, kwargs)
     calls, inputs = pending.flattened()
+    if any(is_ragged(length) for each in inputs for length in each.shape):
+        raise refused(f"it calls {calls[-1].name} on an array whose length changes in a loop")
     first, *others = _trials(calls, *(given := _described(inputs)))
     sources = [x for x in leaves_of((args, *kwargs.values())) if type(x) is Deferred]
     may_be_view = (
@@ -225,6 +228,7 @@ def as_one_step(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return first.structure.unflatten([*map(as_kind, results, first.kinds)])
     if any(each.structure != first.structure for each in others):
         raise TracingError(f"how many arrays {calls[-1].name} gives depends on values")
+    leave_to_python(f"the shape that {calls[-1].name} gives depends on values")
     for source in sources:
         source.shares |= may_be_view
     _kept(pending)
@@ -272,6 +276,15 @@ def _trials(
     """The outcomes of the calls on the real inputs if those are known, or else on made-up ones."""
     described, real = example(inputs), [each for each in inputs if not isinstance(each, Spec)]
     is_known, is_small = len(real) == len(inputs), all(array.size <= 64 for array in real)
+    is_long = not is_known and any(length > 2 for each in described for length in each.shape)
+    if is_long and len(calls) == 1 and calls[0].is_elementwise:
+        # The arrays may stand for sparse ones, whose dense forms no memory could hold.
+        shape = broadcast_shapes(*(each.shape for each in described))
+        short: list[Any] = [Spec([min(n, 2) for n in x.shape], x.dtype) for x in described]
+        return [
+            trial._replace(specs=tuple(Spec(shape, each.dtype) for each in trial.specs))
+            for trial in _trials(calls, short, are_traced)
+        ]
     key = fingerprint((calls, described)) if is_small and not is_known else None
     if remembered := _known.find(key):
         return remembered

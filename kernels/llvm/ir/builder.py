@@ -91,6 +91,11 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         slot.type, slot.align = POINTER, 64
         return slot
 
+    def zeroed_slot(self, kind: Type) -> Value:
+        """One that holds zeros from the start of the function."""
+        self._slots.store(kind(None), slot := self.slot(kind))
+        return slot
+
     def offset(self, pointer: Value, count: Value | int, kind: Type = BYTE) -> Value:
         index = INT64(int(count)) if isinstance(count, int) else count
         return self.gep(pointer, [index], source_etype=kind)

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from opswitch.kernels.llvm.ir.builder import (
+    BIT,
     DOUBLE,
     INT32,
     INT64,
@@ -18,7 +19,7 @@ from opswitch.kernels.llvm.ir.builder import (
 )
 from opswitch.kernels.llvm.ir.math import FUNCTIONS
 from opswitch.operators.define.checks import DType
-from opswitch.operators.fused.loop_functions import Function, cast
+from opswitch.operators.fused.loop_functions import Function, cast, converted_dtypes
 from opswitch.operators.primitives.chain import chain
 from opswitch.runtime import special
 
@@ -66,7 +67,21 @@ def apply(b: Builder, function: Function, dtype: DType, operands: Sequence[Value
     return FUNCTIONS[special.key(function)](b, *operands)
 
 
-def power_by_number(b: Builder, x: Value, exponent: Value) -> Value:
+def instruction(
+    b: Builder, function: Function, operands: Sequence[Value], given: tuple[DType, ...],
+    dtype: DType, is_last_uniform: bool,
+) -> Value:  # fmt: skip
+    """An element-wise instruction of a `Loop`, on operands of the `given` dtypes."""
+    dtypes = converted_dtypes(function, given, dtype)
+    vectors = [convert(b, *each) for each in zip(operands, given, dtypes, strict=True)]
+    if function is np.power and is_last_uniform:
+        result = _power_by_number(b, *vectors)
+    else:
+        result = apply(b, function, dtypes[-1], vectors)
+    return convert(b, result, BOOL if result.type.element == BIT else dtypes[-1], dtype)
+
+
+def _power_by_number(b: Builder, x: Value, exponent: Value) -> Value:
     """`x ** exponent` for the same exponent in all lanes. The usual ones take a short cut."""
     one, root = constant(x.type, 1), partial(b.intrinsic, "sqrt", x)
     square = partial(b.fmul, x, x)

@@ -30,6 +30,8 @@ from opswitch.runtime.pool import CACHE_LINE
 # NumPy's arrays need not be aligned.
 _ALIGNMENT = INT32(1)
 
+Combine = Callable[[Value, Value], Value]
+
 
 class Stream(NamedTuple):
     """An array along the vector axis: the address of its first element, and its stride in bytes."""
@@ -78,12 +80,27 @@ class Window:
         return list(map(partial(_from_memory, self.b), streams, vectors))
 
     def store(self, streams: Sequence[Stream], vectors: Sequence[Value]) -> None:
-        stored = [_to_memory(self.b, vector) for vector in vectors]
+        b, stored = self.b, [_to_memory(self.b, vector) for vector in vectors]
 
-        def emit(is_full: bool) -> list[Value]:
+        def apart(is_full: bool) -> list[Value]:
             for stream, vector in zip(streams, stored, strict=True):
                 self._store(stream, vector, is_full)
             return []
+
+        def together() -> list[Value]:
+            order = [at // 2 + at % 2 * self.lanes for at in range(2 * self.lanes)]
+            pairs = b.shuffle_vector(*stored, ir.VectorType(INT32, len(order))(order))
+            b.store(pairs, self._block(streams[0], 2)[0], align=1)
+            return []
+
+        def emit(is_full: bool) -> list[Value]:
+            kinds = [(stream.access.step, stream.access.dtype) for stream in streams]
+            if not (is_full and kinds and kinds == [(2, kinds[0][1])] * 2):
+                return apart(is_full)
+            # Masked stores are slow on AMD's CPUs, and two that fill each other's gaps need none.
+            following = b.offset(streams[0].start, INT64(1), stored[0].type.element)
+            interleave = b.icmp_unsigned("==", following, streams[1].start)
+            return b.either(interleave, together, partial(apart, True))
 
         self._either(emit)
 
@@ -100,6 +117,18 @@ class Window:
         """A load in which each lane lies a further count of bytes from its place."""
         (vector,) = self._either(lambda is_full: [self._gather(stream, is_full, offsets)])
         return _from_memory(self.b, stream, vector)
+
+    def update(self, stream: Stream, offsets: Value, vector: Value, combine: Combine) -> None:
+        """The store to those places, lane by lane, as two lanes may have the same place."""
+        b, vector = self.b, _to_memory(self.b, vector)
+        addresses, one = self._addresses(stream, offsets), ir.VectorType(vector.type.element, 1)
+        b.store(addresses, places := b.slot(addresses.type))
+        b.store(vector, values := b.slot(vector.type))
+        with b.counting(INT64(0), b.smaller(self._left, INT64(self.lanes))) as lane:
+            place = b.load(b.offset(places, lane, POINTER), typ=POINTER)
+            both = place, b.offset(values, lane, one.element)
+            old, new = (_from_memory(b, stream, b.load(x, typ=one, align=1)) for x in both)
+            b.store(_to_memory(b, combine(old, new)), place, align=1)
 
     def _either(self, emit: Callable[[bool], list[Value]]) -> list[Value]:
         if self._count is None:

@@ -5,7 +5,7 @@ has taken. So a team of any size gives the same result, and a thread that starts
 Each starts at a share of its own, whose data the call before has left in its cache.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from llvmlite import ir
@@ -39,9 +39,14 @@ _ARGUMENTS, _ARRAYS, _THREADS, _FAILED, _TAKEN = 0, 1, 2, 3, 8
 _NOTHING = INT64(0)
 
 
-def _call_runtime(b: Builder, table: Value, field: Field, result: Type, *operands: Value) -> Value:
+def call_runtime(b: Builder, table: Value, field: Field, result: Type, *operands: Value) -> Value:
     kind = ir.FunctionType(result, [each.type for each in operands]).as_pointer()
     return b.call(b.load(b.offset(table, field, INT64), typ=kind), operands)
+
+
+def data_of(b: Builder, arrays: Value, position: int, kind: Type) -> Value:
+    array = b.load(b.offset(arrays, position, INT64), typ=POINTER)
+    return b.load(b.offset(array, _DATA_AT, BYTE), typ=kind)
 
 
 def define_entry(worker: Value) -> None:
@@ -60,7 +65,7 @@ def define_entry(worker: Value) -> None:
     with b.if_else(b.icmp_signed(">", threads, INT64(1))) as (together, alone):
         with together:
             operands = b.bitcast(worker, POINTER), shared, b.trunc(threads, INT32), INT32(0)
-            _call_runtime(b, arguments, Field.PARALLEL, VOID, *operands)
+            call_runtime(b, arguments, Field.PARALLEL, VOID, *operands)
         with alone:
             b.call(worker, [shared])
     b.ret(b.load(b.offset(shared, _FAILED, INT64), typ=INT64))
@@ -79,9 +84,7 @@ class Worker:
         self.fields = {field: self.argument(field) for field in Field}
         self.origin = ir.VectorType(INT64, variant.cursors)(None)
         for at in range(variant.arrays):
-            array = b.load(b.offset(arrays, at, INT64), typ=POINTER)
-            data = b.load(b.offset(array, _DATA_AT, BYTE), typ=INT64)
-            self.origin = b.insert_element(self.origin, data, INT32(at))
+            self.origin = b.insert_element(self.origin, data_of(b, arrays, at, INT64), INT32(at))
 
     def argument(self, at: Value | int) -> Value:
         return self.b.load(self.b.offset(self._arguments, at, INT64), typ=INT64)
@@ -137,11 +140,17 @@ class Worker:
         return self.b.offset(self._scratch, offset)
 
     @contextmanager
-    def items(self) -> Iterator[Value]:
-        """Around the code of one work item, which gets its cursors."""
+    def items(self, origin_of: Callable[[Value], Value] | None = None) -> Iterator[Value]:
+        """Around the code of one work item, which gets its cursors.
+
+        `origin_of` gives each task, by its number, other arrays.
+        """
         axes = self.fields[Field.OUTER_AT], self.fields[Field.OUTER_RANK]
-        with self.tasks() as (start, stop), self.walk(*axes, self.origin, start, stop) as cursors:
-            yield cursors
+        with self.tasks() as (start, stop):
+            per_task = self.fields[Field.ITEMS_PER_TASK]
+            origin = origin_of(self.b.udiv(start, per_task)) if origin_of else self.origin
+            with self.walk(*axes, origin, start, stop) as cursors:
+                yield cursors
 
     @contextmanager
     def tasks(self) -> Iterator[tuple[Value, Value]]:
@@ -169,7 +178,7 @@ class Worker:
         threads = b.load(b.offset(self._shared, _THREADS, INT64), typ=INT64)
 
         def own_share() -> list[Value]:
-            number = _call_runtime(b, self._arguments, Field.THREAD_NUMBER, INT32)
+            number = call_runtime(b, self._arguments, Field.THREAD_NUMBER, INT32)
             return [b.udiv(b.mul(b.zext(number, INT64), tasks), threads)]
 
         return b.either(b.icmp_signed(">", threads, INT64(1)), own_share, lambda: [INT64(0)])[0]

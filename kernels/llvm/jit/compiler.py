@@ -6,15 +6,17 @@ from typing import Any
 
 from llvmlite import binding, ir
 
+from opswitch.kernels.llvm.driver.codegen import calls, statements
 from opswitch.kernels.llvm.ir.tasks import Worker, define_entry
 from opswitch.kernels.llvm.jit.library import compiling, llvm
-from opswitch.kernels.llvm.jit.variant import Routine, Tile, Variant
+from opswitch.kernels.llvm.jit.variant import Calls, Compilable, Driver, Routine, Tile, Variant
 from opswitch.kernels.llvm.loops.codegen.passes import Passes
 from opswitch.kernels.llvm.matmul.codegen import tiles
 from opswitch.kernels.llvm.matmul.codegen.attention import Attention
 from opswitch.kernels.llvm.matmul.codegen.blocks import Layer
 from opswitch.kernels.llvm.matmul.codegen.patches import Depthwise
 from opswitch.kernels.llvm.matmul.codegen.winograd import Winograd
+from opswitch.kernels.llvm.segments.codegen import Segments
 from opswitch.kernels.llvm.sparse import codegen
 
 # A kernel may be dropped on any thread at any time, so the next `load` frees its code.
@@ -55,12 +57,18 @@ def _emitter(variant: Variant) -> type[Passes | Attention | Layer]:
     return Passes if variant.tile is None else Attention if variant.walks else Layer
 
 
-def generate(variant: Variant | Tile | Routine) -> Any:
+def generate(variant: Compilable) -> Any:
     """A module of llvmlite's IR."""
     if isinstance(variant, Tile):
         return tiles.generate(variant)
+    if isinstance(variant, Calls):
+        return calls.generate()
+    if isinstance(variant, Driver):
+        return statements.generate(variant)
     worker = Worker(module := ir.Module("kernel"), variant)
-    if isinstance(variant, Routine):
+    if isinstance(variant, Routine) and variant.name == "segments":
+        Segments(worker, variant).emit()
+    elif isinstance(variant, Routine):
         codegen.emit(worker, variant)
     else:
         _emitter(variant)(worker, variant).emit()
@@ -69,7 +77,7 @@ def generate(variant: Variant | Tile | Routine) -> Any:
     return module
 
 
-def _translate(variant: Variant | Tile | Routine, emit: Any) -> Any:
+def _translate(variant: Compilable, emit: Any) -> Any:
     """`emit` of the optimised module. A context of its own frees its types and constants."""
     module = generate(variant)
     module.triple, module.data_layout = _compiler().triple, str(_compiler().target_data)
@@ -77,18 +85,28 @@ def _translate(variant: Variant | Tile | Routine, emit: Any) -> Any:
         binding.create_context() as context,
         binding.parse_assembly(str(module), context) as parsed,
         binding.create_pipeline_tuning_options(2) as options,
-        binding.create_pass_builder(_compiler(), options) as pass_builder,
-        binding.create_new_module_pass_manager() as passes,
     ):
         parsed.verify()
-        # The code is vectorised and hoisted already, so the usual pipeline would only take time.
-        passes.add_sroa_pass()
-        passes.add_instruction_combine_pass()
-        passes.run(parsed, pass_builder)
+        options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
+        with (
+            binding.create_pass_builder(_compiler(), options) as builder,
+            builder.getModulePassManager()
+            if isinstance(variant, Driver)
+            else _few_passes() as passes,
+        ):
+            passes.run(parsed, builder)
         return emit(parsed)
 
 
-def object_code(variant: Variant | Tile | Routine) -> bytes:
+def _few_passes() -> Any:
+    """A kernel is vectorised and hoisted already, so the usual pipeline would only take time."""
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    return passes
+
+
+def object_code(variant: Compilable) -> bytes:
     with compiling:
         return bytes(_translate(variant, _compiler().emit_object))
 
@@ -108,6 +126,6 @@ def load(code: bytes, entry: str) -> tuple[int, object]:
     return engine.get_function_address(entry), _Lease(engine)
 
 
-def listing(variant: Variant, assembled: bool) -> str:
+def listing(variant: Compilable, assembled: bool) -> str:
     with compiling:
         return str(_translate(variant, _compiler().emit_assembly if assembled else str))

@@ -13,7 +13,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from opswitch import operators
+import opswitch.operators
 from opswitch.kernels import llvm as generator
 from opswitch.kernels.llvm.jit.library import llvm
 
@@ -58,7 +58,7 @@ def _spelled(part: Any) -> str:
 
 def _sources() -> Iterator[str]:
     """The generator's files, and the operators', which say what a `Loop` means."""
-    for root in (*generator.__path__, *operators.__path__):
+    for root in (*generator.__path__, *opswitch.operators.__path__):
         for parent, folders, names in os.walk(root):
             folders[:] = sorted(set(folders) - {"__pycache__"})
             yield from (os.path.join(parent, x) for x in sorted(names) if x.endswith(".py"))

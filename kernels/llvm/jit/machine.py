@@ -10,7 +10,7 @@ from cffi import FFI
 from opswitch.dispatch.settings import current_flags
 from opswitch.kernels.llvm.jit import disk, keys, linker
 from opswitch.kernels.llvm.jit.library import compiling
-from opswitch.kernels.llvm.jit.variant import ENTRY, Routine, Tile, Variant
+from opswitch.kernels.llvm.jit.variant import ENTRY, Compilable
 from opswitch.runtime.cpu import cpu_flags, cpu_name
 from opswitch.runtime.errors import Unsupported
 
@@ -28,6 +28,11 @@ def load_compiler() -> ModuleType:
 def _signature() -> tuple[Any, Any]:
     ffi = FFI()
     return ffi, ffi.typeof("int64_t (*)(const char *, const char *, int64_t)")
+
+
+def as_argument(array: Any) -> Any:
+    """An array's memory, as a kernel's function takes it."""
+    return _signature()[0].from_buffer(array)
 
 
 class Machine:
@@ -50,7 +55,7 @@ def _cpu() -> str:
     return " ".join([cpu_name(), *sorted(cpu_flags()), *seen])
 
 
-def _object_code(kernel: Variant | Tile | Routine) -> bytes:
+def _object_code(kernel: Compilable) -> bytes:
     key = keys.key_of(kernel, _cpu()) if current_flags().disk_cache else None
     if key and (stored := disk.read(key)):
         return stored
@@ -61,7 +66,7 @@ def _object_code(kernel: Variant | Tile | Routine) -> bytes:
 
 
 @lru_cache(maxsize=MAX_KERNELS)
-def compiled(kernel: Variant | Tile | Routine) -> Machine:
+def compiled(kernel: Compilable) -> Machine:
     try:
         with compiling:
             return Machine(_object_code(kernel))

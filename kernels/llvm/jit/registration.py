@@ -10,13 +10,13 @@ from opswitch.dispatch.operator import Operator, definition_of
 from opswitch.kernels.llvm.jit.launch import Launch
 from opswitch.kernels.llvm.jit.library import llvm
 from opswitch.kernels.llvm.jit.machine import load_compiler
-from opswitch.kernels.llvm.jit.variant import Variant
+from opswitch.kernels.llvm.jit.variant import Compilable
 from opswitch.registry import table
 from opswitch.registry.costs import PER_ELEMENT, PER_PRODUCT, Cost, Work
 from opswitch.registry.modes import FCOMPUTE
 from opswitch.registry.records import BUILT_IN_PRIORITY, Kernel, Prepared
 from opswitch.runtime.errors import DispatchError
-from opswitch.runtime.native import NativeCalls
+from opswitch.runtime.native import Launched
 from opswitch.storage import Array, Spec
 from opswitch.storage.spec import has_layout
 from opswitch.storage.tensors import spec_of
@@ -88,23 +88,22 @@ def of_launches(
         for launch, select in launches:
             launch(select(arrays))
 
-    def bind(*given: Any) -> NativeCalls:
-        arrays = checked(given)
-        return NativeCalls([launch.bound(select(arrays)) for launch, select in launches])
+    def launched(*given: Any) -> list[Launched]:
+        return [launch.on(select(given)) for launch, select in launches]
 
     result: Any = specs[-1]
     return Prepared(
         run,
         implementation=llvm().code_path,
         orders=[result.order],
-        bind=bind if lasting else None,
+        launches=launched if lasting else None,
         code=Listing(launches[0][0].variant),
         **fields,
     )
 
 
 class Listing(NamedTuple):
-    variant: Variant
+    variant: Compilable
 
     def ir(self) -> str:
         return str(load_compiler().listing(self.variant, False))

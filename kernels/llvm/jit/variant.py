@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from opswitch.operators.define.checks import DType
 from opswitch.operators.fused.loop import Loop
+from opswitch.operators.fused.script import Code
 
 # The name of a kernel's function in its object file.
 ENTRY = "run"
@@ -118,8 +119,8 @@ class Routine(NamedTuple):
 
     @property
     def checks(self) -> bool:
-        """Whether each task checks its rows before it uses them. The others need valid input."""
-        return self.name not in ("transposed_product", "merge")
+        """Whether each task checks that its rows are canonical before it uses them."""
+        return self.name not in ("transposed_product", "merge", "stored_rows")
 
     @property
     def arrays(self) -> int:
@@ -129,6 +130,28 @@ class Routine(NamedTuple):
     def cursors(self) -> int:
         return self.arrays
 
+
+class Layout(NamedTuple):
+    """Of a driver's input. One that is not contiguous has its strides in the table."""
+
+    is_contiguous: bool
+    unit_axis: int | None
+
+
+class Driver(NamedTuple):
+    """The code of a script that has this many `integers`."""
+
+    code: Code
+    layouts: tuple[Layout, ...]
+    integers: int
+
+
+class Calls(NamedTuple):
+    """The driver of a graph's launches."""
+
+
+#: Whatever has an object file of its own.
+Compilable = Variant | Tile | Routine | Driver | Calls
 
 # The last two cursors: where a work item starts along the vector axis, and among the terms.
 POSITION, TERM = -2, -1
@@ -140,6 +163,7 @@ class Failure(IntEnum):
     BAD_INDEX = 1
     NO_MEMORY = 2
     NOT_FINITE = 3
+    INTERRUPTED = 4
 
 
 class Field(IntEnum):

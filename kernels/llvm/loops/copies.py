@@ -21,15 +21,17 @@ from opswitch.operators.fused.loop import Loop, gather
 from opswitch.operators.fused.loop_functions import cast
 from opswitch.operators.fused.terms import formula
 from opswitch.operators.primitives.joining import concat_shape
+from opswitch.operators.primitives.located import Located
 from opswitch.operators.vision.interpolation import resize, sampled_axes
 from opswitch.registry.records import Prepared
 from opswitch.runtime.errors import Unsupported
 from opswitch.storage import Array, Shape, Spec
-from opswitch.storage.spec import spec_in_order, zeros_like_spec
+from opswitch.storage.lengths import example
+from opswitch.storage.spec import spec_in_order
 from opswitch.storage.tensors import spec_of
 
 # From a call's arrays, of which the output is the last, to those of one loop.
-Views = Callable[[Sequence[Array]], list[Array]]
+Views = Callable[[Sequence[Any]], list[Any]]
 
 _COPY = Loop(1, (), [0])
 _MOST_PARTS = 64
@@ -40,9 +42,11 @@ def _filling(specs: Sequence[Spec], parts: Sequence[Views], program: Loop = _COP
     """Each part gives the program's inputs, and then the part of the output that they fill."""
     if len(parts) > _MOST_PARTS:
         raise Unsupported(f"takes up to {_MOST_PARTS} parts")
-    stand_ins, launches = [*map(zeros_like_spec, specs)], []
+    stand_ins, launches = [*map(Located, specs)], []
     for views in parts:
-        *inputs, target = own = [*map(spec_of, views(stand_ins))]
+        *inputs, target = own = [
+            x.spec if type(x) is Located else spec_of(x) for x in views(stand_ins)
+        ]
         if reason := why_not(*inputs, program=program) if target.size else None:
             raise Unsupported(reason)
         if target.size:
@@ -61,7 +65,7 @@ def _concat(*data: Spec, dim: int, num_args: int | None) -> Prepared:
     result = concat_shape(*data, dim=dim, num_args=num_args)
     if any(each.dtype != result.dtype for each in data):
         raise Unsupported("takes inputs of one dtype")
-    axis, order = dim % result.ndim, max(data, key=lambda spec: spec.size).order
+    axis, order = dim % result.ndim, max(data, key=lambda spec: example(spec.size)).order
     ends = itertools.pairwise(itertools.accumulate((x.shape[axis] for x in data), initial=0))
 
     def part(at: int, place: Any, arrays: Sequence[Array]) -> list[Array]:

@@ -10,6 +10,7 @@ from opswitch.kernels.llvm.jit.library import llvm
 from opswitch.operators.define.checks import DType
 from opswitch.operators.fused.loop import Instruction, Reduce
 from opswitch.operators.fused.loop_functions import gather, is_transcendental
+from opswitch.storage.lengths import Length, example
 
 # Up to this step, loading whole vectors and picking from them beats loading each element.
 _LONGEST_STEP = 4
@@ -30,10 +31,14 @@ class Traffic(NamedTuple):
 
     dtype: DType
     times: float
+    is_table: bool = False
 
 
-def step_of(stride: int, itemsize: int) -> int | None:
+def step_of(stride: int | Length, itemsize: int) -> int | None:
     """The stride in elements, if it is small enough to be part of a kernel's code."""
+    if type(stride) is Length:
+        return None
+    assert isinstance(stride, int)
     step, rest = divmod(stride, itemsize)
     return step if not rest and abs(step) <= _LONGEST_STEP else None
 
@@ -55,14 +60,16 @@ class Cycles:
 
     def _accesses(self, strides: Sequence[int]) -> float:
         total = 0.0
-        for stride, (dtype, times) in zip(strides, self._traffic, strict=True):
-            step = step_of(stride, dtype.itemsize)
+        for stride, (dtype, times, is_table) in zip(strides, self._traffic, strict=True):
+            # Along an axis that is none of a table's own, it is the indices that move.
+            step = None if is_table and stride == 0 else step_of(stride, dtype.itemsize)
             total += times * (_ELEMENT * self._register if step is None else _ACCESS * abs(step))
         return total
 
     def per_element(self, length: int, strides: Sequence[int], reduced: bool) -> float:
         """With this as the vector axis."""
-        vectors = math.ceil(length / self._register) * (self._body + self._accesses(strides))
+        length = int(example(length))
+        vectors: float = math.ceil(length / self._register) * (self._body + self._accesses(strides))
         return (vectors + _START + len(strides) + reduced * _COMBINE * self._reductions) / length
 
     def lanes(self, length: int, strides: Sequence[int]) -> int:
@@ -73,6 +80,6 @@ class Cycles:
         most = llvm().register_bytes
         for count in () if None in steps else (4, 2) if steps <= {-1, 0, 1} else (2,):
             lanes = count * self._register
-            if lanes <= min(length // count, most) and size * count <= _LARGEST_BODY:
+            if lanes <= min(example(length) // count, most) and size * count <= _LARGEST_BODY:
                 return lanes
         return self._register

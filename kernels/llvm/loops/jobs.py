@@ -2,16 +2,21 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from opswitch.kernels.llvm.jit.launch import Launch
 from opswitch.kernels.llvm.loops.nest import arrange, loop_strides
 from opswitch.operators.define import checks
 from opswitch.operators.fused.loop import Extent, Loop, Reduce, interpret
+from opswitch.operators.fused.loop_functions import REDUCING, neutral
+from opswitch.runtime.locks import lazy
 from opswitch.runtime.pool import recycled_bytes
 from opswitch.storage import Array, Spec, layout
+from opswitch.storage.lengths import example
 from opswitch.storage.spec import spec_in_order
 
 Runner = Callable[[Sequence[Array]], None]
@@ -22,6 +27,8 @@ _ENOUGH_ITEMS = 8
 # As many as NumPy's pairwise sum adds one after another.
 _MOST_PARTS = 16
 _LEAST_PART, _LEAST_TERMS = 1 << 15, 128
+# A thread repays a table of its own if it has this many terms for each place in that.
+_TERMS_PER_PLACE = 3
 
 
 class Job(NamedTuple):
@@ -106,13 +113,68 @@ class InParts:
             np.copyto(arrays[at], copy.reshape(arrays[at].shape), "unsafe")
 
 
-def direct(job: Job) -> Launch | InParts:
+class Scattering:
+    """A loop that ends in a scatter. Each thread but one has a table of its own, if that is small.
+
+    So the rounding of a sum depends on the count of threads, and on nothing else.
+    """
+
+    def __init__(self, job: Job) -> None:
+        scatter, ((self._at, number),) = job.program.scatter, job.program.writes
+        assert scatter is not None
+        self._scatter, self._table, self._job = scatter, job.specs[self._at], job
+        self._share = math.prod(job.extent.shape) // self._table.size
+        sinks = [(value, len(job.specs) if value == number else at) for value, at in job.sinks]
+        self._whole = launch_of(job._replace(specs=[*job.specs, self._table], sinks=sinks))
+        self.variant, self._in_tasks = self._whole.variant, cache(self._whole.in_tasks)
+        can_join = scatter.ufunc in REDUCING and self._table.is_contiguous(self._table.order)
+        self._most = min(self._whole.items, self._share // _TERMS_PER_PLACE) if can_join else 1
+
+    @lazy
+    def _trial(self) -> Launch:
+        """It scatters into one element, and so only shows whether the indices are in range."""
+        job, spec = self._job, self._table
+        specs = [*job.specs]
+        specs[self._at] = Spec(spec.shape, spec.dtype, strides=[0] * spec.ndim)
+        sinks = [each for each in job.sinks if each[1] == self._at]
+        return launch_of(job._replace(specs=specs, sinks=sinks)).in_tasks(1)
+
+    def __call__(self, arrays: Sequence[Array]) -> None:
+        table, is_seen = arrays[self._at], not self._scatter.is_scratch
+        if is_seen and not self._share:
+            one = as_strided(np.zeros(1, table.dtype), table.shape, [0] * table.ndim)
+            self._trial([one if at == self._at else each for at, each in enumerate(arrays)])
+        before = table.copy("K") if is_seen and self._share else None
+        try:
+            self._run(arrays, table)
+        except IndexError:
+            if before is not None:
+                table[...] = before
+            raise
+
+    def _run(self, arrays: Sequence[Array], table: Array) -> None:
+        if (count := min(self._whole.threads(), self._most)) < 2:
+            return self._in_tasks(1)([*arrays, table])
+        ufunc: Any = self._scatter.ufunc
+        shape, strides = (count - 1, *table.shape), (table.nbytes, *table.strides)
+        others = np.ndarray(shape, table.dtype, recycled_bytes(shape[0] * table.nbytes), 0, strides)
+        others.fill(neutral(ufunc, table.dtype))
+        self._in_tasks(count)([*arrays, others])
+        with np.errstate(all="ignore"):
+            for each in others:
+                ufunc(table, each, out=table)
+        return None
+
+
+def direct(job: Job) -> Launch | InParts | Scattering:
     """What stores straight into the sinks."""
-    whole, size = launch_of(job), math.prod(job.extent.shape)
-    terms = size // math.prod(job.extent.reduced)
+    if job.program.scatter:
+        return Scattering(job)
+    whole, size = launch_of(job), example(math.prod(job.extent.shape))
+    terms = size // example(math.prod(job.extent.reduced))
     count = min(_MOST_PARTS, size // _LEAST_PART, terms // _LEAST_TERMS)
-    is_cut = whole.items < _ENOUGH_ITEMS and count > 1 and job.reductions()
-    return InParts(job, count) if is_cut else whole
+    is_cut = example(whole.items) < _ENOUGH_ITEMS and count > 1 and job.reductions()
+    return InParts(job, count) if is_cut and not job.program.is_sequential else whole
 
 
 def staged(job: Job, written: Sequence[int]) -> Runner:

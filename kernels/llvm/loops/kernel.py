@@ -1,8 +1,8 @@
 """`prepare`: from a `Loop` and its inputs' Specs to a kernel that any operator can attach."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from collections.abc import Sequence
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any
 
@@ -21,16 +21,16 @@ from opswitch.operators.fused.loop import (
     extent_of,
     loop,
     output_specs,
-    steps_of,
 )
-from opswitch.operators.fused.loop_functions import Reduce, cast
+from opswitch.operators.fused.loop_functions import Accumulate, Position, Reduce, cast
 from opswitch.registry.records import Prepared
 from opswitch.runtime.caches import Bounded
 from opswitch.runtime.errors import DispatchError, InvalidValue, Unsupported
 from opswitch.runtime.locks import lazy
-from opswitch.runtime.native import NativeCalls
+from opswitch.runtime.native import Launched
 from opswitch.storage import Array, Order, Spec
 from opswitch.storage.layout import address_of
+from opswitch.storage.lengths import example, symbolic_shapes
 from opswitch.storage.spec import spec_in_order
 from opswitch.storage.tensors import spec_of
 
@@ -41,7 +41,8 @@ _MOST_AT_ONCE = 256
 # How hard NumPy may try to prove that two views have no element in common.
 _OVERLAP_EFFORT: Any = 1000
 
-_describe = attrgetter("shape", "strides", "dtype", "flags.writeable")
+# `flags.writeable` would warn for a result of `np.broadcast_arrays`.
+_describe = attrgetter("shape", "strides", "dtype", "flags.num")
 _layout = attrgetter("shape", "strides", "dtype")
 _only_arrays = frozenset([np.ndarray]).issuperset
 
@@ -55,14 +56,14 @@ def prepare(program: Loop, specs: Sequence[Spec], constants: Sequence[Array] = (
     specs = [*specs, *map(spec_of, constants)]
     if reason := why_not(*specs, program=program):
         raise Unsupported(reason)
-    kernel = (_Recurrence if program.is_recurrence else _Kernel)(program, specs, tuple(constants))
+    kernel = _Kernel(program, specs, tuple(constants))
     return Prepared(
         kernel.run,
         implementation=llvm().code_path,
         orders=kernel.orders,
         slower=too_small(*specs, program=program),
         overwrites=kernel.overwritable(),
-        bind=kernel.bind,
+        launches=None if program.writes or kernel.is_in_parts else kernel.launches,
         code=kernel,
     )
 
@@ -70,6 +71,9 @@ def prepare(program: Loop, specs: Sequence[Spec], constants: Sequence[Array] = (
 def why_not(*specs: Spec, program: Loop) -> str | None:
     is_empty = not (program.outputs or program.writes) or any(0 in spec.shape for spec in specs)
     reason = _cannot_generate(program, *[spec.dtype for spec in specs])
+    has_positions = any(type(each.function) is Position for each in program.instructions)
+    if has_positions and extent_of(program, specs).shape[program.axes[0]] >= 1 << 31:
+        return "counts positions in 32 bits"
     return reason or ("there is nothing to compute" if is_empty else None)
 
 
@@ -90,7 +94,7 @@ def _cannot_generate(program: Loop, *inputs: DType) -> str | None:
 
 def _values_at_once(program: Loop) -> int:
     """The arrays and reductions, and the most other values that wait for their last use."""
-    reductions = sum(isinstance(each.function, Reduce) for each in program.instructions)
+    reductions = sum(isinstance(x.function, Reduce | Accumulate) for x in program.instructions)
     stored = [*program.outputs, *(value for _, value in program.writes)]
     waiting, most = set[int](), 0
     for number, each in reversed([*program.numbered()]):
@@ -101,7 +105,7 @@ def _values_at_once(program: Loop) -> int:
 
 
 def too_small(*specs: Spec, program: Loop) -> str | None:
-    size = math.prod(extent_of(program, specs).shape)
+    size = example(math.prod(extent_of(program, specs).shape))
     if size * max(len(program.instructions), 1) < WORTH_COMPILING:
         return "the loop is too small to repay compiling it"
     return None
@@ -123,7 +127,7 @@ class _Kernel:
         read = [at for at in self._job(self.specs).needed() if at < program.inputs]
         self._may_clash = [(target, at) for target in self._targets for at in read if at != target]
         # NumPy writes nothing if an index is out of range.
-        self._is_always_staged = bool(program.writes and program.tables())
+        self._is_always_staged = bool(program.writes and program.tables() and not program.scatter)
         self._clashes: Bounded[tuple[Any, ...], bool] = Bounded(_MOST_CLASHES)
         self._by_layout: Bounded[tuple[Any, ...], jobs.Runner] = Bounded(_MOST_LAYOUTS)
 
@@ -150,20 +154,29 @@ class _Kernel:
         clashing = [pair for pair in self._may_clash if self._clash(*pair, arrays)]
         # Copying a broadcast row or column is cheaper than staging the whole target.
         if clashing and all(
-            arrays[at].size * _MUCH_SMALLER <= arrays[x].size for x, at in clashing
+            self.program.scatter or arrays[at].size * _MUCH_SMALLER <= arrays[x].size
+            for x, at in clashing
         ):
             while clashing:
                 at = clashing.pop()[1]
                 arrays[at] = arrays[at].copy()
         self._runner_for(arrays, bool(clashing))(arrays)
 
-    def bind(self, *given: Any) -> Callable[[], None]:
-        arrays = self._arrays(*given)
-        clashes = any(self._clash(*pair, arrays) for pair in self._may_clash)
-        runner = self._runner_for(arrays, clashes)
-        if isinstance(runner, Launch):
-            return NativeCalls([runner.bound(arrays)])
-        return partial(runner, arrays)
+    @lazy
+    def _planned(self) -> Launch | jobs.InParts | jobs.Scattering:
+        return jobs.direct(self._job(self.specs))
+
+    @property
+    def is_in_parts(self) -> bool:
+        """With free lengths, this also arranges the loop while their guards can be noted."""
+        may_be = bool(self.program.axes or symbolic_shapes())
+        return may_be and isinstance(self._planned, jobs.InParts)
+
+    def launches(self, *given: Any) -> list[Launched]:
+        """For arrays that lie as its specs say, and of which no output overlaps another."""
+        assert isinstance(self._planned, Launch)
+        out = given[-1] if type(given[-1]) is tuple else given[-1:]
+        return [self._planned.on([*given[: self._given], *self._constants, *out])]
 
     def _arrays(self, *given: Any) -> list[Array]:
         out = given[-1]
@@ -180,6 +193,8 @@ class _Kernel:
         written, other = arrays[target], arrays[at]
         if not np.may_share_memory(written, other):
             return False
+        if self.program.scatter:
+            return True
         # The iterations of a Python loop mostly ask the same question.
         key = target, at, written.strides, other.strides, address_of(other) - address_of(written)
         if (found := self._clashes.find(key)) is None:
@@ -220,44 +235,7 @@ class _Kernel:
 
     def _listing(self) -> Listing:
         """Of a loop that takes several kernels, this is the first."""
-        return Listing(jobs.direct(self._job(self.specs)).variant)
-
-
-class _Recurrence(_Kernel):
-    """One launch does all steps, if each element depends only on its own place in earlier ones."""
-
-    def run(self, *given: Any) -> None:
-        arrays = self._arrays(*given)
-        if all(_are_in_chains(arrays[at], each) for at in self._targets for each in arrays):
-            self._runner_for(arrays, False)(arrays)
-            return
-        for step in steps_of(arrays):
-            self._one_step.run(*step, ())
-
-    @lazy
-    def _one_step(self) -> _Kernel:
-        rank = len(self.extent.shape)
-        specs = [Spec(x.shape[1:], x.dtype) if x.ndim == rank else x for x in self.specs]
-        return _Kernel(self.program.one_step(), specs, ())
-
-    def bind(self, *given: Any) -> Callable[[], None]:
-        return partial(self.run, *given)
-
-
-def _are_in_chains(target: Array, other: Array) -> bool:
-    """Whether an element that both have differs between them only in its step."""
-    if not (np.may_share_memory(target, other) and _share_elements(target, other)):
-        return True
-    if _layout(target) != _layout(other) or not target.strides[0]:
-        return False
-    lag, rest = divmod(address_of(other) - address_of(target), target.strides[0])
-    lengths, reach = (len(target) + abs(lag), *target.shape[1:]), target.itemsize
-    # Both are then parts of one longer array, which must not overlap itself.
-    for stride, length in sorted(zip(map(abs, target.strides), lengths, strict=True)):
-        if length > 1 and stride < reach:
-            return False
-        reach += stride * (length - 1)
-    return not rest
+        return Listing(self._planned.variant)
 
 
 def _share_elements(target: Array, other: Array) -> bool:

@@ -23,8 +23,9 @@ from opswitch.kernels.llvm.jit.variant import (
 )
 from opswitch.kernels.llvm.loops.cycles import Cycles, Traffic, step_of
 from opswitch.operators.fused.loop import Extent, Instruction, Loop, Reduce
-from opswitch.operators.fused.loop_functions import is_transcendental
+from opswitch.operators.fused.loop_functions import Accumulate, is_transcendental
 from opswitch.storage import Order, Shape, Spec
+from opswitch.storage.lengths import example
 
 # A tile that needs no buffer can be as long as still leaves work for other threads.
 _PLAIN_TILE = 4096
@@ -80,22 +81,24 @@ def arrange(
     from one part's results to the next.
     """
     tables, arrays = program.tables(), [*sources.items(), *sinks]
+    scattered = {value: tables[table] for table, value in program.writes if program.scatter}
+    tables |= scattered
     strides = [loop_strides(spec, extent.shape, tables.get(value, 0)) for value, spec in arrays]
-    spans = [any(each[axis] for axis in program.axes) for each in strides]
+    spans = [
+        any(own[axis] or value in scattered for axis in program.axes)
+        for own, (value, _) in zip(strides, arrays, strict=True)
+    ]
     sizes = tuple(spec.dtype.itemsize for _, spec in arrays)
     needed = program.needed([value for value, _ in sinks], sources)
     work = [program.instruction(number) for number in needed if number not in sources]
 
     # A source is read in each pass, and a reduced sink is stored once for many elements.
-    size, passes = math.prod(extent.shape), _passes(work)
-    once = math.prod(extent.reduced) / size
+    size, passes = example(math.prod(extent.shape)), _passes(work)
+    once = example(math.prod(extent.reduced)) / size
     times = [passes if at < len(sources) else 1 if full else once for at, full in enumerate(spans)]
-    costs = Cycles(work, [Traffic(s.dtype, n) for (_, s), n in zip(arrays, times, strict=True)])
-    # The steps of a recurrence are neither merged with another axis nor vectorised.
-    first = int(program.is_recurrence)
-    chain = Axis(extent.shape[0], tuple(each[0] for each in strides)) if first else None
-    axes = merged_axes(extent.shape[first:], program.axes, [each[first:] for each in strides])
-    axes = axes or [Axis(1, sizes)]
+    traffic = zip(arrays, times, strict=True)
+    costs = Cycles(work, [Traffic(spec.dtype, n, value in tables) for (value, spec), n in traffic])
+    axes = merged_axes(extent.shape, program.axes, strides) or [Axis(1, sizes)]
     vector = min(axes, key=lambda axis: costs.per_element(*axis))
     inner = [axis for axis in axes if axis.reduced and axis is not vector]
     terms, lanes = math.prod(axis.length for axis in inner), costs.lanes(*vector[:2])
@@ -105,7 +108,7 @@ def arrange(
         Access(value, spec.dtype, step, full, fixed=not any(own) and value not in tables)
         for (value, spec), step, full, own in zip(arrays, steps, spans, strides, strict=True)
     )
-    per_lane = terms * (math.ceil(vector.length / lanes) if vector.reduced else 1)
+    per_lane = terms * (-(-vector.length // lanes) if vector.reduced else 1)
     sums = any(each.function == Reduce(np.add) and each.dtype.kind == "f" for each in work)
     fits = vector.reduced and not inner and vector.length <= LONGEST_SAVED_ROW
     variant = Variant(
@@ -119,11 +122,9 @@ def arrange(
         saves_rows=fits and passes > 1 and any(is_transcendental(each.function) for each in work),
     )
 
-    tile, terms_per_item, outer = _work_items(variant, axes, vector, chain, terms, parts)
+    tile, terms_per_item, outer = _work_items(variant, axes, vector, terms, parts)
     items, cycles = math.prod(row[0] for row in outer), size * costs.per_element(*vector)
     per_task, is_threaded = tasks_for(items, cycles)
-    # One thread takes a tile through all its steps, while it is in the cache.
-    per_task += -per_task % chain.length if chain else 0
     head = [items, per_task, vector.length, tile, terms, terms_per_item]
     indexed = [
         number
@@ -131,9 +132,10 @@ def arrange(
         for axis in range(tables.get(value, 0))
         for number in (spec.shape[axis], spec.strides[axis])
     ]
+    indexed += [spec.nbytes for value, spec in sinks if value in scattered]
     reduced = [row_of(variant, axis.length, axis.strides) for axis in inner]
     arguments = argument_table(head, [*vector.strides, *indexed], [outer, reduced])
-    return Nest(variant, arguments, is_threaded and items > per_task)
+    return Nest(variant, arguments, is_threaded and example(items) > example(per_task))
 
 
 def tasks_for(items: int, cycles: float) -> tuple[int, bool]:
@@ -186,34 +188,32 @@ def _work_items(
     variant: Variant,
     axes: Sequence[Axis],
     vector: Axis,
-    chain: Axis | None,
     terms: int,
     parts: Sequence[int],
 ) -> tuple[int, int, list[list[int]]]:
     """The length of a tile, the terms of an item, and the rows of the outer axes."""
     lanes, kept = variant.lanes, [axis for axis in axes if not axis.reduced or axis is vector]
     across = _transposed_partner(variant, kept, vector)
-    reduces = any(isinstance(each.function, Reduce) for each in variant.program.instructions)
+    reduces = any(isinstance(x.function, Reduce | Accumulate) for x in variant.program.instructions)
     longest = LONGEST_TILE if reduces else _PLAIN_TILE
-    if chain:
-        kept = [chain, *kept]
-        is_scattered = any(each.step is None for each in (*variant.sources, *variant.sinks))
-        longest = max(_CROWDED_TILE, lanes) if is_scattered else LONGEST_TILE
-    elif across:
+    if across:
         kept = [across, *(axis for axis in kept if axis is not across)]
-        is_crowded = any(stride and not stride % _CROWDING_STRIDE for stride in vector.strides)
+        is_crowded = any(
+            stride and not stride % _CROWDING_STRIDE for stride in example(vector.strides)
+        )
         longest = max(_CROWDED_TILE, lanes) if is_crowded else _TRANSPOSED_TILE
     count, *between_sinks = parts or (1,)
     between = (0,) * len(variant.sources) + tuple(between_sinks or [0] * len(variant.sinks))
     cuts_rows = vector.reduced and terms < count
-    tiles = (count if cuts_rows else 1) if vector.reduced else -(-vector.length // longest)
+    is_whole = vector.reduced or vector.length <= longest
+    tiles = (count if cuts_rows else 1) if is_whole else -(-vector.length // longest)
     tile = -(-vector.length // (tiles * lanes)) * lanes
     terms_per_item = terms if cuts_rows else -(-terms // count)
     rows = []
     for axis in kept:
         if axis is not vector:
             rows.append(row_of(variant, axis.length, axis.strides))
-        elif not vector.reduced and tiles > 1:
+        elif not is_whole:
             rows.append(row_of(variant, tiles, _times(tile, vector.strides), position=tile))
     if cuts_rows:
         moves = [a + b for a, b in zip(_times(tile, vector.strides), between, strict=True)]

@@ -17,6 +17,7 @@ from opswitch.registry.records import Prepared
 from opswitch.runtime.errors import Unsupported
 from opswitch.storage import Spec
 from opswitch.storage.layout import row_major
+from opswitch.storage.lengths import example
 from opswitch.storage.spec import spec_in_order
 
 # What a softmax costs, counted as multiplications.
@@ -64,7 +65,7 @@ def _prepare(queries: Spec, keys: Spec, values: Spec, *others: Spec, program: Lo
     head = [items, -(-items // MOST_TASKS), count, tile.columns, shape[-1], shape[-1]]
     table = argument_table(head, [4, *(each[-2] for each in strides), *fields], [outer, [by_key]])
     cycles = items * (shape[-1] + tile.columns) * (depth + width + _PER_SCORE)
-    launch = Launch(Nest(variant, table, cycles >= THREADED_FROM and items > 1))
+    launch = Launch(Nest(variant, table, example(cycles) >= THREADED_FROM and example(items) > 1))
     return of_launches(
         [queries, keys, values, *others, result],
         [(launch, lambda given: [given[0], *given[3:], *given[1:3]])],

@@ -30,6 +30,7 @@ from opswitch.operators.fused.loop import Loop
 from opswitch.operators.fused.loop_functions import is_transcendental
 from opswitch.runtime.pool import CACHE_LINE, large_block
 from opswitch.storage import Array, Shape, Spec
+from opswitch.storage.lengths import example, larger, smaller
 from opswitch.storage.magnitude import without_subnormals
 
 # By the lanes of a register: the rows of a tile of so many vectors, the best first. AVX-512 has 32
@@ -175,15 +176,20 @@ def arrange_layer(product: Product, program: Loop, specs: Sequence[Spec]) -> Nes
     terms = len(patch.reads[0]) if patch and patch.reads else taps * product.depth
     panel_bytes, panels = 4 * tile.columns * terms, -(-columns // tile.columns)
     weights, uses = groups * panels * panel_bytes // 4, 4 if product.is_depthwise else 0.5
-    cycles = weights * (rows * uses / tile.lanes + _CYCLES_PER_WEIGHT)
-    cycles += math.prod(shape) * (1 + len(program.instructions) + 16 * is_costly) / tile.lanes
+    usual = example(rows)
+    cycles = weights * (usual * uses / tile.lanes + _CYCLES_PER_WEIGHT)
+    cycles += (
+        example(math.prod(shape)) * (1 + len(program.instructions) + 16 * is_costly) / tile.lanes
+    )
     is_threaded = cycles >= THREADED_FROM
     # Threads that keep their rows from layer to layer need little of each other's results.
-    shares_rows = rows * product.depth > weights or (rows >= MOST_ROWS and weights <= _FEW_WEIGHTS)
+    shares_rows = usual * product.depth > weights or (
+        usual >= MOST_ROWS and weights <= _FEW_WEIGHTS
+    )
     items = min(llvm().threads() * _ITEMS_PER_THREAD, int(2 * cycles / THREADED_FROM))
     wanted, unit = -(-items // groups) if is_threaded else 1, math.lcm(tile.columns, lanes)
     if product.is_depthwise:
-        height, width = min(-(-rows // wanted), MOST_ROWS), -(-columns // unit) * unit
+        height, width = smaller(-(-rows // wanted), MOST_ROWS), -(-columns // unit) * unit
     elif patch:
         height, width = _winograd_block(rows, columns, tile, unit)
     else:
@@ -221,7 +227,9 @@ def arrange_layer(product: Product, program: Loop, specs: Sequence[Spec]) -> Nes
     by_row = [[*map(mul, each, product.sides)] for each in moves]
     axes = merged_axes(product.rows, (), by_row) or [Axis(1, ())]
     walk = [row_of(variant, each.length, each.strides) for each in axes]
-    return Nest(variant, argument_table(head, body, [outer, walk]), is_threaded and items > 1)
+    return Nest(
+        variant, argument_table(head, body, [outer, walk]), is_threaded and example(items) > 1
+    )
 
 
 def _evenly(total: int, most: int) -> int:
@@ -235,7 +243,7 @@ def _block(rows: int, columns: int, tile: Tile, unit: int, wanted: int, shares_r
     most = [-(-total // each) for total, each in zip(totals, units, strict=True)]
     counts = [-(-most[0] // (MOST_ROWS // tile.rows)), -(-most[1] // max(_MOST_COLUMNS // unit, 1))]
     for at in (0, 1) if shares_rows else (1, 0):
-        counts[at] = min(max(counts[at], -(-wanted // counts[1 - at])), most[at])
+        counts[at] = smaller(larger(counts[at], -(-wanted // counts[1 - at])), most[at])
     return tuple(-(-n // count) * each for n, count, each in zip(most, counts, units, strict=True))
 
 

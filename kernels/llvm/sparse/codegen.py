@@ -74,9 +74,13 @@ class Matrix(NamedTuple):
     data: Memory
 
 
-def emit(worker: Worker, routine: Routine) -> None:
+def arrays_of(worker: Worker, routine: Routine) -> list[Memory]:
     b = worker.b
-    arrays = [Memory(b, b.at(b.lane(worker.origin, at)), x) for at, x in enumerate(routine.dtypes)]
+    return [Memory(b, b.at(b.lane(worker.origin, at)), x) for at, x in enumerate(routine.dtypes)]
+
+
+def emit(worker: Worker, routine: Routine) -> None:
+    arrays = arrays_of(worker, routine)
     with worker.tasks() as (first, last):
         routines = Routines(worker, Matrix(*arrays[:3]), first, last, routine.option)
         method = getattr(routines, routine.name)
@@ -294,6 +298,15 @@ class Routines:
                 with b.counting(right.get(), other_stop) as entry:
                     keep(other_indices[entry], zero, other_data.vector(entry, 1))
             out_indptr[row] = count.get()
+
+    def stored_rows(self, out: Memory) -> None:
+        """Whatever `indptr` holds, nothing outside `out` is written."""
+        b, stored, lanes = self.b, self.worker.fields[Field.TERMS], self._lanes(out, 1)
+        with self._rows() as (row, start, stop):
+            start, stop = b.intrinsic("smax", start, _ZERO), b.smaller(stop, stored)
+            number = b.splat(b.trunc(row, out.kind), lanes)
+            with b.counting(start, stop, lanes) as index:
+                Window(b, lanes, index, stop).store([out.stream()], [number])
 
     def _task(self) -> Value:
         return self.b.udiv(self.first, self.worker.fields[Field.ITEMS_PER_TASK])

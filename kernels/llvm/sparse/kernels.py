@@ -8,6 +8,7 @@ import numpy as np
 from opswitch.dispatch.operator import Operator, definition_of
 from opswitch.dispatch.settings import current_flags
 from opswitch.kernels.llvm.jit.library import llvm
+from opswitch.kernels.llvm.jit.registration import llvm_kernel
 from opswitch.kernels.llvm.loops.built_ins import UNARY, elementwise_formula
 from opswitch.kernels.llvm.sparse import routines as routines
 from opswitch.kernels.sparse.dot import csr_times, dense_times
@@ -18,7 +19,8 @@ from opswitch.operators.arrays.casting import cast_storage
 from opswitch.operators.arrays.concat import concat
 from opswitch.operators.arrays.dot import as_matrix, dot
 from opswitch.operators.define.axes import reduced_axes, reduced_count, reduced_shape
-from opswitch.operators.fused.loop import Loop
+from opswitch.operators.fused.loop import WORTH_COMPILING, Loop
+from opswitch.operators.primitives.structure import stored_rows
 from opswitch.registry import table
 from opswitch.registry.modes import FCOMPUTE_EX
 from opswitch.registry.records import BUILT_IN_PRIORITY, Function, Kernel, Prepared
@@ -137,6 +139,23 @@ def _reduce(
         sums = sums / float(reduced_count(data.shape, axes))
     result = np.asarray(np.sqrt(sums) if ord == 2 else sums, data.dtype)
     return result.reshape(reduced_shape(data.shape, axes, True)) if keepdims else result
+
+
+def _not_a_structure(indptr: Spec, indices: Spec) -> str | None:
+    is_usual = {indptr.dtype, indices.dtype} <= {np.dtype(np.int32), np.dtype(np.int64)}
+    return None if is_usual and indices.size and indptr.size > 1 else "takes int32 or int64 indices"
+
+
+def _few_indices(indptr: Spec, indices: Spec) -> str | None:
+    is_few = indices.size < WORTH_COMPILING // 4
+    return f"compiling does not pay below {WORTH_COMPILING // 4} indices" if is_few else None
+
+
+@llvm_kernel(stored_rows, unless=_not_a_structure, slower=_few_indices, cost=None)
+def _stored_rows(*_: Spec) -> Prepared:
+    return Prepared(
+        lambda indptr, _, out: routines.stored_rows(indptr, out), implementation=llvm().code_path
+    )
 
 
 for _op in (*(row.op for row in UNARY.values() if row.keeps_zero), *scalar.MAY_KEEP_ZERO):

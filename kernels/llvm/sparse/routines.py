@@ -6,7 +6,6 @@ indices raise `Unsupported` for an array that is not canonical.
 
 import struct
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 from operator import attrgetter
 from typing import Any
 
@@ -14,7 +13,7 @@ import numpy as np
 
 from opswitch.dispatch.settings import current_flags
 from opswitch.kernels.llvm.jit.library import llvm
-from opswitch.kernels.llvm.jit.machine import Machine, compiled
+from opswitch.kernels.llvm.jit.machine import compiled
 from opswitch.kernels.llvm.jit.variant import PANEL, Routine
 from opswitch.operators.fused.loop import Loop
 from opswitch.runtime.errors import NativeError, Unsupported
@@ -23,16 +22,24 @@ from opswitch.storage import Array, Shape, csr
 from opswitch.storage.csr import MANY_VALUES, Csr, index_dtype, trusted_csr
 
 # A task has about this many elements to read or write, and a call has at most so many tasks.
-_TASK, _MOST_TASKS = 1 << 14, 64
+TASK, _MOST_TASKS = 1 << 14, 64
 
 _dtype_of = attrgetter("dtype")
 # The dtypes whose check is compiled, and so costs less than NumPy's at any size.
 _checked: set[tuple[np.dtype[Any], ...]] = set()
 
 
-@lru_cache(maxsize=64)
-def _machine(name: str, option: object, *dtypes: np.dtype[Any]) -> Machine:
-    return compiled(Routine(name, option, dtypes))
+def launch(
+    routine: Routine, arrays: Sequence[Array], items: int, tasks: int, numbers: Sequence[int]
+) -> None:
+    """Share the items between at most so many tasks. `numbers` start with `LENGTH` and `TERMS`."""
+    library, machine, (length, terms, *others) = llvm(), compiled(routine), numbers
+    per_task = -(-items // min(tasks or 1, _MOST_TASKS))
+    fields = *library.runtime, items, per_task, length, 0, terms, 0, 0, 0, 0, 0, *others
+    table = struct.pack(f"{len(fields)}q", *fields)
+    objects = struct.pack(f"{len(arrays)}P", *map(id, arrays))
+    if machine.function(table, objects, library.threads() if per_task < items else 1):
+        raise Unsupported("the indices are not sorted, distinct and in range")
 
 
 def _run(
@@ -44,19 +51,13 @@ def _run(
     numbers: Sequence[int] = (),
     items: int | None = None,
 ) -> None:
-    """Share the items, which by default are the rows, between at most so many tasks."""
+    """By default the items are the rows."""
     rows, columns = matrix.shape
     if not (items := rows if items is None else items):
         return
     arrays = *_parts(matrix), *arrays
-    library, machine = llvm(), _machine(name, option, *map(_dtype_of, arrays))
-    per_task = -(-items // min(tasks or 1, _MOST_TASKS))
-    # In the order of `Field`, of which `LENGTH` and `TERMS` serve the check.
-    fields = *library.runtime, items, per_task, columns, 0, len(arrays[1]), 0, 0, 0, 0, 0, *numbers
-    table = struct.pack(f"{len(fields)}q", *fields)
-    objects = struct.pack(f"{len(arrays)}P", *map(id, arrays))
-    if machine.function(table, objects, library.threads() if per_task < items else 1):
-        raise Unsupported("the indices are not sorted, distinct and in range")
+    routine = Routine(name, option, tuple(map(_dtype_of, arrays)))
+    launch(routine, arrays, items, tasks, (columns, len(arrays[1]), *numbers))
 
 
 def _parts(matrix: Csr) -> Iterator[Array]:
@@ -73,7 +74,7 @@ def _is_canonical(matrix: Csr) -> bool:
     if not is_worth or "llvm" in flags.switched_off:
         return False
     try:
-        _run("check", None, matrix, stored // _TASK, ())
+        _run("check", None, matrix, stored // TASK, ())
     except (Unsupported, NativeError):
         return False
     _checked.add(dtypes)
@@ -88,6 +89,12 @@ def _dense(shape: Shape, dtype: np.dtype[Any]) -> Array:
     return np.ndarray(shape, dtype, aligned_bytes(shape[0] * shape[1] * dtype.itemsize))
 
 
+def stored_rows(indptr: Array, out: Array) -> None:
+    arrays = np.ascontiguousarray(indptr), out, out, out
+    routine = Routine("stored_rows", None, tuple(map(_dtype_of, arrays)))
+    launch(routine, arrays, len(indptr) - 1, len(out) // TASK, (0, len(out)))
+
+
 def stacked(parts: Sequence[Csr], program: Loop, numbers: Array, index: Any = None) -> Csr:
     """The rows of each part in turn, with `program` of each value and the `numbers`."""
     shape = sum([part.shape[0] for part in parts]), parts[0].shape[1]
@@ -97,7 +104,7 @@ def stacked(parts: Sequence[Csr], program: Loop, numbers: Array, index: Any = No
     indptr[0] = row = offset = 0
     for part in parts:
         arrays = numbers, indptr[row + 1 :], indices, data
-        _run("copy", program, part, len(part.data) // _TASK, arrays, [offset])
+        _run("copy", program, part, len(part.data) // TASK, arrays, [offset])
         row, offset = row + part.shape[0], offset + len(part.data)
     return trusted_csr(data, indices, indptr, shape)
 
@@ -106,14 +113,14 @@ def sums(matrix: Csr, axes: tuple[int, ...], program: Loop) -> Any:
     """Of `program` of each value, in float64."""
     (rows, columns), stored = matrix.shape, len(matrix.data)
     if axes == (1,):
-        _run("row_sums", program, matrix, stored // _TASK, [out := np.empty(rows)])
+        _run("row_sums", program, matrix, stored // TASK, [out := np.empty(rows)])
         return out
     if axes == (0,):
         # Each task has its own row of sums, so those rows must be small beside the matrix.
-        tasks = min(stored // max(_TASK, 8 * columns) & ~1, _MOST_TASKS) or 1
+        tasks = min(stored // max(TASK, 8 * columns) & ~1, _MOST_TASKS) or 1
         _run("column_sums", program, matrix, tasks, [out := np.zeros((tasks, columns))])
         return np.add.reduce(out) if tasks > 1 else out[0]
-    _run("total", program, matrix, stored // _TASK, [out := np.zeros(_MOST_TASKS)])
+    _run("total", program, matrix, stored // TASK, [out := np.zeros(_MOST_TASKS)])
     return np.add.reduce(out)
 
 
@@ -126,7 +133,7 @@ def multiply(matrix: Csr, dense: Array, transposed: bool) -> Array:
         )
     out = _dense((columns if transposed else rows, width), dense.dtype)
     arrays = np.ascontiguousarray(dense), out
-    tasks, panels = len(matrix.data) * width // _TASK, min(width, PANEL + width % PANEL)
+    tasks, panels = len(matrix.data) * width // TASK, min(width, PANEL + width % PANEL)
     if transposed:
         # Each task reads all the indices, which only wide rows repay.
         tasks = min(tasks, llvm().threads(), width // 8)
@@ -143,7 +150,7 @@ def spread(matrix: Csr, dense: Array | None = None) -> Array:
         "spread",
         dense is not None,
         matrix,
-        out.size // _TASK,
+        out.size // TASK,
         [out if dense is None else dense, out],
     )
     return out

@@ -12,7 +12,7 @@ import opswitch as osw
 from opswitch import Spec, Tensor, ops
 from opswitch.graph.tracing.function import MAX_SIGNATURES
 from opswitch.graph.tracing.tracer import labelled
-from tests.support import BACKENDS, assert_close, normal
+from tests.support import BACKENDS, assert_close, normal, one_graph
 
 W = osw.constant(normal(16, 16, 3, 3) / 12)
 X = normal(2, 16, 6, 6)
@@ -25,39 +25,28 @@ def residual(x):
     return ops.flatten(x)
 
 
-def counting(fn):
-    def counted(*args, **kwargs):
-        counted.traces += 1
-        return fn(*args, **kwargs)
-
-    counted.traces = 0
-    return counted
-
-
 def test_it_traces_once_per_signature_whatever_the_layout_or_settings():
-    counted = counting(residual)
-    fast = osw.compile(counted)
+    fast = one_graph(residual)
     for x in (X, X + 1, np.asfortranarray(X), X[:, ::-1], X.astype(">f4")):
         assert_close(fast(x), residual(x))
     with osw.config(conv_opt=False, llvm=False):
         assert len(fast.plan(X).steps) == 21
     assert len(fast.plan(Spec(X.shape, "float32")).steps) == 9
-    assert counted.traces == 1
+    assert fast.trace_count == 1
     fast(X[:1])
-    assert counted.traces == 2
+    assert fast.trace_count == 2
 
 
 def test_the_signatures_kept_are_bounded():
-    counted = counting(lambda x: x + np.arange(len(x)))
-    fast = osw.compile(counted)
+    fast = one_graph(lambda x: x + np.arange(len(x)))
     for length in (*range(MAX_SIGNATURES + 1), 0):
         fast(np.ones(length))
-    assert counted.traces == MAX_SIGNATURES + 2
+    assert fast.trace_count == MAX_SIGNATURES + 2
 
 
 @pytest.mark.onednn
 def test_a_change_of_settings_or_kernels_takes_effect_on_the_next_call():
-    fast = osw.compile(lambda x: ops.convolution(x, W))
+    fast = one_graph(lambda x: ops.convolution(x, W))
 
     def backend():
         with osw.record() as calls:
@@ -78,7 +67,7 @@ def test_a_config_block_inside_the_function_covers_its_calls_alone():
             y = ops.convolution(x, W)
         return ops.convolution(y, W)
 
-    inside, outside = osw.compile(partly_plain).plan(X).steps
+    inside, outside = one_graph(partly_plain).plan(X).steps
     assert inside.decision.backend == "numpy"
     assert outside.decision.backend == osw.resolve("Convolution", X, W).backend
 
@@ -86,19 +75,11 @@ def test_a_config_block_inside_the_function_covers_its_calls_alone():
 def test_constants_are_folded_and_dead_nodes_dropped():
     def wasteful(x):
         ops.exp(x)
-        return x * ops.sqrt(ops.abs(X))
+        return x * ops.sqrt(ops.abs(fixed))
 
-    fast = osw.compile(wasteful)
+    fixed, fast = osw.constant(X), one_graph(wasteful)
     assert [step.ops for step in fast.plan(X).steps] == [("elemwise_mul",)]
     assert_close(fast(X), X * np.sqrt(abs(X)))
-
-
-def test_closed_over_arrays_are_copied_once_for_all_signatures():
-    weight = np.eye(3, dtype="f4")
-    fast = osw.compile(lambda x: x @ weight.T + weight[0])
-    first = fast(np.ones((1, 3), "f4"))
-    weight *= 5
-    assert_close(fast(np.ones((2, 3), "f4")), np.vstack([first, first]))
 
 
 def test_a_buffer_that_the_function_refills_is_copied_each_time():
@@ -109,7 +90,7 @@ def test_a_buffer_that_the_function_refills_is_copied_each_time():
             x = x + buffer
         return x
 
-    assert osw.compile(refilling)(np.zeros(2)).tolist() == [11, 11]
+    assert one_graph(refilling)(np.zeros(2)).tolist() == [11, 11]
 
 
 def test_pythons_operators_work_on_traced_values():
@@ -119,16 +100,16 @@ def test_pythons_operators_work_on_traced_values():
         y = (2 * x + 1 - row) / 3 - (1 - x) * x + row / (x * x + 1) + 2 / (x * x + 2)
         return -(matrix @ y @ matrix), sparse @ x @ sparse, row @ (x @ row), x * np.float32(2)
 
-    for got, wanted in zip(osw.compile(arithmetic)(matrix), arithmetic(matrix), strict=True):
+    for got, wanted in zip(one_graph(arithmetic)(matrix), arithmetic(matrix), strict=True):
         assert got.dtype == wanted.dtype
         assert_close(got, wanted)
 
 
-def test_a_traced_value_that_escapes_is_refused():
+def test_no_traced_value_escapes():
     kept = []
-    osw.compile(lambda x: kept.append(x) or -x)(X)
-    with pytest.raises(osw.OpswitchError, match="after its trace ended"):
-        ops.exp(kept[0])
+    with osw.config(prefer="numpy"):
+        osw.compile(lambda x: kept.append(-x) or -x)(X)
+    assert type(kept[0]) is np.ndarray
 
 
 @pytest.mark.parametrize("settings", BACKENDS)
@@ -140,7 +121,7 @@ def test_results_are_never_overwritten_by_a_later_call(settings):
         view = ops.transpose(ops.convolution(y, W), axes=(0, 2, 3, 1))
         return y, view, ops.undeclared_view(ops.tanh(y)), ops.exp(W)
 
-    fast = osw.compile(several)
+    fast = one_graph(several)
     with osw.config(**settings):
         first = fast(X)
         for result in fast(X + 1):
@@ -151,12 +132,12 @@ def test_results_are_never_overwritten_by_a_later_call(settings):
 
 @pytest.mark.onednn
 def test_intermediates_share_memory():
-    plan = osw.compile(residual).plan(X)
+    plan = one_graph(residual).plan(X)
     assert plan.arena_bytes == plan.live_bytes == 2 * X.nbytes
 
 
 def test_one_function_serves_several_threads():
-    fast, batches = osw.compile(residual), [X * scale for scale in range(24)]
+    fast, batches = one_graph(residual), [X * scale for scale in range(24)]
     with ThreadPoolExecutor(6) as pool:
         for got, x in zip(pool.map(fast, batches), batches, strict=True):
             np.testing.assert_array_equal(got, fast(x))
@@ -168,11 +149,10 @@ def test_a_float_argument_feeds_a_runtime_attribute_without_a_new_trace():
         ops.sgd_update(weight, gradient, lr=lr)
         return before, weight * 1
 
-    counted, weight = counting(step), np.ones(2)
-    fast = osw.compile(counted)
+    fast, weight = one_graph(step), np.ones(2)
     seen = [[part[0] for part in fast(weight, np.ones(2), lr)] for lr in (0.25, 0.5)]
     assert seen == [[1, 0.75], [0.75, 0.25]]
-    assert (counted.traces, weight[0]) == (1, 0.25)
+    assert (fast.trace_count, weight[0]) == (1, 0.25)
 
 
 @pytest.mark.parametrize(
@@ -185,17 +165,17 @@ def test_a_float_argument_feeds_a_runtime_attribute_without_a_new_trace():
     ],
 )
 def test_any_other_use_of_a_float_argument_traces_again(use):
-    fast = osw.compile(use)
+    fast = one_graph(use)
     for scalar in (0.25, 0.5, 0.25):
         assert_close(fast(X, scalar), use(X, scalar))
 
 
 def test_nested_arguments_keywords_and_results_keep_their_structure():
-    fast = osw.compile(lambda p, x, *, n=1: {"y": [p["a"] + x * n], "n": n, "x": x})
+    fast = one_graph(lambda p, x, *, n=1: {"y": [p["a"] + x * n], "n": n, "x": x})
     result = fast({"a": X}, x=X, n=2)
     assert (list(result), result["n"], result["x"] is X) == (["y", "n", "x"], 2, True)
     assert_close(result["y"][0], 3 * X)
-    with pytest.raises(osw.OpswitchError, match="missing a required argument: 'x'"):
+    with pytest.raises(TypeError, match="missing 1 required positional argument: 'x'"):
         fast({"a": X})
 
 
@@ -211,7 +191,7 @@ def test_users_operators_sparse_inputs_and_out_work_inside():
 
     sparse, totals = csr_array(np.eye(4, dtype="f4") * 4), np.ones((2, 2, 3), "f4")
     with osw.config(fallback="error"):
-        root = osw.compile(mixed)(sparse, totals[0])
+        root = one_graph(mixed)(sparse, totals[0])
     assert osw.stype(root) == "csr"
     assert_close(root, mixed(sparse, totals[1]))
     assert_close(*totals)
@@ -220,7 +200,7 @@ def test_users_operators_sparse_inputs_and_out_work_inside():
 def test_a_shape_that_depends_on_values_is_an_error_and_not_a_wrong_answer():
     positives = osw.operator(lambda x: x[x > 0], name="positives")
     with pytest.raises(osw.OpswitchError, match="must follow from the inputs' shapes"):
-        osw.compile(lambda x: ops.exp(positives(x)))(np.ones(3))
+        one_graph(lambda x: ops.exp(positives(x)))(np.ones(3))
 
 
 def test_a_body_that_fails_on_zeros_is_told_to_add_a_shape_rule():
@@ -229,14 +209,14 @@ def test_a_body_that_fails_on_zeros_is_told_to_add_a_shape_rule():
         return np.linalg.inv(x)
 
     with pytest.raises(np.linalg.LinAlgError, match="@inverse.infer_shape"):
-        osw.compile(inverse)(np.eye(2))
+        one_graph(inverse)(np.eye(2))
     inverse.infer_shape(lambda x: x)
-    assert_close(osw.compile(inverse)(2 * np.eye(2)), np.eye(2) / 2)
+    assert_close(one_graph(inverse)(2 * np.eye(2)), np.eye(2) / 2)
 
 
 def test_a_compiled_function_inlines_into_another_and_pickles():
-    inner = pickle.loads(pickle.dumps(osw.compile(residual)))
-    outer = osw.compile(lambda x: -inner(x))
+    inner = pickle.loads(pickle.dumps(one_graph(residual)))
+    outer = one_graph(lambda x: -inner(x))
     assert len(outer.plan(X).steps) == 10
     assert_close(outer(X), -residual(X))
 
@@ -247,14 +227,14 @@ def test_a_graph_thousands_of_nodes_deep_runs():
             x = x + 1
         return x
 
-    assert osw.compile(deep)(np.zeros(1)).item() == 5000
+    assert one_graph(deep)(np.zeros(1)).item() == 5000
 
 
 def test_dropping_a_function_frees_its_copies_without_the_collector():
     weight = normal(16, 16, 3, 3)
-    fast = osw.compile(lambda x: ops.relu(ops.convolution(x, weight)))
+    fast = one_graph(lambda x: ops.relu(ops.convolution(x, weight)))
     fast(X)
-    (built,) = fast._programs.built.values()
+    (built,) = fast._runner.programs.built.values()
     (copy,) = map(weakref.ref, built.program.schedule.graph.constants.values())
     gc.disable()
     try:
@@ -274,7 +254,7 @@ def hostile_plan():
             y = ops.convolution(x, W)
         return y, ops.relu(y)
 
-    return osw.compile(named).plan(X)
+    return one_graph(named).plan(X)
 
 
 def test_a_plan_shows_each_decision_and_why_a_chain_stopped(hostile_plan):

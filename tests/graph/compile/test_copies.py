@@ -13,7 +13,7 @@ from opswitch import ops
 from opswitch.graph.ir import Graph
 from opswitch.graph.tracing.replay import replay
 from tests.robustness.processes import ROOT
-from tests.support import assert_close, normal, run_python
+from tests.support import assert_close, normal, one_graph, run_python
 
 X, OTHER = normal(2, 4, 6, 6), normal(3, 4, 8, 6)
 MODULE = """
@@ -33,8 +33,21 @@ def network(x):
 def decorated(x):
     return network(x)
 """
+BROKEN = """
+import opswitch as osw
+import settings_module
+
+OFFSET = 0
+
+def shifted(x, by=1):
+    return x + OFFSET + by
+
+@osw.compile
+def model(x):
+    return float(shifted(x * settings_module.GAIN).sum())
+"""
 MAKERS = {
-    "compiled": lambda module: osw.compile(module.network),
+    "compiled": lambda module: one_graph(module.network),
     "decorated": lambda module: module.decorated,
     "quantized": lambda module: osw.quantize(module.network, [X]),
     "quantized from decorated": lambda module: osw.quantize(module.decorated, [X]),
@@ -64,13 +77,15 @@ def through(pickler):
 @pytest.mark.parametrize("kind", MAKERS)
 def test_whatever_has_happened_to_the_weights(module, kind, duplicate):
     model = MAKERS[kind](module)
-    wanted = model(X)
+    before = model(X)
     module.FIRST *= 5
     module.SECOND = module.SECOND[::-1].copy()
     module.LAST += 1
-    twin = duplicate(duplicate(model))
-    np.testing.assert_array_equal(twin(X), wanted)
-    np.testing.assert_array_equal(twin(OTHER), model(OTHER))
+    twin, wanted = duplicate(duplicate(model)), (model(X), model(OTHER))
+    assert np.array_equal(before, wanted[0]) == kind.startswith("quantized")
+    module.SECOND = module.SECOND * 2
+    assert_close(twin(X), wanted[0], 1e-6)
+    assert_close(twin(OTHER), wanted[1], 1e-6)
     assert twin.input_names == ("x",) and repr(twin) == repr(model)
 
 
@@ -111,22 +126,30 @@ def test_on_a_dask_worker_and_from_a_script():
             for shape in (3, (2, 3)):
                 print(client.submit(model, np.ones(shape)).result().sum())
     """
-    assert run_python(script, PYTHONPATH=str(ROOT)).stdout.split() == ["6.0", "6.0", "12.0"]
+    assert run_python(script, PYTHONPATH=str(ROOT)).stdout.split() == ["21.0", "21.0", "42.0"]
 
 
-def applying(x, function):
-    return function(x) + X
+def test_a_function_that_was_never_called_or_that_has_breaks(tmp_path, monkeypatch):
+    (tmp_path / "settings_module.py").write_text("GAIN = 1")
+    (tmp_path / "broken_module.py").write_text(BROKEN)
+    monkeypatch.syspath_prepend(tmp_path)
+    import broken_module
 
-
-def test_a_call_whose_arguments_cannot_be_pickled_is_left_out_with_a_warning(caplog):
-    model = osw.compile(applying)
-    model(X, lambda x: -x)
-    assert_close(through(pickle)(model)(X, ops.negative), 0 * X)
-    assert "will read its arrays anew" in caplog.text
+    broken_module.settings_module.GAIN, broken_module.OFFSET = 3, np.full(2, 10.0)
+    broken_module.shifted.__defaults__ = (100,)
+    (tmp_path / "sent").write_bytes(pickle.dumps(broken_module.model))
+    del sys.modules["broken_module"], sys.modules["settings_module"]
+    script = f"""
+        import pickle, numpy as np, broken_module
+        model = pickle.load(open({str(tmp_path / "sent")!r}, "rb"))
+        print(model(np.ones(2)), broken_module.model(np.ones(2)))
+    """
+    assert run_python(script, PYTHONPATH=str(tmp_path)).stdout == "226.0 4.0\n"
 
 
 def test_a_graph_is_a_value_that_pickles_and_can_be_an_attribute():
-    model = osw.compile(lambda x: ops.relu(x + X))
+    fixed = osw.constant(X)
+    model = one_graph(lambda x: ops.relu(x + fixed))
     model(X)
     [graph] = [each.graph for each in model._function.recordings.values()]
     with pytest.raises(TypeError):
@@ -139,5 +162,48 @@ def test_a_graph_is_a_value_that_pickles_and_can_be_an_attribute():
             [x] = replay(body, [x])
         return x
 
-    looping = osw.compile(lambda x: repeated(x, body=through(pickle)(graph), times=2))
+    received = through(pickle)(graph)
+    looping = one_graph(lambda x: repeated(x, body=received, times=2))
     assert_close(looping(X), model(model(X)))
+
+
+CLASSES = """
+import numpy as np
+
+SHIFT = 0
+
+class Layer:
+    gain = 1
+
+    def __call__(self, x):
+        return x * self.gain + SHIFT
+
+class Doubled(Layer):
+    def __call__(self, x):
+        return 2 * super().__call__(x)
+
+class Stack:
+    def __init__(self):
+        self.layers = [Layer(), Doubled()]
+
+    def forward(self, x):
+        for layer in self.layers:
+            assert isinstance(layer, Layer)
+            x = layer(x)
+        return x
+"""
+
+
+def test_the_classes_of_its_objects_have_the_senders_attributes_and_globals(tmp_path, monkeypatch):
+    (tmp_path / "layers_module.py").write_text(CLASSES)
+    monkeypatch.syspath_prepend(tmp_path)
+    import layers_module
+
+    model = one_graph(layers_module.Stack().forward)
+    layers_module.Layer.gain, layers_module.SHIFT = 3, 1
+    sent, wanted = pickle.dumps(model), model(np.ones(1))
+    layers_module.Layer.gain, layers_module.SHIFT = 1, 0
+    twin = pickle.loads(sent)
+    assert wanted == twin(np.ones(1)) == through(pickle)(twin)(np.ones(1)) == 26
+    assert model(np.ones(1)) == 2
+    del sys.modules["layers_module"]

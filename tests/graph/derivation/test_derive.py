@@ -8,7 +8,7 @@ import opswitch as osw
 from opswitch import DispatchMode, Runtime, Spec, ops
 from opswitch.testing import check_op
 from tests.graph.tracing.promise import assert_same, cases, function_of
-from tests.support import assert_close, normal, run_python, stored_as
+from tests.support import assert_close, normal, one_graph, run_python, stored_as
 
 X = normal(4, 4) * (normal(4, 4, seed=1) > 0) * np.array([[1], [0], [1], [1]], np.float32)
 CSR, OTHER = csr_array(X), csr_array(X.T)
@@ -47,11 +47,11 @@ def test_a_body_that_keeps_zero_works_on_the_stored_values(source, stype):
         ("np.full_like(x, -np.inf)", "does not keep zero at zero"),
         ("np.where(x > 0, x, np.full_like(x, np.nan))", "does not keep zero at zero"),
         ("x >= 0", "does not keep zero at zero"),
-        ("x - x.mean()", "not element-wise"),
-        ("np.maximum(np.full_like(x, -np.inf), x) @ x", "not element-wise"),
-        ("np.maximum(np.full_like(x, -np.inf), x) * np.arange(4.0)", "not element-wise"),
-        ("np.concatenate([x[1:], x])", "not element-wise"),
-        ("x * np.arange(4.0)", "not element-wise"),
+        ("x - x.mean()", "does not keep zero at zero"),
+        ("x + np.arange(4.0)", "does not keep zero at zero"),
+        ("np.exp(x).sum(1)", "does not keep zero at zero"),
+        ("np.maximum(np.full_like(x, -np.inf), x) @ x", "needs all the elements"),
+        ("np.concatenate([x[1:], x])", "needs all the elements"),
         ("x.astype(np.float16)", "float16"),
     ],
 )
@@ -90,7 +90,7 @@ def test_several_inputs_and_outputs(source, other):
 
 def test_the_number_of_outputs_may_depend_on_an_attribute():
     op, body = derived("tuple(np.split(x * 2, parts))", "x, *, parts: int")
-    fast = osw.compile(lambda x, parts: op(x, parts=parts))
+    fast = one_graph(lambda x, parts: op(x, parts=parts))
     for parts in (2, 4, 1, 2):
         assert_same([op(X, parts=parts), fast(X, parts)], [body(X, parts=parts)] * 2)
 
@@ -104,13 +104,13 @@ def test_a_body_that_returns_a_tuple_only_sometimes_is_refused():
 
 def test_the_shapes_follow_without_running_the_body():
     op, _ = derived("x.sum(0)[::2].astype('f8')")
-    plan = osw.compile(lambda x: op(x)).plan(Spec((10**6, 10**6), "float32"))
+    plan = one_graph(lambda x: op(x)).plan(Spec((10**6, 10**6), "float32"))
     assert str(plan.steps[-1].outputs[0]) == "float64[500000]"
 
 
 def test_gradients_to_the_third_order():
     third = gradient_of(gradient_of(gradient_of(derived("x**4")[0])))
-    assert_same([third(X), osw.compile(third)(X)], [24 * X] * 2)
+    assert_same([third(X), one_graph(third)(X)], [24 * X] * 2)
 
 
 def test_the_gradient_reads_the_arrays_that_the_body_reads_now():
@@ -127,8 +127,8 @@ def test_what_is_written_by_hand_wins():
     op.gradient(lambda dy, y, x: (dy * 7,))
     op.fcompute(lambda x: x * 3)
     op.fcompute_ex(lambda x: x * 5, stypes=["csr"])
-    assert_same([op(X), osw.compile(lambda x: op(x))(X), op(CSR)], [X * 3, X * 3, CSR * 5])
-    assert_same(osw.compile(gradient_of(op))(X), np.full_like(X, 7))
+    assert_same([op(X), one_graph(lambda x: op(x))(X), op(CSR)], [X * 3, X * 3, CSR * 5])
+    assert_same(one_graph(gradient_of(op))(X), np.full_like(X, 7))
     op.infer_storage(lambda query: DispatchMode.FCOMPUTE)
     assert osw.resolve(op, CSR).mode is DispatchMode.FALLBACK
 
@@ -142,10 +142,10 @@ def test_a_shape_rule_written_by_hand_may_give_several_outputs():
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        (lambda x: x if x.sum() > 0 else -x, "np.where"),
+        (lambda x: x if x.sum() > 0 else x[1:], "branches on a traced value"),
         (lambda x: x[x > 0], "depends on values"),
         (lambda x: x.__iadd__(1), "mutates="),
-        (lambda x: x * np.random.rand(), "pure=False"),
+        (lambda x: x * np.random.rand(), "it calls rand"),
         (lambda x: {"y": -x}, "must return arrays"),
     ],
 )
@@ -179,5 +179,5 @@ def test_an_operator_from_a_script_takes_its_rules_to_another_process(tmp_path):
 
 def test_a_body_sees_the_real_type_of_an_attribute():
     op, _ = derived("x * (2 if type(n) is int else 3)", "x, *, n")
-    assert_same(osw.compile(lambda x: [op(x, n=1), op(x, n=1.0)])(X), [2 * X, 3 * X])
+    assert_same(one_graph(lambda x: [op(x, n=1), op(x, n=1.0)])(X), [2 * X, 3 * X])
     assert_same(gradient_of(lambda x: op(x, n=1))(X), np.full_like(X, 2))

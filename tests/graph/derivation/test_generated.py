@@ -10,7 +10,7 @@ import opswitch as osw
 from benchmarks.formulas import FORMULAS
 from opswitch.testing import check_op
 from tests.differential.dice import DENSE_FORMS
-from tests.support import assert_close, normal, run_on, run_python
+from tests.support import assert_close, normal, one_graph, run_on, run_python
 
 X = normal(128, 256)
 
@@ -116,7 +116,9 @@ def test_the_stored_values_of_a_sparse_input_go_to_the_kernel(swish):
     matrix = random_array((1000, 1000), density=0.05, format="csr", dtype="f4", rng=0)
     with osw.record() as calls:
         result = swish(matrix, beta=2.0)
-    assert [call.backend for call in calls] == ["sparse", "llvm"]
+    ran = [(call.op, call.backend) for call in calls]
+    # `beta` becomes an array without axes, so that one kernel serves all of its values.
+    assert ran == [("swish", "sparse"), ("_number", "numpy"), ("_loop", "llvm")]
     assert_close(result.data, expected(matrix.data, 2.0), 1e-5)
 
 
@@ -157,16 +159,14 @@ def test_a_change_to_what_the_body_closes_over_is_seen_on_every_backend(change):
         weight = weight * 3
     else:
         gain = 4.0
-    with osw.config(prefer="llvm"), osw.record() as calls:
-        assert_close(op(X), 8 * np.tanh(X), 1e-6)
-    assert "closes over has changed" in calls[0].rejected["llvm_<lambda>"]
+    assert_close(run_on("llvm", "weighted", X), 8 * np.tanh(X), 1e-6)
     assert_close(run_on("llvm", "weighted", X[1:]), 8 * np.tanh(X[1:]), 1e-6)
-    assert_close(osw.compile(lambda x: op(x))(X), 8 * np.tanh(X), 1e-6)
+    assert_close(one_graph(lambda x: op(x))(X), 8 * np.tanh(X), 1e-6)
     slope = osw.value_and_grad(lambda x: op(x).sum())(X)[1]
     assert_close(slope, 8 / np.cosh(X) ** 2, 1e-5)
 
 
-def test_a_body_that_counts_its_calls_keeps_its_kernel():
+def test_a_body_that_counts_its_calls_counts_every_one():
     count = 0
 
     @osw.operator(derive=True)
@@ -177,7 +177,10 @@ def test_a_body_that_counts_its_calls_keeps_its_kernel():
 
     for _ in range(2):
         counted(X[0, :2])
-        assert_close(run_on("llvm", "counted", X), 2 * np.tanh(X), 1e-6)
+        with osw.config(prefer="llvm"), osw.record() as calls:
+            assert_close(counted(X), 2 * np.tanh(X), 1e-6)
+        assert "changes something outside" in calls[0].rejected["llvm_counted"]
+    assert count == 4
 
 
 def test_calls_with_other_attributes_in_one_loop_keep_their_own():
@@ -189,6 +192,6 @@ def test_calls_with_other_attributes_in_one_loop_keep_their_own():
         return scaled(scaled(x, gain=3.0), gain=0.5)
 
     x = normal(100_000)
-    (step,) = osw.compile(twice).plan(x).steps
+    (step,) = one_graph(twice).plan(x).steps
     assert step.decision.backend == "llvm"
-    assert_close(osw.compile(twice)(x), np.tanh(0.5 * np.tanh(3 * x)), 1e-6)
+    assert_close(one_graph(twice)(x), np.tanh(0.5 * np.tanh(3 * x)), 1e-6)

@@ -8,10 +8,10 @@ from threadpoolctl import threadpool_limits
 
 import opswitch as osw
 from opswitch import Tensor, ops
-from opswitch.graph.execution import merging
+from opswitch.graph.execution import frames
 from opswitch.runtime import native
 from opswitch.runtime.errors import NativeError
-from tests.support import assert_close, normal
+from tests.support import assert_close, normal, one_graph
 
 pytestmark = pytest.mark.onednn
 
@@ -46,22 +46,22 @@ def python_calls(fast, x=X):
 
 
 def test_no_python_runs_between_neighbouring_steps():
-    short, long = osw.compile(lambda x: tower(x, 2)), osw.compile(tower)
+    short, long = one_graph(lambda x: tower(x, 2)), one_graph(lambda x: tower(x, 12))
     assert python_calls(long) == python_calls(short)
     assert {step.decision.backend for step in long.plan(X).steps} == {"onednn"}
-    assert_close(long(X), expected(tower))
+    assert_close(long(X), expected(lambda x: tower(x, 12)))
 
 
 def test_steps_that_write_much_stay_apart_so_that_ctrl_c_is_heard(monkeypatch):
-    whole = python_calls(osw.compile(tower))
-    monkeypatch.setattr(merging, "_MAX_WRITTEN_BYTES", 3 * X.nbytes)
-    parted = osw.compile(tower)
+    whole = python_calls(one_graph(tower))
+    monkeypatch.setattr(frames, "MOST_WRITTEN_BYTES", 3 * X.nbytes)
+    parted = one_graph(tower)
     assert python_calls(parted) > whole
     assert_close(parted(X), expected(tower))
 
 
 def test_a_watched_call_still_reports_each_step_and_gives_the_same_bits():
-    fast = osw.compile(tower)
+    fast = one_graph(tower)
     merged = fast(X)
     with osw.record() as calls:
         np.testing.assert_array_equal(fast(X), merged)
@@ -76,7 +76,7 @@ def test_another_kernel_between_two_merged_calls_runs_in_its_turn():
     def both(x):
         return tower(halve(tower(x, 2)), 2)
 
-    assert_close(osw.compile(both)(X), expected(both))
+    assert_close(one_graph(both)(X), expected(both))
 
 
 def test_nan_that_arises_midway_is_found_between_merged_steps():
@@ -86,11 +86,11 @@ def test_nan_that_arises_midway_is_found_between_merged_steps():
         x = ops.convolution(ops.convolution(x, W, pad=1), W, poison, pad=1)
         return ops.convolution(ops.pooling(x, kernel=2, pool_type="max"), W, pad=1)
 
-    assert np.isnan(osw.compile(poisoned)(X)).all()
+    assert np.isnan(one_graph(poisoned)(X)).all()
 
 
 def test_a_merged_call_follows_its_frame_to_other_threads_and_thread_counts():
-    fast, wanted = osw.compile(tower), expected(tower)
+    fast, wanted = one_graph(tower), expected(tower)
 
     def limited(count):
         with threadpool_limits(count, "openmp"):
@@ -105,7 +105,7 @@ def test_a_merged_call_follows_its_frame_to_other_threads_and_thread_counts():
 def test_a_failure_inside_a_merged_call_names_its_operators_and_does_no_harm(
     monkeypatch,
 ):
-    fast, real = osw.compile(tower), native.starmap
+    fast, real = one_graph(tower), native.starmap
     monkeypatch.setattr(native, "starmap", lambda *given: [5 for _ in real(*given)])
     with pytest.raises(NativeError, match=r"Convolution.*status 5"):
         fast(X)

@@ -5,6 +5,7 @@ import pytest
 
 import opswitch as osw
 from tests.graph.tracing.promise import function_of
+from tests.support import one_graph
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -51,7 +52,7 @@ EXPECTED = KINKS | UNUSED_NAN | WRITES | STEPS
 def test_the_gradient_of_the_sum_at_minus_one_zero_and_one(source, compiled):
     fn = function_of("x", source)
     differentiated = osw.value_and_grad(lambda x: fn(x).sum())
-    gradient = (osw.compile(differentiated) if compiled else differentiated)(np.arange(-1.0, 2))[1]
+    gradient = (one_graph(differentiated) if compiled else differentiated)(np.arange(-1.0, 2))[1]
     assert gradient.tolist() == EXPECTED[source]
 
 
@@ -60,7 +61,7 @@ def test_a_function_without_a_gradient_is_refused_at_its_line():
         osw.value_and_grad(lambda x: np.linalg.svdvals(x).sum())(np.eye(2))
 
 
-@pytest.mark.parametrize("wrap", [lambda fn: fn, osw.compile], ids=["eager", "compiled"])
+@pytest.mark.parametrize("wrap", [lambda fn: fn, one_graph], ids=["eager", "compiled"])
 def test_outputs_of_a_derived_body_that_pass_no_gradient(wrap):
     @osw.operator(derive=True)
     def lowest(x: osw.Tensor):

@@ -9,6 +9,7 @@ from scipy import special
 import opswitch as osw
 from opswitch import ops
 from opswitch.operators.numpy.derivatives import SLOPES
+from tests.support import one_graph
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -52,7 +53,7 @@ def test_a_slope_whose_usual_formula_fails(source, at, slope):
     for wrapped, dtype, tolerance in (
         (differentiated, np.float64, 1e-10),
         (differentiated, np.float32, 1e-5),
-        (osw.compile(differentiated), np.float32, 1e-5),
+        (one_graph(differentiated), np.float32, 1e-5),
     ):
         gradient = wrapped(np.full(2, at, dtype))[1]
         assert gradient.dtype == dtype
@@ -97,7 +98,7 @@ def test_float32_agrees_with_float64(function):
         np.testing.assert_allclose(found[in_range], expected[in_range], 3e-5, 1e-36)
 
 
-@pytest.mark.parametrize("wrap", [lambda fn: fn, osw.compile], ids=["eager", "compiled"])
+@pytest.mark.parametrize("wrap", [lambda fn: fn, one_graph], ids=["eager", "compiled"])
 def test_the_gradient_of_a_singular_matrix_s_determinant_is_its_cofactors(wrap):
     matrices = np.array([[[1.0, 2], [3, 6]], [[0, 0], [0, 0]], [[1, 2], [3, 4]]])
     gradient = wrap(osw.value_and_grad(lambda a: np.linalg.det(a).sum()))(matrices)[1]

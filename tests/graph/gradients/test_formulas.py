@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from scipy import special
 
-import opswitch as osw
 from tests.graph.gradients import formulas
 from tests.graph.gradients.differences import (
     Differences,
@@ -13,9 +12,10 @@ from tests.graph.gradients.differences import (
     gradient_of,
     inner,
 )
+from tests.support import one_graph
 
 pytestmark = [
-    pytest.mark.parametrize("wrap", [lambda fn: fn, osw.compile], ids=["eager", "compiled"]),
+    pytest.mark.parametrize("wrap", [lambda fn: fn, one_graph], ids=["eager", "compiled"]),
     pytest.mark.parametrize("formula", formulas.FORMULAS),
 ]
 

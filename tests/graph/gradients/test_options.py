@@ -8,6 +8,7 @@ import opswitch as osw
 from tests.graph.gradients import formulas
 from tests.graph.gradients.differences import Differences, directions, gradient_of, inner
 from tests.graph.gradients.options import OPTIONS
+from tests.support import one_graph
 
 LAYOUTS = {
     "C": lambda x: x,
@@ -32,7 +33,7 @@ def check(formula, layout, wrap):
 def test_the_gradient_follows_the_options_and_the_layout(formula):
     for layout in LAYOUTS:
         check(formula, layout, lambda fn: fn)
-    check(formula, "Fortran", osw.compile)
+    check(formula, "Fortran", one_graph)
 
 
 @pytest.mark.parametrize("order", ["A", "K"])

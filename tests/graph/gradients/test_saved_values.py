@@ -8,7 +8,7 @@ from scipy import sparse
 
 import opswitch as osw
 from opswitch import ops
-from tests.support import assert_close
+from tests.support import assert_close, one_graph
 
 
 def fresh():
@@ -69,7 +69,7 @@ def over_batches(w):
 
 def test_a_buffer_that_the_function_refills_for_an_operator():
     assert osw.vjp(over_batches, np.ones(2))[1](1.0)[0].tolist() == [11, 11]
-    assert osw.compile(osw.value_and_grad(over_batches))(np.ones(2))[1].tolist() == [11, 11]
+    assert one_graph(osw.value_and_grad(over_batches))(np.ones(2))[1].tolist() == [11, 11]
     with pytest.raises(osw.OpswitchError, match="'lhs' was changed in place by NumPy"):
         osw.value_and_grad(over_batches)(np.ones(2))
 

@@ -9,9 +9,9 @@ import pytest
 
 import opswitch as osw
 from opswitch import ops
-from tests.support import BACKENDS, assert_close, normal, stored_as
+from tests.support import BACKENDS, assert_close, normal, one_graph, stored_as
 
-wrappers = pytest.mark.parametrize("wrap", [lambda fn: fn, osw.compile], ids=["eager", "compiled"])
+wrappers = pytest.mark.parametrize("wrap", [lambda fn: fn, one_graph], ids=["eager", "compiled"])
 
 
 def residual_loss(parameters, moving, x):
@@ -62,7 +62,7 @@ def test_memory_does_not_grow_from_step_to_step_even_without_the_collector():
 
 
 def test_a_compiled_function_can_be_differentiated():
-    fn = osw.compile(lambda x: ops.sum(x * x))
+    fn = one_graph(lambda x: ops.sum(x * x))
     assert_close(osw.value_and_grad(fn)(normal(3))[1], 2 * normal(3))
 
 
@@ -70,19 +70,17 @@ def test_a_compiled_function_can_be_differentiated():
 def test_the_gradient_of_a_sparse_product_stays_row_sparse_into_the_update(wrap):
     dense = normal(4, 50) * (np.arange(50) % 10 == 0)
     first, second = stored_as(dense, "csr"), stored_as(dense[::-1] * 2, "csr")
-    stypes = []
 
     def step(w, first, second):
         _, gradient = osw.value_and_grad(
             lambda w: ops.sum(ops.dot(first, w + w) + ops.dot(second, w))
         )(w)
-        stypes.append(osw.stype(gradient))
         ops.sgd_update(w, gradient, lr=1.0, wd=1.0)
+        return osw.stype(gradient)
 
     w = np.ones((50, 2), np.float32)
     with osw.config(fallback="error"):
-        wrap(step)(w, first, second)
-    assert stypes == ["row_sparse"]
+        assert wrap(step)(w, first, second) == "row_sparse"
     assert_close(w[:, 0], np.where(dense[0], -4 * dense.sum(0), 1))
 
 
@@ -168,7 +166,7 @@ def test_a_perceptrons_step_runs_no_product_on_numpys_blas():
             weight -= 1e-4 * gradient
 
     ours, theirs = ([normal(96, 128), normal(128, 10)] for _ in range(2))
-    compiled = osw.compile(step)
+    compiled = one_graph(step)
     for x in (normal(64, 96, seed=seed) for seed in range(3)):
         compiled(ours, x), step(theirs, x)
     for found, expected in zip(ours, theirs, strict=True):

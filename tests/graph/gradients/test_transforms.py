@@ -1,5 +1,6 @@
 import gc
 import pickle
+import queue
 import weakref
 
 import numpy as np
@@ -136,11 +137,12 @@ def test_writing_a_differentiated_value_in_place_is_refused():
     assert not out.any()
 
 
-def test_a_value_that_escapes_the_function_is_refused():
-    kept = []
-    osw.vjp(kept.append, normal(3))
+def test_a_value_that_escapes_the_function_is_real_or_refused():
+    kept, hidden = [], queue.SimpleQueue()
+    osw.vjp(lambda x: kept.append(x) or hidden.put(-x), x := normal(3))
+    assert kept[0] is x
     with pytest.raises(osw.OpswitchError, match="after the function"):
-        ops.exp(kept[0])
+        ops.exp(hidden.get())
 
 
 def test_gradients_share_memory_with_neither_dy_nor_each_other():

@@ -9,13 +9,13 @@ from opswitch import Spec, ops
 from opswitch.dispatch.operator import definition_of
 from opswitch.registry import table
 from opswitch.registry.costs import Cost
-from tests.support import normal
+from tests.support import normal, one_graph
 
 W = normal(32, 32, 3, 3) / 17
 
 
 def backends(fn, *shape):
-    return [x.decision.backend for x in osw.compile(fn).plan(Spec(shape, "float32")).steps]
+    return [x.decision.backend for x in one_graph(fn).plan(Spec(shape, "float32")).steps]
 
 
 def layer(x):
@@ -66,5 +66,5 @@ def test_an_extensions_kernel_comes_before_any_estimate():
 
 def test_kernels_that_are_compiled_already_change_no_choice():
     with osw.config(prefer="llvm"):
-        osw.compile(lambda x: x * x + 1)(normal(1000))
+        one_graph(lambda x: x * x + 1)(normal(1000))
     assert backends(lambda x: x * x + 1, 1000) == ["numpy", "numpy"]

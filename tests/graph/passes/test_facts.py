@@ -5,9 +5,9 @@ import pytest
 
 import opswitch as osw
 from opswitch import ops
-from opswitch.graph.execution import program
+from opswitch.graph.execution import frames
 from tests.graph.quantization.test_quantize import assert_near, notes_of, operators_of
-from tests.support import assert_close, normal
+from tests.support import assert_close, normal, one_graph
 
 X, W = normal(2, 16, 8, 8), normal(16, 16, 3, 3) / 12
 
@@ -25,9 +25,9 @@ def between_layers(op):
 
 @pytest.mark.onednn
 def test_a_bound_rule_saves_the_scan_after_its_operator(mirror, monkeypatch):
-    scanned, scan = [], program.magnitude
-    monkeypatch.setattr(program, "magnitude", lambda array: scanned.append(1) or scan(array))
-    fast = osw.compile(network := between_layers(mirror))
+    scanned, scan = [], frames.magnitude
+    monkeypatch.setattr(frames, "magnitude", lambda array: scanned.append(1) or scan(array))
+    fast = one_graph(network := between_layers(mirror))
     assert_close(fast(X), network(X))
     assert len(scanned) == 2
     mirror.infer_bound(lambda x: x)

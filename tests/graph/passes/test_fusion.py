@@ -3,7 +3,7 @@ import pytest
 
 import opswitch as osw
 from opswitch import Tensor, ops
-from tests.support import BACKENDS, assert_close, normal, reference
+from tests.support import BACKENDS, assert_close, normal, one_graph, reference
 
 X, W, C = normal(2, 16, 5, 5), normal(16, 16, 3, 3) / 12, normal(16)
 STATISTICS = C, C[::-1], C / 2, C * C + 0.5
@@ -34,7 +34,7 @@ def norm(x, **attributes):
 def steps(fn, *inputs):
     """The plan's steps, after checking that fusing changes neither results nor inputs."""
     inputs = inputs or (X,)
-    fast, copies = osw.compile(fn), [x.copy() for x in inputs]
+    fast, copies = one_graph(fn), [x.copy() for x in inputs]
     with (
         osw.config(onednn=False, mkl=False, llvm=False, fallback="ignore"),
         np.errstate(all="ignore"),
@@ -91,7 +91,7 @@ def test_an_overflow_deep_in_a_graph_is_not_swallowed_by_a_later_relu(settings):
         return x
 
     with osw.config(**settings), np.errstate(all="ignore"):
-        assert np.isnan(osw.compile(exploding)(X)).all()
+        assert np.isnan(one_graph(exploding)(X)).all()
 
 
 def read_twice(x):
@@ -153,7 +153,7 @@ def test_an_addend_is_overwritten_only_when_nothing_needs_it_again():
 
 
 def test_weights_that_are_arguments_are_folded_on_each_call():
-    fast = osw.compile(lambda x, w, *rest: ops.relu(ops.batch_norm(ops.convolution(x, w), *rest)))
+    fast = one_graph(lambda x, w, *rest: ops.relu(ops.batch_norm(ops.convolution(x, w), *rest)))
     assert fast.plan(X, W, *STATISTICS).steps[-1].ops == ("Convolution", "BatchNorm", "relu")
     for w in (W, -W):
         wanted = np.maximum(norm(reference("Convolution", X, w)), 0)
@@ -190,4 +190,4 @@ def test_an_extension_registers_a_pattern_that_may_decline():
 def test_a_rewrite_that_changes_the_shape_is_named():
     osw.fusion(ops.sin, ops.cos)(lambda sin, cos: ops.flatten(sin.inputs[0]))
     with pytest.raises(osw.OpswitchError, match=f"{__file__}.*must be float32\\[2, 16, 5, 5\\]"):
-        osw.compile(lambda x: ops.cos(ops.sin(x)))(X)
+        one_graph(lambda x: ops.cos(ops.sin(x)))(X)

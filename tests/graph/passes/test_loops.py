@@ -8,20 +8,20 @@ from scipy import special
 
 import opswitch as osw
 from opswitch import ops
-from tests.support import assert_close, normal
+from tests.support import assert_close, normal, one_graph
 
 X, Y, ROW = normal(256, 512), normal(256, 512, seed=1), normal(512)
 
 
 def computing(fn, *arguments):
     """The steps that do more than take a view or find memory."""
-    steps = osw.compile(fn).plan(*arguments).steps
+    steps = one_graph(fn).plan(*arguments).steps
     return [s for s in steps if not s.memory.endswith("view") and s.decision.op != "_empty"]
 
 
 def check(fn, *arguments, loops=1):
     ours, theirs = copy.deepcopy(arguments), copy.deepcopy(arguments)
-    found, expected = osw.compile(fn)(*ours), fn(*theirs)
+    found, expected = one_graph(fn)(*ours), fn(*theirs)
     for mine, other in zip((*found, *ours), (*expected, *theirs), strict=True):
         assert type(mine) is type(other) and np.result_type(mine) == np.result_type(other)
         assert_close(mine, other, 1e-5)
@@ -70,7 +70,7 @@ def test_a_gather_joins_the_loop_and_checks_its_indices():
     ids = np.arange(-256, 256)
     check(looked_up, X, ids)
     with pytest.raises(IndexError):
-        osw.compile(looked_up)(X, ids + 1)
+        one_graph(looked_up)(X, ids + 1)
 
 
 def test_a_reduced_result_that_broadcasts_along_another_axis_is_not_taken_for_a_row():
@@ -127,18 +127,18 @@ def test_arguments_that_overlap_each_other():
         return early + b
 
     ours, theirs = X.copy(), X.copy()
-    assert_close(osw.compile(fn)(ours[1:], ours[:-1]), fn(theirs[1:], theirs[:-1]))
+    assert_close(one_graph(fn)(ours[1:], ours[:-1]), fn(theirs[1:], theirs[:-1]))
     assert_close(ours, theirs)
 
 
-def test_the_iterations_of_a_loop_share_one_kernel():
+def test_the_iterations_of_a_short_loop_share_one_kernel():
     def steps(u):
-        for k in range(40):
+        for k in range(10):
             u[k] = u[k + 1] * (k + 5.5) + u[k + 2]
 
-    found = computing(steps, normal(42, 8192))
-    assert [each.decision.backend for each in found] == ["llvm"] * 40
-    assert len({each.decision.code.ir() for each in found[::13]}) == 1
+    found = computing(steps, normal(12, 32768))
+    assert [each.decision.backend for each in found] == ["llvm"] * 10
+    assert len({each.decision.code.ir() for each in found[::3]}) == 1
 
 
 def test_a_gradient_shares_its_loop_with_the_forward_pass():
@@ -188,11 +188,11 @@ def test_a_step_that_is_to_raise_floating_point_errors_stays_on_numpy():
             return 1 / (x - x) + 1
 
     with pytest.raises(FloatingPointError):
-        osw.compile(strict)(X)
+        one_graph(strict)(X)
 
 
 def test_a_recorded_call_gives_the_same_values_and_the_planned_decisions():
-    fast, ours, theirs = osw.compile(masked), X.copy(), X.copy()
+    fast, ours, theirs = one_graph(masked), X.copy(), X.copy()
     with osw.record() as calls:
         (found,) = fast(ours)
     assert_close(found, masked(theirs)[0])

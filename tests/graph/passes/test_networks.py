@@ -8,7 +8,7 @@ import opswitch as osw
 from opswitch import ops
 from opswitch.kernels.onednn import costs
 from tests.graph.execution.test_merging import python_calls
-from tests.support import assert_close, normal
+from tests.support import assert_close, normal, one_graph
 
 WIDTH = 256
 Q, K, V, UP = (normal(WIDTH, WIDTH, seed=seed) / 16 for seed in range(4))
@@ -17,7 +17,7 @@ KEEP = np.arange(20) < np.array([[13], [0]])
 
 
 def kernels(fn, *inputs):
-    compiled = osw.compile(fn)
+    compiled = one_graph(fn)
     with np.errstate(all="ignore"):
         assert_close(compiled(*inputs), fn(*inputs), 1e-5)
     steps = compiled.plan(*inputs).steps
@@ -52,7 +52,7 @@ def test_no_python_runs_between_the_steps_of_a_network():
                 x = block(x)
             return x
 
-        return osw.compile(run)
+        return one_graph(run)
 
     assert python_calls(tower(1), X) == python_calls(tower(4), X)
 
@@ -109,7 +109,7 @@ def test_a_users_activation_joins_the_convolution_before_it():
         return x + np.sin(x) ** 2
 
     w = normal(32, 16, 3, 3) / 12
-    compiled = osw.compile(lambda x: snake(ops.convolution(x, w, pad=1) * 0.5))
+    compiled = one_graph(lambda x: snake(ops.convolution(x, w, pad=1) * 0.5))
     (step,) = compiled.plan(x := normal(1, 16, 48, 48)).steps
     assert (step.ops[0], step.ops[-1], step.decision.backend) == ("Convolution", "snake", "llvm")
     assert_close(compiled(x), snake(ops.convolution(x, w, pad=1) * 0.5))
@@ -118,7 +118,7 @@ def test_a_users_activation_joins_the_convolution_before_it():
 @pytest.mark.onednn
 def test_a_plain_convolutional_network_stays_on_onednn_until_its_shape_changes():
     w = normal(32, 32, 3, 3) / 17
-    compiled = osw.compile(lambda x: ops.relu(ops.convolution(x, w, pad=1)))
+    compiled = one_graph(lambda x: ops.relu(ops.convolution(x, w, pad=1)))
     plans = [compiled.plan(osw.Spec((1, 32, n, n), "f4")) for n in (40, 48, 56)]
     assert [plan.steps[0].decision.backend for plan in plans] == ["onednn", "llvm", "llvm"]
     assert {plan.steps[0].decision.mode for plan in plans} == {osw.DispatchMode.FCOMPUTE_EX}
@@ -132,7 +132,7 @@ def test_only_the_heavy_layers_of_a_large_convolutional_network_are_generated():
         return ops.convolution(ops.convolution(x, first), heavy, pad=1)
 
     def backends(side):
-        steps = osw.compile(network).plan(osw.Spec((1, 4, side, side), "f4")).steps
+        steps = one_graph(network).plan(osw.Spec((1, 4, side, side), "f4")).steps
         return [step.decision.backend for step in steps]
 
     assert (backends(7), backends(28)) == (["onednn", "llvm"], ["onednn", "onednn"])
@@ -143,13 +143,13 @@ def test_only_the_heavy_layers_of_a_large_convolutional_network_are_generated():
 def test_a_large_int8_network_is_generated_only_without_vnni(monkeypatch, largest, backend):
     monkeypatch.setattr(costs, "largest_weight", lambda: largest)
     weight, ones = np.ones((1024, 1024, 3, 3), "i1"), np.ones(1024, "f4")
-    layer = osw.compile(lambda x: osw.invoke("_int8_Convolution", x, weight, ones, ones, pad=1))
+    layer = one_graph(lambda x: osw.invoke("_int8_Convolution", x, weight, ones, ones, pad=1))
     (step,) = layer.plan(osw.Spec((1, 1024, 7, 7), "u1")).steps
     assert step.decision.backend == backend
 
 
 def test_results_and_arguments_that_pass_through_the_arena_stay_the_callers_own():
-    compiled, x = osw.compile(lambda x: (block(x), x[0])), X.copy()
+    compiled, x = one_graph(lambda x: (block(x), x[0])), X.copy()
     first, row = compiled(x)
     kept = first.copy()
     compiled(-x)
@@ -159,7 +159,7 @@ def test_results_and_arguments_that_pass_through_the_arena_stay_the_callers_own(
 
 
 def test_a_watched_call_reports_each_step_and_gives_the_same_bits():
-    compiled = osw.compile(block)
+    compiled = one_graph(block)
     with osw.record() as calls:
         watched = compiled(X)
     np.testing.assert_array_equal(watched, compiled(X))
@@ -167,7 +167,7 @@ def test_a_watched_call_reports_each_step_and_gives_the_same_bits():
 
 
 def test_an_id_out_of_range_is_named():
-    compiled = osw.compile(lambda ids: block(np.take(osw.ops.relu(Q), ids, 0)))
+    compiled = one_graph(lambda ids: block(np.take(osw.ops.relu(Q), ids, 0)))
     with pytest.raises(IndexError, match="index 300 is out of bounds"):
         compiled(np.array([[1, 300, 2]]))
 

@@ -7,7 +7,7 @@ import opswitch as osw
 from opswitch import Spec, ops
 from tests.formats.onnx.models import loaded, steps_of
 from tests.graph.quantization.test_quantize import assert_near, operators_of
-from tests.support import normal
+from tests.support import normal, one_graph
 
 WEIGHT, PLACES = normal(16, 16), normal(1, 200, 16)
 # Whether the Expand and the Reshape leave a step, and which, depends on the lengths.
@@ -61,7 +61,7 @@ def test_a_layer_whose_input_is_another_function_at_this_shape_stays_float32():
 @pytest.mark.parametrize("batch", [1, 3])
 def test_a_file_with_a_free_batch_gives_the_plan_of_each_batch_size(batch, quantized, tmp_path):
     x = normal(batch, 200, 16)
-    model = osw.quantize(with_places, [x[:1]]) if quantized else osw.compile(with_places)
+    model = osw.quantize(with_places, [x[:1]]) if quantized else one_graph(with_places)
     osw.save_onnx(model, tmp_path / "net.onnx", Spec(("batch", 200, 16), "float32"))
     again = osw.load_onnx(tmp_path / "net.onnx")
     assert steps_of(again.plan(x)) == steps_of(model.plan(x))

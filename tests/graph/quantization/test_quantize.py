@@ -10,7 +10,7 @@ from opswitch import ops
 from opswitch.graph.quantization.scales import Observed
 from opswitch.graph.quantization.weights import Limit, rounded
 from opswitch.graph.tracing.tracer import labelled
-from tests.support import assert_close, normal, run_python, stored_as
+from tests.support import assert_close, normal, one_graph, run_python, stored_as
 
 GRAPHS = Path(__file__).parents[2] / "conformance" / "data" / "graphs"
 STEM, INNER, HEAD = normal(16, 3, 3, 3) / 5, normal(16, 16, 3, 3) / 12, normal(10, 16) / 4
@@ -44,7 +44,7 @@ def notes_of(model, *inputs):
 
 @pytest.fixture
 def small():
-    return osw.quantize(osw.compile(network), BATCHES)
+    return osw.quantize(one_graph(network), BATCHES)
 
 
 def test_activations_stay_in_int8_through_pooling_sums_and_flatten(small):
@@ -101,7 +101,7 @@ def test_ranges_stay_with_their_values_when_names_repeat_or_shift():
 
 
 def test_the_original_is_unchanged():
-    model = osw.compile(network)
+    model = one_graph(network)
     before, plan, batches = model(UNSEEN), str(model.plan(UNSEEN)), np.copy(BATCHES)
     osw.quantize(model, list(batches))(UNSEEN)
     np.testing.assert_array_equal(model(UNSEEN), before)
@@ -353,13 +353,13 @@ def test_checkpoints_stay_near_float32(name):
 
 
 def test_a_tuned_model_gives_a_tuned_int8_model(small):
-    tuned = osw.quantize(osw.compile(network, tune=True), BATCHES)
+    tuned = osw.quantize(one_graph(network, tune=True), BATCHES)
     assert operators_of(tuned, UNSEEN) == operators_of(small, UNSEEN)
     assert_near(tuned(UNSEEN), small(UNSEEN), 0.005)
 
 
 def test_inside_compile_it_stays_int8_and_still_answers_nan_in_float32(small):
-    outer = osw.compile(lambda x: -small(x * 1))
+    outer = one_graph(lambda x: -small(x * 1))
     assert operators_of(outer, UNSEEN)[1:-1] == operators_of(small, UNSEEN)
     assert outer.plan(UNSEEN).steps[4].ops == ("Convolution", "elemwise_add", "relu")
     np.testing.assert_array_equal(outer(UNSEEN), -small(UNSEEN))

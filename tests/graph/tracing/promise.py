@@ -7,7 +7,7 @@ import numpy as np
 from scipy.sparse import issparse, spmatrix
 
 import opswitch as osw
-from tests.support import assert_close
+from tests.support import assert_close, one_graph
 
 
 def assert_same(found, expected):
@@ -37,16 +37,15 @@ def under_vjp(fn):
     return lambda *arguments: osw.vjp(fn, *arguments)[0]
 
 
-def assert_as_plain(fn, *calls, transform=osw.compile):
+def assert_as_plain(fn, *calls, transform=one_graph):
     """Makes each call twice, on copies of its arguments, and returns the number of traces."""
-    traces = []
-    traced = transform(lambda *arguments: traces.append(1) or fn(*arguments))
+    traced = transform(fn)
     for arguments in calls:
         ours, theirs = copy.deepcopy(arguments), copy.deepcopy(arguments)
         for _ in range(2):
             assert_same(traced(*ours), fn(*theirs))
             assert_same(ours, theirs)
-    return len(traces)
+    return getattr(traced, "trace_count", None)
 
 
 def function_of(parameters, source, **names):

@@ -9,6 +9,7 @@ import numpy as np
 
 import opswitch as osw
 from tests.graph.tracing.promise import assert_same, function_of
+from tests.support import one_graph
 
 # A line has a function, its required arguments, and after a bar the parameters that NumPy 2.0
 # does not tell. A name that starts with `a.` is a method.
@@ -162,7 +163,7 @@ def _with_out(source, given):
     return function_of("a, b, m, i, OUT", source), [*given, np.full_like(result, 7, order="C")]
 
 
-def difference(source, given, transform=osw.compile):
+def difference(source, given, transform=one_graph):
     """How the traced call differs from the plain one, if it does."""
     fn, given = _with_out(source, given)
     expected, found = _outcome(fn, given), _outcome(transform(fn), given)

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import gc
 import pickle
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from types import MappingProxyType, SimpleNamespace
@@ -12,10 +13,10 @@ import pytest
 
 import opswitch as osw
 from tests.graph.tracing.promise import assert_as_plain, assert_same, cases, function_of, under_vjp
-from tests.support import normal
+from tests.support import normal, one_graph
 
 X, Y = normal(3), normal(3, seed=1)
-TRANSFORMS = pytest.mark.parametrize("transform", [osw.compile, under_vjp], ids=["compile", "vjp"])
+TRANSFORMS = pytest.mark.parametrize("transform", [one_graph, under_vjp], ids=["compile", "vjp"])
 
 
 class Plain:
@@ -40,7 +41,7 @@ class OwnAttributes(dict):
 class Labelled(Plain):
     def __init__(self, w, gain):
         super().__init__(w, gain)
-        self.labels, self.scratch = np.array(["cat", "dog"]), bytearray(2)
+        self.labels, self.scratch = np.array(["cat", "dog"]), b"ab"
 
 
 class Empty:
@@ -56,7 +57,7 @@ HOLDERS = [*MUTABLE, Frozen, OwnAttributes, namedtuple("Pair", "w gain")]
 
 @pytest.mark.parametrize("holder", HOLDERS)
 def test_each_call_reads_what_an_object_holds_now(holder):
-    fast, given = osw.compile(lambda o: o.w * o.gain), holder(w=X.copy(), gain=2.0)
+    fast, given = one_graph(lambda o: o.w * o.gain), holder(w=X.copy(), gain=2.0)
     assert_same(fast(given), X * 2)
     given.w[:] = Y
     assert_same(fast(given), Y * 2)
@@ -96,7 +97,7 @@ def test_a_gradient_has_the_class_of_its_argument(holder):
     "source",
     cases("""
     d['z'] = d['a'] + 1; None | d.pop('a', 0) | d.clear() | [d, d] | list(d.values())
-    d['a'] -= 1; d['b'] | d['l'].append(d['a'] + 1) | d['l'].reverse() | d['n'] += 1; d['n']
+    d['a'] -= 1; d['b'] | d['l'][0] = d['a'] + 1; None | d['l'].reverse() | d['n'] += 1; d['n']
     d['a'], d['b'] = d['b'], d['a']; None | d['s'].add(len(d['s'])) | slice(d['n'])
     OrderedDict(z=d['a'] + 1, a=1) | defaultdict(list, a=-d['a']) | Counter(a=-d['a'])
     deque([-d['a']], 3) | {d['n']}
@@ -109,7 +110,7 @@ def test_containers_are_read_changed_and_returned(source, transform):
 
 
 def test_keywords_keep_their_order():
-    fast = osw.compile(lambda **parts: np.concatenate(list(parts.values())))
+    fast = one_graph(lambda **parts: np.concatenate(list(parts.values())))
     assert_same((fast(b=X, a=Y), fast(a=Y, b=X)), (np.append(X, Y), np.append(Y, X)))
 
 
@@ -134,46 +135,75 @@ def test_a_loss_may_store_values_in_what_is_not_differentiated():
     assert_same((model.last, state, log), (-X, {"mean": X.mean()}, [X * 2]))
 
 
+@pytest.mark.parametrize("before", [0, 1000])
+def test_a_loss_leaves_real_values_in_what_it_closes_over(before):
+    history, holder, latest = [0] * before, Slotted(None, None), None
+
+    def loss(w):
+        nonlocal latest
+        total = latest = (w * w).sum()
+        history.append(total)
+        print(end="")
+        holder.w, holder.gain = {"pair": (-w, 1)}, Plain(w * 2, 3)
+        return total
+
+    osw.value_and_grad(loss)(X)
+    assert_same((history[before:], latest), ([(X * X).sum()], (X * X).sum()))
+    assert_same((holder.w, holder.gain), ({"pair": (-X, 1)}, Plain(X * 2, 3)))
+
+
 def test_tokens_and_members_of_an_enum_keep_their_identity():
     missing, mode = Empty(), enum.Enum("Mode", "UP DOWN")
-    fast = osw.compile(lambda x, token: x if token is missing or token is mode.UP else -x)
+    fast = one_graph(lambda x, token: x if token is missing or token is mode.UP else -x)
     found = [fast(X, each) for each in (missing, Empty(), mode.UP, mode.DOWN)]
     assert_same(found, [X, -X, X, -X])
 
 
 @pytest.mark.parametrize("bind", [lambda o: o.scaled, lambda o: functools.partial(Plain.scaled, o)])
 def test_a_callable_argument_reads_its_object_anew(bind):
-    fast, given = osw.compile(lambda call, x: call(x)), Plain(X, 2.0)
+    fast, given = one_graph(lambda call, x: call(x)), Plain(X, 2.0)
     fast(bind(given), X)
     given.w, given.gain = Y, 3.0
     assert_same(fast(bind(given), X), X * Y * 3)
 
 
-@TRANSFORMS
-@pytest.mark.parametrize(
-    "wrap", [lambda y: lambda: y, lambda y: MappingProxyType({0: y}), lambda y: iter([y])]
-)
-def test_a_result_that_would_leak_a_traced_value_is_refused(wrap, transform):
-    with pytest.raises(osw.OpswitchError, match="(?s)holds a traced value.*test_containers.py"):
-        transform(lambda x: wrap(-x))(X)
+def test_a_returned_function_holds_real_arrays_but_has_no_gradient():
+    def closing(x):
+        y = -x
+        return lambda: y
+
+    made = one_graph(closing)
+    assert_same([each() for each in (made(X), made(Y))], [-X, -Y])
+    with pytest.raises(osw.OpswitchError, match="holds a traced value"):
+        osw.vjp(closing, X)
 
 
-def test_an_object_with_a_finalizer_is_refused_rather_than_left_stale():
-    closing = type("Closing", (Plain,), {"__del__": lambda self: None})
-    with pytest.raises(osw.OpswitchError, match="has __del__"):
-        osw.compile(lambda o: -o.w)(closing(X, 1.0))
+@pytest.mark.parametrize("wrap", [lambda y: MappingProxyType({0: y})[0], lambda y: next(iter([y]))])
+def test_an_object_that_cannot_be_made_again_is_made_by_python(wrap):
+    with osw.config(prefer="numpy"):
+        assert_same(osw.compile(lambda x: wrap(-x))(X), -X)
+    with pytest.raises(osw.OpswitchError, match="(?s)gives a list_iterator.*test_containers.py"):
+        one_graph(lambda x: iter([-x]))(X)
+
+
+def test_an_object_with_a_finalizer_is_read_and_finalized_once():
+    closed = []
+    closing = type("Closing", (Plain,), {"__del__": lambda self: closed.append(1)})
+    assert_same(one_graph(lambda o: -o.w)(closing(X, 1.0)), -X)
+    gc.collect()
+    assert closed == [1]
 
 
 class Optimizer:
     def __init__(self):
         self.w, self.steps = np.ones(3, np.float32), 0
 
-    @osw.compile
+    @one_graph
     def step(self, gradient):
         self.steps += 1
         self.w -= gradient / self.steps
 
-    @osw.compile
+    @one_graph
     def twice(this, gradient):
         this.step(gradient)
         this.step(gradient)

@@ -5,37 +5,33 @@ import re
 
 import numpy as np
 import pytest
+from scipy import linalg
 
 import opswitch as osw
 from tests.graph.tracing.promise import assert_same, under_vjp
-from tests.support import normal
+from tests.support import normal, one_graph
 
 X = normal(4)
-_GENERATOR = np.random.default_rng(0)
-
-
-def noise():
-    return _GENERATOR.random(4)
-
-
+GENERATOR = np.random.default_rng(0)
+LOG = []
 REFUSED = [
-    (lambda x: x if x.sum() > 0 else -x, "np.where"),
+    (lambda x: x if x.sum() > 0 else x[1:], "it branches on a traced value"),
     (lambda x: max(x), "np.maximum"),
     (lambda x: float(x[0]), "Keep it as an array"),
-    (lambda x: np.asarray(x), "use the value itself"),
-    (lambda x: np.zeros(4).__setitem__(0, x[0]), "np.zeros_like"),
-    (lambda x: np.zeros(4).__setitem__(..., x), "np.zeros_like"),
-    (lambda x: np.zeros(4).flat.__setitem__(0, x[0]), "np.zeros_like"),
-    (lambda x: np.zeros(4).__iadd__(x), "np.zeros_like"),
-    (lambda x: x[: x.argmax()], "An index can be an array"),
-    (lambda x: x[x > 0], "np.where"),
-    (lambda x: len(np.unique(x)), "np.where"),
+    (lambda x: f"{x}", "it makes text"),
+    (lambda x: np.ndarray(4).__setitem__(..., x), "needs a real array"),
+    (lambda x: x[: x.argmax()], "an end of a slice"),
+    (lambda x: x[x > 0], "shape depends on values"),
+    (lambda x: len(np.unique(x)), "shape depends on values"),
     (lambda x: x.tobytes(), "register the step"),
     (lambda x: setattr(x, "shape", (2, 2)), ".reshape()"),
-    (lambda x: np.array_equal([x[0]], [1.0]), "np.stack"),
-    (lambda x: x + np.random.rand(), "pure=False"),
-    (lambda x: x + random.random(), "pure=False"),
-    (lambda x: x + noise(), "pure=False"),
+    (lambda x: linalg.expm(np.diag(x)), "it calls expm"),
+    (lambda x: print(1) or x, "it calls print"),
+    (lambda x: LOG.append(x), "changes the length of 'LOG'"),
+    (lambda x: x + np.random.rand(), "it calls rand"),
+    (lambda x: x + random.random(), "it calls random"),
+    (lambda x: x + np.random.default_rng().random(), "it calls default_rng"),
+    (lambda x: x + GENERATOR.random(4), "it uses 'GENERATOR', a Generator"),
 ]
 
 
@@ -43,10 +39,10 @@ REFUSED = [
 def test_a_refusal_names_the_line_and_the_cure(fn, cure):
     line = f"{__file__}:{fn.__code__.co_firstlineno}: "
     with pytest.raises(osw.OpswitchError, match=f"(?s){re.escape(cure)}.*{re.escape(line)}"):
-        osw.compile(fn)(X)
+        one_graph(fn)(X)
 
 
-@pytest.mark.parametrize("transform", [osw.compile, under_vjp], ids=["compile", "vjp"])
+@pytest.mark.parametrize("transform", [one_graph, under_vjp], ids=["compile", "vjp"])
 def test_a_refusal_that_the_function_catches_still_stands(transform):
     def careful(x):
         try:
@@ -60,12 +56,12 @@ def test_a_refusal_that_the_function_catches_still_stands(transform):
 
 def test_an_error_of_the_function_itself_is_left_as_it_is():
     with pytest.raises(KeyError, match="missing"):
-        osw.compile(lambda x, options: x * options["missing"])(X, {"gain": 1.0})
+        one_graph(lambda x, options: x * options["missing"])(X, {"gain": 1.0})
 
 
 @pytest.mark.parametrize("length", [2, 300_000])
 def test_an_errstate_block_that_raises(length):
-    @osw.compile
+    @one_graph
     def strict(x):
         with np.errstate(over="raise"):
             return np.exp(x)
@@ -76,7 +72,7 @@ def test_an_errstate_block_that_raises(length):
 
 
 def test_an_errstate_block_holds_whatever_state_the_first_call_had():
-    @osw.compile
+    @one_graph
     def lenient(x):
         with np.errstate(divide="ignore"):
             return 1 / x

@@ -8,7 +8,7 @@ import pytest
 import opswitch as osw
 from opswitch.graph.tracing import tracer
 from tests.graph.tracing.promise import assert_same
-from tests.support import normal
+from tests.support import normal, one_graph
 
 U = normal(8, dtype=np.float64)
 
@@ -20,7 +20,7 @@ def diffused(u):
 
 
 def test_a_loop_of_a_thousand_writes_compiles():
-    assert_same(osw.compile(diffused)(U.copy()), diffused(U.copy()))
+    assert_same(one_graph(diffused)(U.copy()), diffused(U.copy()))
 
 
 def test_a_loop_of_a_thousand_writes_has_a_gradient():
@@ -34,7 +34,7 @@ def test_a_thousand_steps_of_arithmetic_on_a_number_compile():
             rate = rate * 0.999 + 1e-4
         return x * rate
 
-    fast = osw.compile(decayed)
+    fast = one_graph(decayed)
     assert_same([fast(U, rate) for rate in (1.0, 2.0)], [decayed(U, 1.0), decayed(U, 2.0)])
 
 
@@ -45,4 +45,4 @@ def test_an_endless_loop_is_refused_with_the_cure(monkeypatch):
 
     monkeypatch.setattr(tracer, "MAX_NODES", 500)
     with pytest.raises(osw.OpswitchError, match=r"(?s)500 calls.*the loop's body.*x = x \+ step"):
-        osw.compile(endless)(U, 1.0)
+        one_graph(endless)(U, 1.0)

@@ -6,7 +6,7 @@ from scipy.sparse import csr_array, csr_matrix, issparse
 
 import opswitch as osw
 from tests.graph.tracing.promise import assert_as_plain, assert_same, cases, function_of, under_vjp
-from tests.support import normal
+from tests.support import normal, one_graph
 
 pytestmark = pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
 
@@ -28,7 +28,7 @@ def test_an_argument_acts_as_its_class_does(source, kind):
 
 
 @KINDS
-@pytest.mark.parametrize("transform", [osw.compile, under_vjp], ids=["compile", "vjp"])
+@pytest.mark.parametrize("transform", [one_graph, under_vjp], ids=["compile", "vjp"])
 @pytest.mark.parametrize("source", SHARED)
 def test_a_closed_over_operand_acts_as_its_class_does(source, transform, kind):
     assert_as_plain(function_of("x", source, s=kind(A)), (X,), transform=transform)
@@ -58,11 +58,11 @@ def test_a_factor_of_a_sparse_array_needs_no_new_trace():
 @pytest.mark.parametrize("kind", [csr_matrix, np.matrix])
 def test_the_gradient_is_that_of_the_matrix_product(kind):
     gradient = osw.value_and_grad(lambda x: (kind(A) * x).sum())(X)[1]
-    assert osw.stype(gradient) == ("row_sparse" if kind is csr_matrix else "default")
+    assert isinstance(gradient, np.ndarray)
     assert_same(osw.to_dense(gradient), A.T @ np.ones((3, 3)))
 
 
 @pytest.mark.parametrize("use", [lambda s: s[0], lambda s: s.size, lambda s: s.T + s])
 def test_another_use_of_a_sparse_array_is_refused_at_its_line(use):
     with pytest.raises(osw.OpswitchError, match="at .*test_matrices.py"):
-        osw.compile(use)(csr_array(A))
+        one_graph(use)(csr_array(A))

@@ -9,7 +9,7 @@ import pytest
 import opswitch as osw
 from opswitch import Runtime
 from tests.graph.tracing.promise import assert_as_plain, assert_same, cases, function_of
-from tests.support import normal
+from tests.support import normal, one_graph
 
 X, BYTES = normal(2), np.array([101, 3], np.uint8)
 
@@ -49,12 +49,12 @@ def test_any_other_use_gives_the_answer_for_each_value(source):
 
 
 def test_a_branch_on_the_exact_type_of_a_number():
-    fast = osw.compile(lambda x, n: x if type(n) is int else -x)
+    fast = one_graph(lambda x, n: x if type(n) is int else -x)
     assert_same([fast(X, 1), fast(X, 1.0)], [X, -X])
 
 
 def test_a_number_in_a_returned_function_is_that_of_the_call():
-    fast = osw.compile(lambda x, n: (x * n, lambda: float(n)))
+    fast = one_graph(lambda x, n: (x * n, lambda: float(n)))
     assert [fast(X, n)[1]() for n in (1.0, 2.0)] == [1, 2]
 
 
@@ -77,7 +77,7 @@ def test_a_step_counter_feeds_a_runtime_attribute_without_a_new_trace():
 def test_a_scalar_that_an_integer_array_cannot_hold_is_refused_as_numpy_does(source):
     fn, arrays = function_of("a, x, t", source), (np.zeros(3, np.int32), np.ones(2))
     assert assert_as_plain(fn, *[(*arrays, np.float32(t)) for t in (2.5, -7)]) == 1
-    for each in (fn, osw.compile(fn)):
+    for each in (fn, one_graph(fn)):
         with pytest.raises((OverflowError, osw.OpswitchError), match="infinity"):
             each(*arrays, np.float32("inf"))
 

@@ -10,7 +10,7 @@ from scipy import special
 import opswitch as osw
 from opswitch import ops
 from tests.graph.tracing.promise import assert_as_plain, assert_same, cases, function_of, under_vjp
-from tests.support import assert_close, normal
+from tests.support import assert_close, normal, one_graph
 
 X, V, INDICES = normal(3, 4), normal(4), np.array([2, 0, 1])
 M = X @ X.T + np.eye(3, dtype=np.float32)
@@ -41,7 +41,7 @@ np.divmod(x, 2, out=(x.copy(), x)) | np.nan_to_num(x, copy=False) | np.cumsum(v,
 """
 
 
-@pytest.mark.parametrize("transform", [osw.compile, under_vjp], ids=["compile", "vjp"])
+@pytest.mark.parametrize("transform", [one_graph, under_vjp], ids=["compile", "vjp"])
 @pytest.mark.parametrize("source", [*cases(ARRAY_API), *cases(OTHERS), *cases(WRITES)])
 def test_a_function_gives_what_it_gives_for_arrays(source, transform):
     fn = function_of("x, v, i, m", source, special=special)
@@ -53,17 +53,17 @@ def scaled_in_place(x, factor):
     return np.sort(x) * V
 
 
-@pytest.mark.parametrize("transform", [osw.compile, under_vjp], ids=["compile", "vjp"])
+@pytest.mark.parametrize("transform", [one_graph, under_vjp], ids=["compile", "vjp"])
 @pytest.mark.parametrize("called_before", [False, True])
 def test_a_compiled_function_writes_inside_another_trace(called_before, transform):
-    inner = osw.compile(scaled_in_place)
+    inner = one_graph(scaled_in_place)
     if called_before:
         inner(X.copy(), 1.0)
     assert_as_plain(lambda x, n: inner(x, n + 1) + x, (X, 2.0), (X, 3.0), transform=transform)
 
 
 def test_a_compiled_function_pickles():
-    fast = osw.compile(scaled_in_place)
+    fast = one_graph(scaled_in_place)
     fast(X.copy(), 2.0)
     received = pickle.loads(pickle.dumps(fast))
     for x in (X, X[:2]):
@@ -71,7 +71,7 @@ def test_a_compiled_function_pickles():
 
 
 def test_threads_trace_and_differentiate_at_once():
-    fast = osw.compile(scaled_in_place)
+    fast = one_graph(scaled_in_place)
 
     def work(job):
         x = normal(1 + job % 3, 4)
@@ -101,7 +101,7 @@ def test_a_plan_shows_each_line_and_marks_a_step_on_numpy_in_100_columns():
         ranked = np.sort(x)
         return np.linalg.svd(ranked.reshape(1, 1, 1, 1, 1, 1, 1, 1, 3, 4))
 
-    plan, first = osw.compile(spread).plan(X), spread.__code__.co_firstlineno
+    plan, first = one_graph(spread).plan(X), spread.__code__.co_firstlineno
     assert plan.steps[0].source == f"{__file__}:{first + 1}"
     assert plan.steps[0].note == plan.steps[-1].note == "runs on NumPy as one step"
     assert f"test_numpy.py:{first + 2}" in str(plan)

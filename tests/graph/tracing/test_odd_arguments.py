@@ -6,8 +6,9 @@ from scipy import sparse
 
 import opswitch as osw
 from tests.graph.tracing.promise import assert_as_plain, assert_same, cases, function_of, under_vjp
+from tests.support import one_graph
 
-TRANSFORMS = pytest.mark.parametrize("transform", [osw.compile, under_vjp], ids=["compile", "vjp"])
+TRANSFORMS = pytest.mark.parametrize("transform", [one_graph, under_vjp], ids=["compile", "vjp"])
 X = np.array([[1.5, -2, 0], [4, -0.25, 6]])
 INTEGERS = np.array([[2, -1, 0], [3, -2, 1]])
 MASK = X > 0
@@ -98,6 +99,7 @@ def test_the_gradient_passes_only_through_the_elements_that_a_mask_selects():
     assert_same(osw.value_and_grad(fn)(X)[1], np.array([[1 / 1.5, 0, 2], [3, 2, 3]]))
 
 
+# NumPy 2.4 itself can crash on `where=` in a comparison with an integer that the dtype cannot hold.
 GROWING = [3, 2**32 + 1, -(2**32), 3037000500, 2**32 - 1, 0, 12]
 
 
@@ -106,9 +108,9 @@ GROWING = [3, 2**32 + 1, -(2**32), 3037000500, 2**32 - 1, 0, 12]
     "source",
     cases("""
     x < k * k | k * k <= x | x == k * k | x != -k * k | x > -k * k | x >= k**3 | x[0] < k * k - 1
-    np.less(x, k * k, out=x > 0) | np.equal(k * k, x, out=x > 0, where=x > 1) | x / (k * k + 1)
+    np.less(x, k * k, out=x > 0) | np.equal(k * k % 9, x, out=x > 0, where=x > 1)
     x * 1.0 + k * k | np.full_like(x, k * k, float) | x < k * k % 5 | k * k
-    np.less(x, k * k, dtype=bool)
+    np.less(x, k * k, dtype=bool) | x / (k * k + 1)
     """),
 )
 def test_a_number_may_outgrow_every_dtype_without_a_new_trace(source, dtype):
@@ -149,29 +151,38 @@ def test_an_in_place_operator_changes_a_sparse_array_only_where_scipy_does(kind,
                 fn(kind(A), *given[1:])
             except ValueError:
                 continue  # A matrix multiplies by `*`, and these shapes do not fit.
-            assert_as_plain(fn, given)
+            with osw.config(prefer="numpy"):
+                assert_as_plain(fn, given, transform=osw.compile)
 
 
 @pytest.mark.parametrize("kind", FORMATS)
-def test_a_scaled_sparse_array_is_the_callers_own_in_its_own_format(kind):
-    a = kind(A)
-    scaled, total = osw.compile(function_of("a, b", "a *= 2; a, b.sum()"))(a, a)
-    assert scaled is a and type(a) is kind and total == 12
-    assert_same(a @ B, 2 * A @ B)
+def test_scaling_a_sparse_argument_is_left_to_scipy(kind):
+    def scaled(a, x):
+        a *= 2
+        return np.exp(x) * 2
+
+    stored = (a := kind(A)).T
+    with osw.config(prefer="llvm"), osw.record() as calls:
+        osw.compile(scaled)(a, X)
+    (plain := kind(A)), (wanted := plain.T), scaled(plain, X)
+    assert_same((a, stored), (plain, wanted))
+    assert [each.backend for each in calls] == ["llvm"]
+    with pytest.raises(osw.OpswitchError, match="changes a sparse array from outside"):
+        one_graph(scaled)(a, X)
 
 
-@pytest.mark.parametrize("kind", [sparse.csc_matrix, sparse.csc_array, sparse.coo_array])
-def test_scaling_shows_in_an_array_that_shares_the_stored_values(kind):
-    transpose = (a := kind(A)).T
-    osw.compile(function_of("a", "a *= 2; a"))(a)
-    assert_same(transpose.toarray(), 2 * A.T)
-
-
-@pytest.mark.parametrize("kind", FORMATS)
-def test_a_sparse_array_of_integers_takes_a_fraction_as_scipys_does(kind):
-    fn, a = function_of("a", "a *= 2.5; a"), kind(A.astype(int))
-    if a.format in ("lil", "dok"):
-        assert_same(osw.compile(fn)(a.copy()), fn(a))
-    else:
-        with pytest.raises(TypeError, match="float64 cannot be written to an array of int64"):
-            osw.compile(fn)(a)
+@pytest.mark.parametrize("source", cases("a * k | k * a | a / k | a * np.float32(k)"))
+@pytest.mark.parametrize("k", [np.inf, np.nan, 0, 0.0])
+def test_a_sparse_array_is_scaled_as_scipy_does_it_or_not_at_all(source, k):
+    fn, a = function_of("a, k", source), sparse.csr_array(A)
+    for compiled in (osw.compile(fn), one_graph(fn)):
+        with osw.config(prefer="numpy"):
+            compiled(a, type(k)(2))
+            if k == 0 and "/" in source:
+                with pytest.raises(ZeroDivisionError):
+                    compiled(a, k)
+            elif np.isfinite(1 / k if "/" in source else k) or not compiled.plan(a, 2.0).steps:
+                assert_same(compiled(a, k), fn(a, k))
+            else:
+                with pytest.raises(osw.OpswitchError, match="only SciPy can"):
+                    compiled(a, k)

@@ -1,16 +1,16 @@
 """Every parameter of the functions and methods that are lowered, beside the plain call."""
 
 import dis
+import functools
 import inspect
 
 import numpy as np
 import pytest
 
-import opswitch as osw
 from opswitch.graph.tracing.lowering.table import LOWERINGS
 from tests.graph.tracing.promise import assert_as_plain, assert_same, function_of
 from tests.graph.tracing.signatures import arguments, difference, sources
-from tests.support import normal
+from tests.support import normal, one_graph
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,8 @@ def test_a_seeded_part_of_all_calls(dtype, shape, order):
 def test_a_rule_reads_each_parameter_that_it_names():
     unread = set()
     for rule in LOWERINGS.values():
-        code, steps = rule.__code__, dis.get_instructions(rule)
+        function = rule.func if isinstance(rule, functools.partial) else rule
+        code, steps = function.__code__, dis.get_instructions(function)
         loaded = [x.argval for x in steps if "LOAD_FAST" in x.opname]
         read = {*code.co_cellvars, *(x for each in loaded for x in np.ravel(each))}
         names = [name for name in inspect.signature(rule).parameters if name.strip("_")]
@@ -44,7 +45,7 @@ def test_a_parameter_that_a_rule_does_not_name_goes_to_numpy(monkeypatch):
     x = normal(2, 3)
     for call in ("np.cumsum(x, 1)", "np.cumsum(x, axis=1)", "np.cumsum(x, None, 'f8')"):
         assert_as_plain(function_of("x", call), (x,))
-    assert_same(osw.compile(lambda x: np.cumsum(a=x, axis=None, dtype=None))(x), x * 0)
+    assert_same(one_graph(lambda x: np.cumsum(a=x, axis=None, dtype=None))(x), x * 0)
 
 
 @pytest.mark.parametrize(
@@ -58,5 +59,5 @@ def test_a_parameter_that_a_rule_does_not_name_goes_to_numpy(monkeypatch):
     ],
 )
 def test_a_default_that_is_spelt_out_does_not_send_a_call_to_numpy(call):
-    plan = osw.compile(function_of("x", call)).plan(normal(2, 3))
+    plan = one_graph(function_of("x", call)).plan(normal(2, 3))
     assert "runs on NumPy as one step" not in [step.note for step in plan.steps]

@@ -6,6 +6,7 @@ import pytest
 import opswitch as osw
 from tests.graph.gradients.differences import Differences, directions, inner
 from tests.graph.tracing.programs import PROGRAMS
+from tests.support import one_graph
 
 DIFFERENTIABLE = [name for name, program in PROGRAMS.items() if program.differentiable]
 
@@ -47,7 +48,7 @@ def floats_in(tree):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_compiled_program_gives_the_results_and_writes_of_the_plain_call(name):
     program = PROGRAMS[name]
-    compiled = osw.compile(program.function)
+    compiled = one_graph(program.function)
     for seed in range(2):
         ours, theirs = program.arguments("small", seed), program.arguments("small", seed)
         # The second call goes on from what the first has written.
@@ -60,7 +61,7 @@ def test_a_compiled_program_gives_the_results_and_writes_of_the_plain_call(name)
 def test_a_compiled_program_agrees_on_arrays_large_enough_for_threads(name):
     program = PROGRAMS[name]
     ours, theirs = program.arguments("large"), program.arguments("large")
-    assert_same_tree(osw.compile(program.function)(*ours), program.function(*theirs))
+    assert_same_tree(one_graph(program.function)(*ours), program.function(*theirs))
     assert_same_tree(ours, theirs)
 
 
@@ -84,7 +85,7 @@ def test_the_gradient_of_a_program_matches_finite_differences(name, compiled):
     count = len(make())
     differences = Differences(loss, make, count)
     differentiated = osw.value_and_grad(loss, argnums=tuple(range(count)))
-    value, gradients = (osw.compile(differentiated) if compiled else differentiated)(*make())
+    value, gradients = (one_graph(differentiated) if compiled else differentiated)(*make())
     differences.assert_near(value, differences.value, 1e-10)
     for position in range(count):
         # One array at a time, so that a small gradient is not hidden by a large one.

@@ -14,7 +14,7 @@ from opswitch.graph.tuning import timing
 from opswitch.graph.tuning.candidates import candidates, signature
 from opswitch.graph.tuning.store import machine
 from tests.conformance.rows import DATA
-from tests.support import assert_close, normal, reference
+from tests.support import assert_close, normal, one_graph, reference
 
 X = normal(4, 4)
 WINOGRAD = ["winograd_2x2", "winograd_4x4"]
@@ -53,7 +53,7 @@ def ran(monkeypatch):
 
 
 def chosen(tune, x=X):
-    fast = osw.compile(lambda x: ops.twice(x), tune=tune)
+    fast = one_graph(lambda x: ops.twice(x), tune=tune)
     np.testing.assert_array_equal(fast(x), 2 * x)
     return fast.plan(x).steps[0].decision.implementation
 
@@ -93,9 +93,9 @@ def test_tuning_repeats_no_effect_and_takes_no_random_draw(ran, plans_first):
         return ops.twice(ops.dropout(noted(x * (scale + 1)), training=True))
 
     np.random.seed(3)
-    expected, next_draw = osw.compile(step)(X, 2.0), np.random.random()
+    expected, next_draw = one_graph(step)(X, 2.0), np.random.random()
     seen.clear()
-    tuned = osw.compile(step, tune=True)
+    tuned = one_graph(step, tune=True)
     np.random.seed(3)
     if plans_first:
         tuned.plan(X, 2.0)
@@ -117,13 +117,13 @@ def test_a_step_that_refuses_made_up_draws_runs_untuned(caplog):
         return x + 1
 
     count.infer_shape(lambda x: x)
-    assert (osw.compile(lambda x: whole(count(x)), tune=True)(X) == 8).all()
+    assert (one_graph(lambda x: whole(count(x)), tune=True)(X) == 8).all()
     assert "no whole number" in caplog.text
 
 
 def test_tuning_leaves_the_callers_arrays_alone(ran):
     weight = np.ones((4, 4), "f4")
-    osw.compile(lambda w, x: ops.sgd_update(w, ops.twice(x), lr=1.0), tune=True)(weight, X)
+    one_graph(lambda w, x: ops.sgd_update(w, ops.twice(x), lr=1.0), tune=True)(weight, X)
     assert_close(weight, 1 - 2 * X)
 
 
@@ -180,7 +180,7 @@ def test_a_damaged_file_is_ignored_with_a_message_and_left_as_it_is(
 @pytest.mark.parametrize("tune", [None, 3, "no/such/folder/tuned.json", "."])
 def test_a_wrong_value_is_refused_before_any_timing(tune):
     with pytest.raises(osw.OpswitchError, match="tune must"):
-        osw.compile(ops.exp, tune=tune)
+        one_graph(ops.exp, tune=tune)
 
 
 def test_the_command_tunes_a_checkpoint_for_load_mxnet(tmp_path, capsys, monkeypatch):
@@ -228,7 +228,7 @@ def test_a_stored_winograd_of_onednn_runs_as_the_generated_one(tmp_path, old, ne
     step = signature(plan_for(definition_of("Convolution"), [x, w, None], {"pad": 1}))
     entry = {"machine": machine(), "choices": {step: f"onednn_convolution: {old}"}}
     path.write_text(json.dumps({"version": 1, "machines": [entry]}))
-    layer = osw.compile(lambda x: ops.convolution(x, w, pad=1), tune=path)
+    layer = one_graph(lambda x: ops.convolution(x, w, pad=1), tune=path)
     assert_close(layer(x), reference("Convolution", x, w, pad=1), 4e-6)
     assert layer.plan(x).steps[0].decision.implementation == new
     assert json.loads(path.read_text())["machines"] == [entry]
@@ -237,14 +237,14 @@ def test_a_stored_winograd_of_onednn_runs_as_the_generated_one(tmp_path, old, ne
 @pytest.mark.onednn
 @pytest.mark.parametrize("name", WINOGRAD)
 @pytest.mark.parametrize("constant_bias", [False, True])
-def test_bound_winograd_follows_its_arrays_as_they_change(name, constant_bias):
+def test_winograd_follows_its_arrays_as_they_change(name, constant_bias):
     x, out = (normal(2, 10, 8, 16, seed=seed).transpose(0, 3, 1, 2) for seed in (0, 1))
     w, bias = osw.constant(normal(16, 16, 3, 3)), normal(16)
     inputs = [x, w, osw.constant(bias) if constant_bias else bias]
     plan = plan_for(definition_of("Convolution"), inputs, {"pad": 1})
-    bound = candidates(plan)[f"llvm_convolution: {name}"]().prepared.bind(*inputs, out)
+    prepared = candidates(plan)[f"llvm_convolution: {name}"]().prepared
     for _ in range(2):
-        bound()
+        prepared.run(*inputs, out)
         assert_close(out, reference("Convolution", *inputs, pad=1), 4e-6)
         x += 1
         if not constant_bias:
@@ -268,5 +268,5 @@ def test_tuning_goes_on_past_a_step_that_hands_its_values_on():
 
     x = normal(64, 64) * np.float32(1e-4)
     with osw.config(llvm=False), osw.record() as calls:
-        assert_close(osw.compile(faint, tune=True)(x), faint(x))
+        assert_close(one_graph(faint, tune=True)(x), faint(x))
     assert calls[1].backend == "numpy"

@@ -6,10 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import opswitch as osw
 from opswitch import ops
 from opswitch.graph.tuning import store, tuner
-from tests.support import assert_close, normal
+from tests.support import assert_close, normal, one_graph
 
 WIDE, POINTWISE = normal(16, 16, 3, 3) / 8, normal(16, 16, 1, 1) / 8
 DENSE, BIAS = normal(64, 64) / 8, normal(64)
@@ -43,7 +42,7 @@ def test_every_choice_is_used_and_nothing_is_timed(tmp_path, monkeypatch, model,
     stored["machines"][0]["machine"] = store.machine()
     (path := tmp_path / "tuned.json").write_text(json.dumps(stored))
     monkeypatch.setattr(tuner, "fastest", lambda *_: pytest.fail("a step was timed"))
-    tuned, x = osw.compile(model, tune=path), normal(*shape)
+    tuned, x = one_graph(model, tune=path), normal(*shape)
     assert_close(tuned(x), model(x))
     assert [step.decision.kernel for step in tuned.plan(x).steps] == kernels
 
@@ -57,5 +56,5 @@ def test_a_choice_holds_where_another_kernel_has_become_the_default(tmp_path, mo
     entry["choices"][key.replace("llvm_", "onednn_")] = entry["choices"].pop(key)
     (path := tmp_path / "tuned.json").write_text(json.dumps(stored))
     monkeypatch.setattr(tuner, "fastest", lambda *_: pytest.fail("a step was timed"))
-    last = osw.compile(swish, tune=path).plan(normal(1, 16, 12, 12)).steps[-1]
+    last = one_graph(swish, tune=path).plan(normal(1, 16, 12, 12)).steps[-1]
     assert last.decision.kernel == "onednn_convolution"

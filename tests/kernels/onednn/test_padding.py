@@ -5,7 +5,7 @@ import pytest
 
 import opswitch as osw
 from opswitch import ops
-from tests.support import assert_close, normal, reference, run_on
+from tests.support import assert_close, normal, one_graph, reference, run_on
 
 pytestmark = pytest.mark.onednn
 
@@ -39,6 +39,6 @@ def test_in_a_fused_step(int8):
         return ops.relu(y + ops.convolution(x, normal(16, 16, 3, 3), pad=2))
 
     x = np.abs(normal(2, 16, 6, 6))
-    fast = osw.quantize(block, [x]) if int8 else osw.compile(block)
+    fast = osw.quantize(block, [x]) if int8 else one_graph(block)
     assert {step.decision.backend for step in fast.plan(x).steps} == {"onednn"}
     assert_close(fast(x), block(x), 0.05 if int8 else 1e-4)

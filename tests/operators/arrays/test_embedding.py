@@ -5,10 +5,10 @@ import pytest
 
 import opswitch as osw
 from opswitch import ops
-from tests.support import BACKENDS, assert_close, normal, run_on
+from tests.support import BACKENDS, assert_close, normal, one_graph, run_on
 
 IDS = np.array([[4, 1], [4, 0], [1, 4]])
-COMPILED_OR_NOT = pytest.mark.parametrize("wrap", [lambda f: f, osw.compile], ids=["", "compiled"])
+COMPILED_OR_NOT = pytest.mark.parametrize("wrap", [lambda f: f, one_graph], ids=["", "compiled"])
 
 
 def scattered(ids, rows, count):
@@ -130,7 +130,7 @@ def test_a_step_with_a_bad_id_changes_no_table(wrap):
 
 
 def test_batches_of_any_size_give_the_same_weights_compiled_or_not():
-    ours, theirs, compiled = problem(50), problem(50), osw.compile(training_step)
+    ours, theirs, compiled = problem(50), problem(50), one_graph(training_step)
     rng = np.random.default_rng(0)
     for size in (64, 7, 300, 1, 64, 90):
         batch = rng.integers(50, size=(2, size))

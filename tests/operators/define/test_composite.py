@@ -5,7 +5,7 @@ import pytest
 
 import opswitch as osw
 from opswitch import ops
-from tests.support import assert_close, normal
+from tests.support import assert_close, normal, one_graph
 
 X = normal(2, 1, 3)
 
@@ -26,12 +26,12 @@ X = normal(2, 1, 3)
     ],
 )
 def test_each_gives_what_numpy_gives_also_compiled(ours, numpys):
-    for run in (ours, osw.compile(ours)):
+    for run in (ours, one_graph(ours)):
         np.testing.assert_array_equal(run(X), numpys(X), strict=True)
 
 
 def test_a_graph_gets_its_parts_unless_someone_has_given_it_a_kernel():
-    fast = osw.compile(ops.softsign)
+    fast = one_graph(ops.softsign)
     assert [step.ops for step in fast.plan(X).steps] == [("Activation",)]
     ops.softsign.fcompute(lambda data: data / (1 + abs(data)), backend="mine")
     assert [step.decision.backend for step in fast.plan(X).steps] == ["mine"]

@@ -4,7 +4,7 @@ from scipy.sparse import csr_array
 
 import opswitch as osw
 from opswitch import ops
-from tests.support import BACKENDS, assert_close
+from tests.support import BACKENDS, assert_close, one_graph
 
 ONES = np.ones((300, 400), np.float32)
 
@@ -13,7 +13,7 @@ def dropped(x):
     return ops.dropout(x, p=0.25, training=True)
 
 
-@osw.compile
+@one_graph
 def both_ways(x):
     y, pullback = osw.vjp(dropped, x)
     return y, pullback(np.ones_like(y))[0]
@@ -57,7 +57,7 @@ def test_an_element_that_is_zero_and_kept_gets_its_gradient():
 
 
 def test_two_calls_on_one_constant_are_neither_folded_nor_merged():
-    twice = osw.compile(lambda x: (dropped(ONES) + x, dropped(ONES) + x))
+    twice = one_graph(lambda x: (dropped(ONES) + x, dropped(ONES) + x))
     assert len({each.tobytes() for _ in range(2) for each in twice(ONES)}) == 4
 
 
@@ -72,7 +72,7 @@ def test_a_seed_gives_the_same_masks_compiled_or_not():
         np.random.seed(7)
         return [function(ONES[:length]) for length in (300, 300, 20, 50)]
 
-    np.testing.assert_equal(masks(osw.compile(dropped)), masks(dropped))
+    np.testing.assert_equal(masks(one_graph(dropped)), masks(dropped))
 
 
 def test_a_derived_operator_may_use_it():

@@ -1,10 +1,12 @@
+from functools import partial
+
 import numpy as np
 import pytest
 
 import opswitch as osw
 from opswitch import ops
 from opswitch.dispatch.operator import definition_of
-from tests.support import assert_close, normal, run_on, stored_as
+from tests.support import assert_close, normal, one_graph, run_on, stored_as
 
 IMAGES = normal(2, 3, 4, 5)
 NAMES = """argmax broadcast_maximum broadcast_minimum broadcast_power cast crop dropout pad take
@@ -25,7 +27,7 @@ def test_layout_changes_no_result_and_the_shape_rule_agrees(op, sample):
     turned = [np.asfortranarray(each[::-1])[::-1] for each in inputs]
     for result in (
         op(*turned, **sample.attrs),
-        osw.compile(lambda *xs: op(*xs, **sample.attrs))(*turned),
+        one_graph(partial(op, **sample.attrs))(*turned),
     ):
         np.testing.assert_allclose(result, expected, rtol=1e-5, atol=1e-6, strict=True)
 

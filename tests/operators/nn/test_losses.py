@@ -4,10 +4,10 @@ from scipy.special import log_softmax, softmax
 
 import opswitch as osw
 from opswitch import ops
-from tests.support import BACKENDS, assert_close, normal
+from tests.support import BACKENDS, assert_close, normal, one_graph
 
 with_gradient = osw.value_and_grad(ops.softmax_cross_entropy)
-BOTH = pytest.mark.parametrize("run", [with_gradient, osw.compile(with_gradient)])
+BOTH = pytest.mark.parametrize("run", [with_gradient, one_graph(with_gradient)])
 
 
 def test_it_is_a_sum_in_an_array_of_one_element_as_in_mxnet():

@@ -8,6 +8,7 @@ import pytest
 import opswitch as osw
 from opswitch.operators.define.decompositions import DECOMPOSITIONS
 from tests.kernels.llvm.support import function_of
+from tests.support import one_graph
 
 osw.ops  # noqa: B018 - fills the table
 NAMED = (key for key in DECOMPOSITIONS if not isinstance(key, str) or key.startswith("special."))
@@ -39,7 +40,7 @@ def assert_same(found, expected, cancels):
 def test_a_loop_gives_the_functions_value_at_special_values_and_in_the_tails(ufunc, dtype):
     inputs = operands(ufunc, dtype)
     with np.errstate(all="ignore"), osw.config(prefer="llvm"), osw.record() as ran:
-        found = osw.compile(lambda *xs: ufunc(*xs))(*inputs)
+        found = one_graph(lambda *xs: ufunc(*xs))(*inputs)
         # NumPy's own result is a difference of rounded numbers where it is near zero.
         assert_same(found, ufunc(*inputs), cancels=ufunc is np.logaddexp2)
     assert [each.backend for each in ran] == ["llvm"]

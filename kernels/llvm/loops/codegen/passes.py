@@ -7,14 +7,14 @@ after it has been overwritten.
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from opswitch.kernels.llvm.ir.accumulators import Accumulator, accumulator
+from opswitch.kernels.llvm.ir.accumulators import Accumulator, FirstExtreme, Scan, accumulator
 from opswitch.kernels.llvm.ir.builder import Value
 from opswitch.kernels.llvm.ir.functions import convert
 from opswitch.kernels.llvm.ir.memory import Buffer, Window
 from opswitch.kernels.llvm.ir.tasks import Worker
 from opswitch.kernels.llvm.jit.variant import LONGEST_SAVED_ROW, LONGEST_TILE, TERM, Field, Variant
 from opswitch.kernels.llvm.loops.codegen.sweeps import Sweeps, Values
-from opswitch.operators.fused.loop_functions import Reduce, is_transcendental
+from opswitch.operators.fused.loop_functions import Accumulate, Position, Reduce, is_transcendental
 
 # Each takes up to 32 KiB of the cache.
 _MOST_SAVED_ROWS = 4
@@ -37,7 +37,9 @@ class Passes:
         has_buffers = self.variant.saves_rows or (count and not self.variant.by_rows)
         with (
             self.worker.scratch() if has_buffers else nullcontext(),
-            self.worker.items() as cursors,
+            self.worker.items(
+                sweeps.origin_of if self.variant.program.scatter else None
+            ) as cursors,
         ):
             if self.variant.indexed:
                 cursors = self.worker.at_row(cursors, self.variant.arrays - 1)
@@ -62,6 +64,9 @@ class Passes:
         sweeps, variant = self.sweeps, self.variant
         terms = [variant.program.instruction(number).operands[0] for number in reductions]
         running = [self._start(cursors, number) for number in reductions]
+        needed = sweeps.needed([*terms, *sweeps.values_of(sinks)])
+        scans = [number for number in needed if type(sweeps.function(number)) is Accumulate]
+        sweeps.scans = {number: self._start(cursors, number) for number in scans}
         with self._terms(cursors) as here, sweeps.sweep(here, terms, sinks) as (window, values):
             for term, (each, state) in zip(terms, running, strict=True):
                 vector = convert(self.b, values[term], sweeps.dtypes[term], each.dtype)
@@ -74,19 +79,29 @@ class Passes:
                 costly = [n for n in values if is_transcendental(sweeps.function(n))]
                 useful = self._useful(sweeps.varying.intersection(costly), later)
                 self._save(window, values, useful[: _MOST_SAVED_ROWS - len(sweeps.saved)])
+        sweeps.scans = {}
         for number, (each, state) in zip(reductions, running, strict=True):
             with self._states(cursors) as place:
-                result = each.result([buffer.load(place) for buffer in state])
+                parts = [buffer.load(place) for buffer in state]
                 if place:
-                    self._save(place, {number: result}, [number])
+                    self._save(place, {number: each.result(parts)}, [number])
                 else:
-                    sweeps.known[number] = each.across_lanes(result)
+                    sweeps.known[number] = each.total(parts)
 
     def _start(self, cursors: Value, number: int) -> tuple[Accumulator, list[Buffer]]:
-        """A reduction's accumulator, and the buffers of its state."""
-        variant, ufunc = self.variant, self.sweeps.function(number).ufunc
-        dtype, length = self.sweeps.dtypes[number], None if variant.by_rows else LONGEST_TILE
-        made = accumulator(self.b, ufunc, dtype, variant.lanes, variant.long_sums)
+        """The accumulator of a reduction or a scan, and the buffers of its state."""
+        variant, function, dtypes = self.variant, self.sweeps.function(number), self.sweeps.dtypes
+        length = None if variant.by_rows else LONGEST_TILE
+        made: Accumulator
+        if type(function) is Position:
+            dtype = dtypes[variant.program.instruction(number).operands[0]]
+            made = FirstExtreme(self.b, function.ufunc, dtype, variant.lanes)
+        elif type(function) is Accumulate:
+            made = Scan(self.b, function.ufunc, dtypes[number], variant.lanes)
+        else:
+            made = accumulator(
+                self.b, function.ufunc, dtypes[number], variant.lanes, variant.long_sums
+            )
         state = [Buffer(self.worker, part.type, length) for part in made.start()]
         with self._states(cursors) as place:
             for buffer, part in zip(state, made.start(), strict=True):

@@ -7,18 +7,19 @@ and one that is the same everywhere before the first work item.
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from opswitch.kernels.llvm.ir import memory
-from opswitch.kernels.llvm.ir.builder import BIT, INT64, POINTER, Value, constant, vector_type
-from opswitch.kernels.llvm.ir.functions import BOOL, apply, convert, power_by_number
+from opswitch.kernels.llvm.ir.builder import INT32, INT64, POINTER, Value, constant, vector_type
+from opswitch.kernels.llvm.ir.functions import apply, convert, instruction
 from opswitch.kernels.llvm.ir.math import exp_of_nonpositive
 from opswitch.kernels.llvm.ir.memory import Buffer, Stream, Window
 from opswitch.kernels.llvm.ir.tasks import Worker
 from opswitch.kernels.llvm.jit.variant import Failure, Field, Variant
-from opswitch.operators.fused.loop_functions import Reduce, converted_dtypes, finite, gather
+from opswitch.operators.fused.loop_functions import Accumulate, Reduce, Scatter, finite, gather
 
 # By the value's number. That of a table is its `Stream`.
 Values = dict[int, Value]
@@ -31,6 +32,7 @@ class Sweeps:
 
     known: values that are in registers, and need not be computed again.
     saved: those that are in buffers.
+    scans: the accumulator and the state of each that the current pass computes.
     """
 
     def __init__(self, worker: Worker, variant: Variant) -> None:
@@ -40,6 +42,8 @@ class Sweeps:
         self._is_one_window = bool(variant.tile and variant.walks)
         self.known: Values = {}
         self.saved: dict[int, Buffer] = {}
+        self.scans: dict[int, tuple[Any, list[Buffer]]] = {}
+        self._by_rows = variant.by_rows
         self.all = self.needed(sink.value for sink in variant.sinks)
         self.dtypes = {number: each.dtype for number, each in self.program.numbered()}
         self.dtypes |= {access.value: access.dtype for access in variant.sources}
@@ -60,7 +64,16 @@ class Sweeps:
             for table in self.sources
             if table in indexed
         }
+        self._table_bytes = next(arguments) if self.program.scatter else None
         self.known = self._uniform(worker.origin, set(self.all) - self._moving)
+
+    def origin_of(self, task: Value) -> Value:
+        """Each task but the first scatters into a table of its own. Those lie in the last sink."""
+        b, origin, at = self.b, self.worker.origin, self.sources[self.program.writes[0][0]]
+        own = b.mul(b.sub(task, INT64(1)), self._table_bytes)
+        own = b.add(b.lane(origin, len(self.accesses) - 1), own)
+        is_first = b.icmp_signed("==", task, INT64(0))
+        return b.insert_element(origin, b.select(is_first, b.lane(origin, at), own), INT32(at))
 
     def _from(self, sources: Iterable[int], with_reductions: bool) -> set[int]:
         """The values that depend on these sources, other than by way of a reduction."""
@@ -68,7 +81,9 @@ class Sweeps:
         for number in self.all:
             if isinstance(self.function(number), Reduce):
                 found.update([number] * with_reductions)
-            elif self.function(number) and found & {*self.program.instruction(number).operands}:
+            elif type(self.function(number)) in (Accumulate, Scatter) or (
+                self.function(number) and found & {*self.program.instruction(number).operands}
+            ):
                 found.add(number)
         return found
 
@@ -104,6 +119,7 @@ class Sweeps:
         )
         read = [number for number in needed if number in self.sources and number not in values]
         streams = [self._stream(cursors, self.sources[number]) for number in read]
+        sinks = [at for at in sinks if type(self.function(self.accesses[at].value)) is not Scatter]
         targets = [self._stream(cursors, at) for at in sinks]
         with self.windows(cursors) as window:
             values.update(zip(read, window.load(streams), strict=True))
@@ -153,24 +169,22 @@ class Sweeps:
         given = tuple(self.dtypes[operand] for operand in operands)
         if function is gather:
             return convert(b, self._lookup(operands, values, window), given[0], dtype)
-        dtypes = converted_dtypes(function, given, dtype)
-        vectors = [
-            convert(b, values[operand], source, target)
-            for operand, source, target in zip(operands, given, dtypes, strict=True)
-        ]
-        if function is np.power and operands[1] not in self._moving:
-            result = power_by_number(b, *vectors)
-        elif function is finite:
-            (result,) = (
-                window.padded(vectors, [constant(vectors[0].type, 0)]) if window else vectors
-            )
+        if type(function) is Scatter:
+            assert window is not None
+            vector = convert(b, values[operands[-1]], given[-1], dtype)
+            return self._scatter(function.ufunc, operands[:-1], vector, values, window)
+        vectors = [values[operand] for operand in operands]
+        if type(function) is Accumulate:
+            return self._scanned(number, convert(b, vectors[0], given[0], dtype), window)
+        if function is finite:
+            result = convert(b, vectors[0], given[0], dtype)
+            result = window.padded([result], [constant(result.type, 0)])[0] if window else result
             with b.if_then(b.any(b.not_(apply(b, np.isfinite, dtype, [result]))), likely=False):
                 self.worker.fail(Failure.NOT_FINITE)
-        elif function is np.exp and self._is_below_maximum(operands[0]):
-            result = exp_of_nonpositive(b, *vectors)
-        else:
-            result = apply(b, function, dtypes[-1], vectors)
-        return convert(b, result, BOOL if result.type.element == BIT else dtypes[-1], dtype)
+            return result
+        if function is np.exp and self._is_below_maximum(operands[0]):
+            return convert(b, exp_of_nonpositive(b, *vectors), given[0], dtype)
+        return instruction(b, function, vectors, given, dtype, operands[-1] not in self._moving)
 
     def _is_below_maximum(self, number: int) -> bool:
         """Whether it is `x - x.max()` of floats, as in every softmax."""
@@ -180,22 +194,66 @@ class Sweeps:
         largest = Reduce(np.maximum), (x,), self.dtypes[x]
         return peak not in self.sources and self.program.instruction(peak) == largest
 
+    def _scanned(self, number: int, terms: Value, window: Window | None) -> Value:
+        if number not in self.scans:
+            return terms  # The axis has one element.
+        scan, (latest,) = self.scans[number]
+        if self._by_rows:
+            results = scan.along_lanes(latest.load(window), terms)
+            latest.store(window, self.b.pick(results, [self.lanes - 1] * self.lanes))
+        else:
+            latest.store(window, results := scan.add([terms], latest.load(window))[0])
+        return results
+
     def _lookup(self, operands: Sequence[int], values: Values, window: Window | None) -> Value:
-        """A gather. An index that is out of range is reported, and 0 takes its place."""
-        b, lanes, (table, *indices) = self.b, self.lanes, operands
-        stream, is_scattered = values[table], bool(self.varying.intersection(indices))
+        stream = values[operands[0]]
+        if window and self.varying.intersection(operands[1:]):
+            return window.lookup(stream, self._offsets(operands, values, window))
+        row = self._row(operands, values)
+        return window.load([row])[0] if window else memory.load_one(self.b, row, self.lanes)
+
+    def _scatter(
+        self, ufunc: Any, operands: Sequence[int], vector: Value, values: Values, window: Window
+    ) -> None:
+        stream = values[operands[0]]
+
+        def combined(old: Value, new: Value) -> Value:
+            return apply(self.b, ufunc, stream.access.dtype, [old, new]) if ufunc else new
+
+        if self.varying.intersection(operands[1:]) or stream.access.step == 0:
+            window.update(stream, self._offsets(operands, values, window), vector, combined)
+        else:
+            row = [self._row(operands, values)]
+            window.store(row, [combined(window.load(row)[0], vector) if ufunc else vector])
+
+    def _row(self, operands: Sequence[int], values: Values) -> Stream:
+        """The part of a table that indices select which are the same in every lane."""
+        stream: Stream = values[operands[0]]
+        offset = self.b.lane(self._offsets(operands, values, None))
+        return stream._replace(start=self.b.offset(stream.start, offset))
+
+    def _offsets(self, operands: Sequence[int], values: Values, window: Window | None) -> Value:
+        """In bytes, for a table and its indices: of each lane or, without a window, of the first.
+
+        An index that is out of range is reported, and 0 takes its place.
+        """
+        b, lanes, (table, *indices) = self.b, self.lanes if window else 1, operands
         zero = offsets = constant(vector_type(_INDEX, lanes), 0)
         for number, axis in zip(indices, self._tables[table], strict=True):
             length, stride = (b.splat(each, lanes) for each in axis)
-            index = convert(b, values[number], self.dtypes[number], _INDEX)
-            if window and is_scattered:
-                (index,) = window.padded([index], [zero])
-            index = b.select(b.icmp_signed("<", index, zero), b.add(index, length), index)
-            is_outside = b.icmp_unsigned(">=", index, length)
-            with b.if_then(b.any(is_outside), likely=False):
-                self.worker.fail(Failure.BAD_INDEX)
-            offsets = b.add(offsets, b.mul(b.select(is_outside, zero, index), stride))
-        if window and is_scattered:
-            return window.lookup(stream, offsets)
-        row = stream._replace(start=b.offset(stream.start, b.lane(offsets)))
-        return window.load([row])[0] if window else memory.load_one(b, row, lanes)
+            index = values[number] if window else b.pick(values[number], [0])
+            index = convert(b, index, self.dtypes[number], _INDEX)
+            (index,) = window.padded([index], [zero]) if window else (index,)
+            is_usual = b.not_(b.any(b.icmp_unsigned(">=", index, length)))
+            wrapped = partial(self._wrapped, index, length)
+            (index,) = b.either(is_usual, partial(list, [index]), wrapped)
+            offsets = b.add(offsets, b.mul(index, stride))
+        return offsets
+
+    def _wrapped(self, index: Value, length: Value) -> list[Value]:
+        b, zero = self.b, constant(index.type, 0)
+        index = b.select(b.icmp_signed("<", index, zero), b.add(index, length), index)
+        is_outside = b.icmp_unsigned(">=", index, length)
+        with b.if_then(b.any(is_outside), likely=False):
+            self.worker.fail(Failure.BAD_INDEX)
+        return [b.select(is_outside, zero, index)]

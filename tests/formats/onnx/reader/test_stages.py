@@ -8,7 +8,7 @@ import pytest
 
 import opswitch as osw
 from tests.formats.onnx.models import loaded
-from tests.support import assert_close, normal
+from tests.support import assert_close, normal, one_graph
 
 BRANCH = """g (float[n, 3] x) => (float[n, 3] y) {
     total = ReduceSum <keepdims = 0> (x)
@@ -94,7 +94,7 @@ def test_a_loop_runs_until_its_condition_fails():
 
 
 @pytest.mark.parametrize("length", [0, 3, 3000])
-def test_a_scan_is_unrolled_only_if_it_is_short(length):
+def test_a_scan_is_unrolled_if_it_is_short_and_else_a_loop(length):
     text = """g (float[2] start, float[n, 2] x) => (float[2] total, float[n, 2] sums) {
         total, sums = Scan (start, x) <num_scan_inputs = 1, body = b (float[2] s, float[2] v)
             => (float[2] t, float[2] u) {
@@ -105,7 +105,9 @@ def test_a_scan_is_unrolled_only_if_it_is_short(length):
     total, sums = model([0, 1], x)
     assert total.tolist() == [length, length + 1]
     np.testing.assert_array_equal(sums, x.cumsum(0) + np.float32([0, 1]), strict=True)
-    assert (model.plan(normal(2), x).rest is None) == (length < 3000)
+    plan = model.plan(normal(2), x)
+    assert plan.rest is None
+    assert ("_region" in [step.decision.op for step in plan.steps]) == (length == 3000)
 
 
 @pytest.mark.parametrize("rows", [4, 500])
@@ -117,7 +119,7 @@ def test_a_selection_may_have_any_length(rows):
 
 
 @pytest.mark.parametrize("sign", [1, -1])
-@pytest.mark.parametrize("wrap", [lambda fn: fn, osw.compile], ids=["plain", "compiled"])
+@pytest.mark.parametrize("wrap", [lambda fn: fn, one_graph], ids=["plain", "compiled"])
 def test_a_gradient_passes_through_the_branch_that_was_taken(sign, wrap):
     model, x = branch(), sign * np.abs(normal(4, 3))
     model(x)
@@ -127,12 +129,12 @@ def test_a_gradient_passes_through_the_branch_that_was_taken(sign, wrap):
 
 def test_inside_a_compiled_function_the_file_must_declare_the_shapes():
     model, x = branch(), np.abs(normal(4, 3))
-    doubled = osw.compile(lambda x: 2 * model(x))
+    doubled = one_graph(lambda x: 2 * model(x))
     for each in (x, -x):
         assert_close(doubled(each), 2 * branched(each))
     loop = loaded(HALVING, yes=True, one=np.float32(1), two=np.float32(2))
     with pytest.raises(osw.OpswitchError, match="depend on values.*call it outside"):
-        osw.compile(lambda x: loop(x))(normal(2))
+        one_graph(lambda x: loop(x))(normal(2))
 
 
 def test_it_can_be_pickled_and_called_from_threads():

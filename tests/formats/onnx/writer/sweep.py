@@ -21,6 +21,7 @@ from scipy import special
 import opswitch as osw
 from opswitch import ops
 from tests.formats.onnx.models import as_tuple, on_onnx_runtime
+from tests.support import one_graph
 
 DTYPES = [
     np.dtype(each)
@@ -279,7 +280,7 @@ class Case(NamedTuple):
         examples = calls[0][0]
         if self.kind == "free":
             examples = [osw.Spec(("rows", 6), *self.dtypes)]
-        quietly(osw.save_onnx, osw.compile(self.function), path, *examples)
+        quietly(osw.save_onnx, one_graph(self.function), path, *examples)
         onnx.checker.check_model(path, full_check=True)
         slack = 0 if self.kind in ("unary", "binary") else 1
         if self.dtypes[0] == np.int64 and self.name in _SUMMED_IN_FLOATS:

@@ -13,14 +13,14 @@ from opswitch import ops
 from opswitch.formats.onnx import tensors
 from tests.formats.onnx.writer.test_saving import W, register_swish, saved, with_free_batch
 from tests.graph.quantization.test_quantize import operators_of
-from tests.support import assert_close, normal
+from tests.support import assert_close, normal, one_graph
 
 VERSION_1 = Path(__file__).with_name("version_1.onnx")
 
 
 def test_edited_nodes_count_and_edited_weights_too(path):
     x = normal(2, 6)
-    saved(osw.compile(lambda x: ops.relu(x @ W)), path, x)
+    saved(one_graph(lambda x: ops.relu(x @ W)), path, x)
     model = onnx.load(path)
     model.graph.initializer[0].raw_data = (2 * W).tobytes()
     assert_close(osw.load_onnx(model)(x), np.maximum(2 * x @ W, 0))
@@ -29,7 +29,7 @@ def test_edited_nodes_count_and_edited_weights_too(path):
 
 
 class TestOnDisk:
-    MODEL, X = staticmethod(osw.compile(lambda x: x @ normal(6, 400))), normal(2, 6)
+    MODEL, X = staticmethod(one_graph(lambda x: x @ normal(6, 400))), normal(2, 6)
 
     @pytest.fixture(params=["one file", "two files"])
     def layout(self, request, monkeypatch):
@@ -39,7 +39,7 @@ class TestOnDisk:
         return 1 + (request.param == "two files")
 
     def test_saving_again_keeps_the_link_and_the_mode_and_leaves_nothing_over(self, path, layout):
-        saved(osw.compile(lambda x: x @ normal(6, 500)), path, self.X)
+        saved(one_graph(lambda x: x @ normal(6, 500)), path, self.X)
         path.chmod(0o640)
         (link := path.with_name("link.onnx")).symlink_to(path)
         osw.save_onnx(self.MODEL, link, self.X)
@@ -64,7 +64,7 @@ class TestOnDisk:
 
         with monkeypatch.context() as patch, pytest.raises(type(failure)):  # noqa: PT012
             patch.setattr(os, name, failing)
-            osw.save_onnx(osw.compile(lambda x: x @ normal(6, 500)), path, self.X)
+            osw.save_onnx(one_graph(lambda x: x @ normal(6, 500)), path, self.X)
         assert_close(osw.load_onnx(path)(self.X), self.MODEL(self.X))
         assert set(path.parent.iterdir()) == before
 
@@ -76,7 +76,7 @@ class TestOnDisk:
     @pytest.mark.slow
     def test_a_model_over_2_gib_is_saved(self, path):
         table = osw.constant(np.resize(np.arange(1000, dtype="f"), (2**23 + 9, 64)))
-        model, ids = osw.compile(lambda ids: ops.take(table, ids)), np.array([0, 2**23 + 8])
+        model, ids = one_graph(lambda ids: ops.take(table, ids)), np.array([0, 2**23 + 8])
         np.testing.assert_array_equal(saved(model, path, with_free_batch(ids))(ids), table[ids])
         assert path.stat().st_size < 10_000
 

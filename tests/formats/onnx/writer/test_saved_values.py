@@ -12,7 +12,7 @@ from opswitch import Spec, ops
 from opswitch.runtime.errors import TracingError
 from tests.formats.onnx.models import on_onnx_runtime
 from tests.formats.onnx.writer import sweep
-from tests.support import assert_close, normal
+from tests.support import assert_close, normal, one_graph
 
 ON_ONNX_RUNTIME = pytest.param(on_onnx_runtime, marks=pytest.mark.peers)
 on_every_engine = pytest.mark.parametrize("engine", [*sweep.ENGINES[:-1], ON_ONNX_RUNTIME])
@@ -43,7 +43,7 @@ ROWS = {
 @pytest.mark.parametrize("name", ROWS)
 def test_an_awkward_value_is_numpys(name, engine, path):
     function, x, expected = ROWS[name]
-    osw.save_onnx(osw.compile(lambda x: function(x)), path, x)
+    osw.save_onnx(one_graph(lambda x: function(x)), path, x)
     sweep.assert_same(sweep.quietly(engine, path, x), [np.asarray(expected)])
 
 
@@ -63,7 +63,7 @@ def test_slices_and_padding_follow_a_free_length_down_to_nothing(engine, path):
         a[:-1] += a[1:]
         return a, np.pad(x, (0, -x.shape[0] % 8)), x[-9::-1]
 
-    osw.save_onnx(osw.compile(function), path, Spec(("n",), "float32"))
+    osw.save_onnx(one_graph(function), path, Spec(("n",), "float32"))
     for length in (0, 1, 6, 8, 13):
         x = np.arange(length, dtype="float32")
         sweep.assert_same(engine(path, x), function(x))
@@ -87,7 +87,7 @@ def test_an_int8_layer_keeps_its_bias(layer, scale, depth, engine, path):
             return ops.convolution(x, weight[..., None, None], bias)
         return ops.fully_connected(x, weight, bias, flatten=False)
 
-    osw.save_onnx(osw.quantize(osw.compile(function), [x]), path, x)
+    osw.save_onnx(osw.quantize(one_graph(function), [x]), path, x)
     assert "QuantizeLinear" in {node.op_type for node in onnx.load(path).graph.node}
     assert_close(engine(path, x)[0], function(x), 0.03)
 
@@ -101,14 +101,14 @@ def test_a_network_keeps_the_nodes_that_engines_fuse(path):
         e = np.exp(x - x.max(-1, keepdims=True))
         return (e / e.sum(-1, keepdims=True) + x * special.expit(x)) @ weight
 
-    osw.save_onnx(osw.compile(network), path, Spec(("batch", 4, 9, 9), "float32"))
+    osw.save_onnx(one_graph(network), path, Spec(("batch", 4, 9, 9), "float32"))
     kinds = [node.op_type for node in onnx.load(path).graph.node]
     assert "Sigmoid" in kinds and kinds.count("MaxPool") == 1 and "Where" not in kinds
 
 
 def test_a_call_that_standard_nodes_cannot_answer_is_refused_with_its_line(path):
     with pytest.raises(TracingError, match=r"(?s)cannot be saved.*test_saved_values\.py"):
-        osw.save_onnx(osw.compile(lambda x: x << x), path, of("i4", 1, 2))
+        osw.save_onnx(one_graph(lambda x: x << x), path, of("i4", 1, 2))
     assert not path.exists()
 
 
@@ -126,5 +126,5 @@ def test_a_call_that_standard_nodes_cannot_answer_is_refused_with_its_line(path)
 )
 def test_an_exact_power_gives_a_whole_number(function, inverse, count, dtype, engine, path):
     x = np.array([float(inverse(n)) for n in range(count)], dtype)
-    osw.save_onnx(osw.compile(lambda x: function(x)), path, x)
+    osw.save_onnx(one_graph(lambda x: function(x)), path, x)
     np.testing.assert_array_equal(sweep.quietly(engine, path, x)[0], np.arange(count))

@@ -11,7 +11,7 @@ from tests.formats.onnx.reader.test_reading import CLASSIFIER, WEIGHTS
 from tests.formats.onnx.reader.test_stages import branch, branched
 from tests.graph.quantization.test_quantize import operators_of
 from tests.graph.tracing import programs
-from tests.support import assert_close, normal
+from tests.support import assert_close, normal, one_graph
 
 W, B = normal(6, 5), normal(5)
 
@@ -107,12 +107,12 @@ def test_every_built_in_operator_is_written(path, engine, subtests):
             if not is_dense or op.mutated_positions(op.schema.static_attributes(sample.attrs)):
                 continue
 
-            def call(*given, op=op, arrays=arrays, attrs=sample.attrs):
+            def call(*given, op=op.operator, arrays=arrays, attrs=sample.attrs):
                 rest = iter(given)
-                return op.operator(*(x if x is None else next(rest) for x in arrays), **attrs)
+                return op(*(x if x is None else next(rest) for x in arrays), **attrs)
 
             with subtests.test(f"{op.name} {sample}"), osw.config(fallback="ignore"):
-                again, expected = saved(osw.compile(call), path, *inputs), as_tuple(call(*inputs))
+                again, expected = saved(one_graph(call), path, *inputs), as_tuple(call(*inputs))
                 is_standard = not any(node.domain for node in onnx.load(path).graph.node)
                 assert is_standard or op.name in NO_STANDARD_FORM
                 for results in (
@@ -163,7 +163,7 @@ FUNCTIONS = {
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_numpy_code_holds_at_any_value_of_a_free_length(name, path, engine):
-    saved(osw.compile(FUNCTIONS[name]), path, Spec(("n", 6), "float32"))
+    saved(one_graph(FUNCTIONS[name]), path, Spec(("n", 6), "float32"))
     for length in (1, 2, 6, 7, 50):
         assert_kept(FUNCTIONS[name], path, engine, [normal(length, 6)])
 
@@ -182,7 +182,7 @@ def test_images_may_have_any_size(path, engine):
             wide, w, stride=2
         )
 
-    saved(osw.compile(network), path, Spec(("n", 3, "height", "width"), "float32"))
+    saved(one_graph(network), path, Spec(("n", 3, "height", "width"), "float32"))
     for shape in ((1, 3, 7, 8), (2, 3, 20, 33), (1, 3, 64, 11)):
         assert_kept(network, path, engine, [normal(*shape)])
 
@@ -192,7 +192,7 @@ def test_the_file_names_inputs_outputs_and_free_lengths(path):
         return {"state": state["h"] + rate * x, "rows": x.shape[0], "same": x, "nothing": None}
 
     spec = Spec(("batch", 2), "float32")
-    osw.save_onnx(osw.compile(step), path, {"h": spec}, spec, rate=0.5)
+    osw.save_onnx(one_graph(step), path, {"h": spec}, spec, rate=0.5)
     again, x = osw.load_onnx(path), np.float32([[2, 4]])
     assert (again.input_names, again.output_names) == (("state.h", "x"), ("state", "rows", "same"))
     assert [each.tolist() for each in again(x, x)] == [[[3, 6]], 1, [[2, 4]]]
@@ -205,7 +205,7 @@ def test_a_check_of_a_length_leaves_it_free(path):
         assert x.shape[0] <= 16
         return x - x[0]
 
-    assert saved(osw.compile(checked), path, Spec(("n", "m"), "float32"))(normal(3, 2)).shape == (
+    assert saved(one_graph(checked), path, Spec(("n", "m"), "float32"))(normal(3, 2)).shape == (
         3,
         2,
     )
@@ -216,7 +216,7 @@ def test_a_compiled_method_is_saved_with_its_objects_arrays_as_weights(path):
         def __init__(self):
             self.w = W
 
-        @osw.compile
+        @one_graph
         def forward(self, x):
             return x @ self.w
 
@@ -236,7 +236,7 @@ def changes(x):
 @pytest.mark.parametrize(
     ("function", "clue"),
     [
-        (lambda x: x / len(x), r"'n' cannot be left free(?s:.*)x / len\(x\)"),
+        (lambda x: x / sum(range(len(x))), r"'n' cannot be left free(?s:.*)x / sum"),
         (lambda x: x + np.arange(x.shape[0])[:, None], "'n' cannot be left free"),
         (lambda x: np.squeeze(x), "'n' cannot be left free"),
         (branches, r"where it is 100(?s:.*)x.shape\[0\] != 100"),
@@ -248,16 +248,18 @@ def changes(x):
 )
 def test_what_cannot_be_saved_is_refused_with_its_line(function, clue, path):
     with pytest.raises(osw.OpswitchError, match=clue):
-        osw.save_onnx(osw.compile(function), path, Spec(("n", 2), "float32"))
+        osw.save_onnx(one_graph(function), path, Spec(("n", 2), "float32"))
     assert not list(path.parent.iterdir())
 
 
-def test_the_file_has_the_weights_that_the_model_copied(path):
+def test_the_file_has_the_weights_of_the_moment(path):
     w = W.copy()
-    model, x = osw.compile(lambda x: x @ w), normal(2, 6)
-    expected = model(x)
+    model, x = one_graph(lambda x: x @ w / len(x)), normal(2, 6)
+    model(x)
+    w *= 3
+    again, expected = saved(model, path, with_free_batch(x)), x @ w / 2
     w[...] = 0
-    np.testing.assert_array_equal(saved(model, path, with_free_batch(x))(x), expected)
+    assert_close(again(x), expected)
 
 
 def test_a_model_with_branches_is_written_as_it_was_read(path, engine):
@@ -279,7 +281,7 @@ def register_swish(factor=1):
 class TestUsersOperators:
     def test_a_derived_one_is_a_function_that_any_engine_runs(self, path, engine):
         swish = register_swish()
-        model = osw.compile(lambda x: swish(swish(swish(x @ W), beta=2.0)) + 1)
+        model = one_graph(lambda x: swish(swish(swish(x @ W), beta=2.0)) + 1)
         again = saved(model, path, Spec(("n", 6), "float32"))
         assert [each.name for each in onnx.load(path).functions] == ["swish", "swish_2"]
         for x in (normal(1, 6), normal(30_000, 6)):
@@ -288,7 +290,7 @@ class TestUsersOperators:
 
     def test_the_file_keeps_its_meaning_when_the_operator_changes(self, path):
         swish, x = register_swish(), normal(4)
-        saved(osw.compile(lambda x: swish(x)), path, x)
+        saved(one_graph(lambda x: swish(x)), path, x)
         register_swish(factor=2)
         assert_close(osw.load_onnx(path)(x), x / (1 + np.exp(-x)))
 
@@ -296,7 +298,7 @@ class TestUsersOperators:
         paired = osw.operator(
             lambda x: x.reshape(-1, 2).sum(1) / x.shape[0], name="paired", derive=True
         )
-        saved(osw.compile(lambda x: paired(x[1:])), path, Spec(("n", 6), "float32"))
+        saved(one_graph(lambda x: paired(x[1:])), path, Spec(("n", 6), "float32"))
         assert_kept(lambda x: paired(x[1:]), path, engine, [normal(4, 6)])
 
     def test_any_other_is_a_node_in_our_domain(self, path):
@@ -304,7 +306,7 @@ class TestUsersOperators:
         def ranked(x: Tensor, *, gain: float, order: tuple[int, ...], flip: bool = False) -> Tensor:
             return gain * np.asarray(x)[:, order].argsort(0)[:: -1 if flip else 1]
 
-        model = osw.compile(lambda x: ranked(x, gain=0.1, order=(1, 0), flip=True) + 1)
+        model = one_graph(lambda x: ranked(x, gain=0.1, order=(1, 0), flip=True) + 1)
         saved(model, path, Spec(("n", 6), "float32"))
         (node,) = (each for each in onnx.load(path).graph.node if each.domain)
         assert (node.domain, node.op_type) == ("opswitch", "ranked")

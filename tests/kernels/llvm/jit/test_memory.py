@@ -12,7 +12,7 @@ from opswitch import ops
 from opswitch.kernels.llvm.jit import linker
 from opswitch.operators.fused.loop import Loop, Reduce, loop
 from tests.kernels.llvm.support import F8, assert_agrees
-from tests.support import assert_close, normal, reference, run_python
+from tests.support import assert_close, normal, one_graph, reference, run_python
 
 pytestmark = pytest.mark.skipif(
     platform.system() != "Linux", reason="uses Linux's threads and maps"
@@ -52,7 +52,7 @@ def check_every_kind():
     ]
     for function, *arguments in cases:
         with osw.config(prefer="llvm"), osw.record() as calls:
-            result = osw.compile(function)(*arguments)
+            result = one_graph(function)(*arguments)
         assert "llvm" in {call.backend for call in calls}, function
         with osw.config(onednn=False, mkl=False, llvm=False, fallback="ignore"):
             assert_close(result, function(*arguments))

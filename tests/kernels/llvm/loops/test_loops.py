@@ -140,11 +140,9 @@ def test_a_reduction_sees_a_target_as_it_was():
     np.testing.assert_array_equal(grid[1:-1, 1:-1], new)
 
 
-def test_outputs_may_be_views_and_bound_calls_see_new_values():
-    x, y, whole = np.ones((6, 5)), np.ones(5), np.zeros((6, 12))
-    bound = prepared(ADD, x, y).bind(x, y, whole[:, 2:7])
-    x[...] = 2
-    bound()
+def test_outputs_may_be_views():
+    x, y, whole = np.full((6, 5), 2.0), np.ones(5), np.zeros((6, 12))
+    prepared(ADD, x, y).run(x, y, whole[:, 2:7])
     assert (whole[:, 2:7] == 3).all() and whole.sum() == 90
 
 

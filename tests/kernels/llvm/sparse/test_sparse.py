@@ -13,7 +13,7 @@ from opswitch.kernels.llvm.sparse import routines
 from opswitch.storage import csr
 from opswitch.storage.tensors import buffers
 from tests.sparse_support import agrees_with_dense, holey
-from tests.support import assert_close, normal, run_on, run_python
+from tests.support import assert_close, normal, one_graph, run_on, run_python
 
 ROWS, COLUMNS = 4096, 200
 EACH_TYPE = pytest.mark.parametrize(("dtype", "index"), [("f", np.int32), ("d", np.int64)])
@@ -112,7 +112,7 @@ def test_a_large_call_is_generated_and_the_same_on_any_number_of_threads(call, l
         with threadpool_limits(count):
             for part, expected in zip(buffers(call(large)), buffers(result), strict=True):
                 np.testing.assert_array_equal(part, expected)
-    assert_close(osw.compile(call)(large), result, 1e-5)
+    assert_close(one_graph(call)(large), result, 1e-5)
 
 
 @EACH_CALL
@@ -157,7 +157,7 @@ def test_an_index_that_repeats_after_good_calls_is_summed_in_a_copy(call, large)
 
 @pytest.mark.parametrize("index", [np.int32, np.int64])
 def test_the_check_vouches_for_exactly_the_canonical_arrays(index, monkeypatch):
-    monkeypatch.setattr(routines, "_TASK", 20)
+    monkeypatch.setattr(routines, "TASK", 20)
     rng, (check,), verdicts = np.random.default_rng(0), csr.quick_checks, set()
     for seed in range(600):
         x = matrix(*rng.integers(2, 50, 2), index=index, seed=seed)
@@ -185,7 +185,7 @@ def test_another_preference_keeps_the_scipy_kernels(large, prefer):
 def test_resolve_and_a_plan_see_how_much_an_array_stores(large):
     few, chain = (
         csr_array(large.shape, dtype=large.dtype),
-        osw.compile(lambda x: ops.sum(ops.tanh(x))),
+        one_graph(lambda x: ops.sum(ops.tanh(x))),
     )
     few_spec, large_spec = (osw.Spec(large.shape, "f", "csr", many_values=x) for x in (False, True))
     for backend, *cases in (("sparse", few, few_spec), ("llvm", large, large_spec)):

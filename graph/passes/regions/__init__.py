@@ -1,0 +1,1 @@
+"""From a region to the script of its driver."""

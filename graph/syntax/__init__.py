@@ -1,0 +1,1 @@
+"""Finding a function's syntax tree, and compiling changed copies of it."""

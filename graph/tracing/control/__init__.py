@@ -1,0 +1,1 @@
+"""Making regions of a function's loops and branches."""

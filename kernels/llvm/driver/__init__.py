@@ -1,0 +1,1 @@
+"""Drivers: the generated code of loops and branches."""
