@@ -148,6 +148,14 @@ def region_of(node: Node) -> Region | None:
     return node.attrs["body"] if node.op.operator is region else None
 
 
+def attributes_at(node: Node, fix: Fix) -> dict[str, Any]:
+    """Those of its call, with numbers for their free lengths."""
+    attributes, body = node.call[1], region_of(node)
+    if body:
+        return {**fix({**attributes, "body": None}), "body": body.at(fix)}
+    return {**fix(dict(attributes))}
+
+
 def checks_an_index(node: Node) -> bool:
     """Such a step stays in a region even if nothing reads its result."""
     if node.op.operator is numpy_reduce and node.attrs["function"].identity is None:

@@ -71,14 +71,12 @@ class SymbolicShapes:
         """Outside this block its lengths are plain integers."""
         return Assigned(_in_use, self)
 
-    def at(self, lengths: Sequence[Any]) -> Fix:
-        """`lengths` may be free ones of other shapes."""
-        values = list(lengths)
+    def at(self, lengths: Sequence[Any], functions: Mapping[Any, Any] | None = None) -> Fix:
+        """`lengths` may be free ones of other shapes, or a library's with its own `functions`."""
+        values, functions = list(lengths), functions or _WITHOUT_GUARDS
         fix = self.with_atoms(values)
         for function, operands, *_ in self.atoms[len(values) :]:
-            values.append(
-                _WITHOUT_GUARDS.get(function, function)(*fix(operands)) if function else 0
-            )
+            values.append(functions.get(function, function)(*fix(operands)) if function else 0)
         return fix
 
     def with_atoms(self, values: Sequence[int]) -> Fix:
@@ -110,9 +108,6 @@ class SymbolicShapes:
             )
 
         return checked if guesses else run
-
-    def admits(self, lengths: Sequence[int]) -> bool:
-        return self.evaluator()(lengths) is not None
 
     def guard(
         self, key: object, holds: Callable[[Fix], bool], reason: Reason, edges: Sequence[int] = (),

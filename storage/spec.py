@@ -123,9 +123,7 @@ class Spec:
             raise InvalidValue(f"a {storage} array must have {wanted}, got shape {lengths}")
         if storage is CSR and element == np.float16:
             raise InvalidType("SciPy has no float16 CSR arrays; use float32 or float64")
-        steps: Any = (
-            strides if strides is None else tuple(strides) if type(strides) is list else strides
-        )
+        steps: Any = tuple(strides) if type(strides) is list else strides
         if not (steps is None or (type(steps) is tuple and Length in map(type, steps))):
             steps = _integers("strides", steps)
         if steps is not None:

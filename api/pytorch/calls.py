@@ -123,9 +123,9 @@ class Flat:
 
     def outside(self, tensors: Sequence[torch.Tensor], numbers: Sequence[Any]) -> Outside | None:
         """What it would read from outside, as that is now."""
-        function, forms = self.traced, self.traced.forms
         if not self.may_read:
             return None
+        function, forms = self.traced, self.traced.forms
         if not forms or (found := Outside.now(forms[0], function.fn)).state is None:
             arrays = [
                 Spec(x.shape, dtype_of(x.dtype)) if x.layout is torch.strided else array_of(x)

@@ -56,10 +56,7 @@ def _traced(
         by_path: Any = {("args", 1, at): each for at, each in enumerate(given) if is_free(each)}
         call = Call(flat.traced.fn, (specs, example(given)), {}, dry=True)
         results = flat.traced.traced_anew(call, lambda x: by_path.get(x.path))[0].described()
-    values = [*symbols.values()]
-    theirs = shapes.with_atoms(values)
-    for function, operands, *_ in shapes.atoms[len(values) :]:
-        values.append(_SYMBOLIC.get(function, function)(*theirs(operands)) if function else 0)
+    theirs = shapes.at([*symbols.values()], _SYMBOLIC)
     for guard in shapes.guards.values():
         bool(guard.holds(theirs))
     if any(getattr(each, "stype", None) is CSR for each in results):

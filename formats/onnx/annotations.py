@@ -18,7 +18,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto, helper
 
 from opswitch.graph.ir import Node
-from opswitch.graph.syntax.source import codes_in
+from opswitch.graph.syntax.source import cells_of, codes_in
 from opswitch.registry.records import Call, Definition
 from opswitch.runtime import special
 from opswitch.runtime.errors import InvalidValue
@@ -142,7 +142,7 @@ def _named_by(fn: FunctionType) -> list[Any]:
     steps = [step for code in codes_in(fn.__code__) for step in dis.get_instructions(code)]
     used = {each.argval for each in steps if each.opname == "LOAD_GLOBAL"}
     values = {name: fn.__globals__[name] for name in used & fn.__globals__.keys()}
-    for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
+    for name, cell in cells_of(fn).items():
         values[name] = None if cell == CellType() else cell.cell_contents
     draws = any(x.opname in ("LOAD_ATTR", "LOAD_METHOD") and x.argval == "random" for x in steps)
     return [*values.values(), *[np.random] * draws]

@@ -12,10 +12,10 @@ import numpy as np
 from opswitch.graph.execution.program import Program
 from opswitch.graph.ir import Node
 from opswitch.graph.regions import Block, region_of
-from opswitch.graph.tracing.hazards import counts, fails_midway, is_matrix_product
+from opswitch.graph.tracing.hazards import counts, fails_midway, is_matrix_product, touched
 from opswitch.graph.tracing.recording import Recording
 from opswitch.operators.primitives.elementwise import numpy_elementwise
-from opswitch.operators.primitives.indexing import numpy_gather, numpy_write, selected_shape
+from opswitch.operators.primitives.indexing import numpy_write, selected_shape
 from opswitch.operators.primitives.scans import numpy_accumulate, numpy_reduceat
 from opswitch.registry.costs import PER_ELEMENT, Work, on_numpy
 from opswitch.storage import DENSE
@@ -80,9 +80,7 @@ class Payoff(NamedTuple):
 
 
 def _elements(node: Node) -> int:
-    # Indexing touches only what it selects.
-    read = node.inputs[1:] if node.op.operator in (numpy_write, numpy_gather) else node.inputs
-    slots = [x for x in (*read, *node.outputs) if x and x.spec.stype is DENSE]
+    slots = [x for x in touched(node) if x.spec.stype is DENSE]
     return max((example(slot.spec).size for slot in slots), default=0)
 
 

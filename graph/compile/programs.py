@@ -81,7 +81,7 @@ class Programs:
         self._repeats = 0
 
     def known(self, call: Call) -> Found | None:
-        function, state = self._function, (current_flags(), table.generation, in_float32.get())
+        function, state = self._function, _state()
         for match in function.matches(call):
             leaves = validated(match.given, call.dry)
             key = state, function.key(match.form, leaves, tensor_key)
@@ -108,7 +108,7 @@ class Programs:
 
     def _build(self, call: Call) -> Found:
         # Read first, so that a program is never filed under a registration that it did not see.
-        function, state = self._function, (current_flags(), table.generation, in_float32.get())
+        function, state = self._function, _state()
         found = self._shared(call, state) or self._traced(call)
         if found.numbers is None:
             self.built[state, function.key(found.match.form, found.leaves, tensor_key)] = (
@@ -170,6 +170,11 @@ class Programs:
     def _built(self, recording: Recording, program: Program) -> Built:
         is_optional = self._function.mode is Mode.PARTIAL
         return Built(recording, program, payoff(recording, program) if is_optional else None)
+
+
+def _state() -> Hashable:
+    """What a program depends on, apart from its call."""
+    return current_flags(), table.generation, in_float32.get()
 
 
 def _orders(leaves: Sequence[Any]) -> list[object]:

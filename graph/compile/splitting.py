@@ -10,7 +10,7 @@ from opswitch.dispatch.settings import current_flags
 from opswitch.graph.compile.programs import Built
 from opswitch.graph.compile.runner import NO_ARRAYS, Declined, Runner
 from opswitch.graph.compile.statements import HOLDER, HOOKS, Rewritten
-from opswitch.graph.syntax.source import source_of
+from opswitch.graph.syntax.source import cells_of, source_of
 from opswitch.graph.tracing.arguments import Mode
 from opswitch.graph.tracing.errors import Break, require_no_refusal
 from opswitch.graph.tracing.function import Failure, TracedFunction
@@ -118,9 +118,7 @@ class Parts:
         code = next(
             x for x in self.rewritten.driver.co_consts if getattr(x, "co_name", "") == HOLDER
         )
-        for name, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        ):
+        for name, cell in cells_of(function).items():
             variables |= {name: cell.cell_contents} if cell != CellType() else {}
         cells = {
             x: CellType(variables[x]) if x in variables else CellType() for x in code.co_freevars
@@ -204,7 +202,7 @@ class Splitter:
             )
         if (parts := self.parts_of(function)) is None or (code := parts.rewritten.driver) is None:
             return function
-        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        cells = cells_of(function)
         closure = tuple([CellType(parts) if x == HOOKS else cells[x] for x in code.co_freevars])
         made = FunctionType(code, function.__globals__, None, function.__defaults__, closure)
         made.__kwdefaults__ = function.__kwdefaults__

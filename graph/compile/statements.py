@@ -117,15 +117,10 @@ class Rewritten:
         if not READ_THE_FRAME.isdisjoint(code.co_names) or code.co_flags & inspect.CO_COROUTINE:
             return
         node, parameters = source.node, code.co_varnames[: code.co_argcount]
-        body = (
-            node.body
-            if isinstance(node.body, list)
-            else [parsed("return X", node.body, X=node.body)]
-        )
         normalizer = _Normalizer(
             parameters[0] if parameters and "__class__" in code.co_freevars else None
         )
-        whole = ast.Module(without_exits(normalizer.visit(ast.Module(body, [])).body), [])
+        whole = ast.Module(without_exits(normalizer.visit(ast.Module(source.body, [])).body), [])
         self._code, self._source = code, source
         self._declared = normalizer.declared
         self._shared = seen_by_others(whole).union(*self._declared.values(), code.co_freevars)

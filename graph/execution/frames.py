@@ -16,7 +16,7 @@ from opswitch.graph.execution.direct import ARGUMENTS, FIX, runtime_of
 from opswitch.graph.execution.launches import MOST_WRITTEN_BYTES, Launches, Run
 from opswitch.graph.execution.memory import in_layout
 from opswitch.graph.ir import Node, Slot
-from opswitch.graph.regions import region_of
+from opswitch.graph.regions import attributes_at
 from opswitch.graph.tracing.errors import at_line
 from opswitch.operators.primitives.control import Abandoned
 from opswitch.registry.records import Attrs
@@ -211,12 +211,7 @@ class Frame:
         op, attributes = step.node.call
         numbers, known = self._last_attributes.get(position, (None, attributes))
         if step.has_free_attributes and numbers != self._numbers:
-            fix, body = self.values[FIX], region_of(step.node)
-            known = (
-                fix({**attributes, "body": None}) | {"body": body.at(fix)}
-                if body
-                else fix(dict(attributes))
-            )
+            known = attributes_at(step.node, self.values[FIX])
             self._last_attributes[position] = self._numbers, known
         return call.plan_for(op, inputs, known)
 

@@ -116,7 +116,8 @@ class Launches:
             objects = len(self._words)
             self._pointers += [self._word(8 * cell - object.__basicsize__) for cell in own]
             address, table = self._table(call)
-            orders.append((Order.CALL + call.is_threaded, address, table, objects, position + 1))
+            order = Order.CALL_TEAM if call.is_threaded else Order.CALL
+            orders.append((order, address, table, objects, position + 1))
         made = {slot for position in positions for slot in steps[position].node.outputs}
         code = np.array([*orders, (Order.STOP, 0, 0, 0, 0)], np.int64).tobytes()
         return Run(

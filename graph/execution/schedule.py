@@ -13,7 +13,7 @@ from opswitch.dispatch.plan import Plan
 from opswitch.dispatch.request import as_outputs, blaming
 from opswitch.dispatch.settings import overriding
 from opswitch.graph.ir import Argument, Graph, Node, Slot
-from opswitch.graph.regions import region_of
+from opswitch.graph.regions import attributes_at, region_of
 from opswitch.operators.fused.loop import loop
 from opswitch.operators.primitives.elementwise import numpy_elementwise, operands_of
 from opswitch.operators.primitives.located import Located
@@ -121,7 +121,7 @@ def _for_all_lengths(node: Node, inputs: Sequence[Any], shapes: SymbolicShapes) 
     (op, attributes), body = node.call, region_of(node)
     given = {**attributes, "body": None} if body else dict(attributes)
     is_free = bool(body or lengths_in(given) or lengths_in(dict(node.attrs)))
-    examples = example(given) | ({"body": body.at(example)} if body else {})
+    examples = attributes_at(node, example)
     sized = node.renamed(
         {x: Slot(example(x.spec)) for x in node.outputs},
         None if body else example(dict(node.attrs)),

@@ -170,16 +170,9 @@ def marked(code: CodeType, namespace: dict[str, object], hooks: object) -> CodeT
         return found
     found, source = code, None if code.co_flags & _ASYNC else source_of(code, namespace)
     if source and can_mark(node := source.node):
-        body = (
-            node.body
-            if isinstance(node.body, list)
-            else [parsed("return X", node.body, X=node.body)]
-        )
-        variables, marker = (
-            {*code.co_varnames[: _parameter_count(code)], *code.co_cellvars},
-            Marker(code.co_filename),
-        )
-        body = marker.function_body(body, {*variables, *code.co_freevars}, {*code.co_freevars})
+        marker, free = Marker(code.co_filename), {*code.co_freevars}
+        variables = {*code.co_varnames[: _parameter_count(code)], *code.co_cellvars, *free}
+        body = marker.function_body(source.body, variables, free)
         found = marker.linked(compiled_like(code, source, replaced(node, body=body)), hooks)
         inner = [(each.co_name, each.co_firstlineno, each.co_freevars) for each in codes_in(code)]
         for each in codes_in(found):

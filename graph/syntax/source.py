@@ -7,7 +7,7 @@ import linecache
 import warnings
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from types import CodeType
+from types import CellType, CodeType, FunctionType
 from typing import NamedTuple
 
 from opswitch.graph.syntax.trees import parsed, replaced
@@ -21,6 +21,15 @@ class Source(NamedTuple):
     node: ast.FunctionDef | ast.Lambda
     class_name: str | None
     flags: int
+
+    @property
+    def body(self) -> list[ast.stmt]:
+        body = self.node.body
+        return body if isinstance(body, list) else [parsed("return X", body, X=body)]
+
+
+def cells_of(function: FunctionType) -> dict[str, CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
 
 def codes_in(code: CodeType) -> Iterator[CodeType]:

@@ -6,7 +6,7 @@ import attrs
 import numpy as np
 
 from opswitch.dispatch.settings import current_flags
-from opswitch.graph.ir import Graph, Node
+from opswitch.graph.ir import Graph, Node, Slot
 from opswitch.graph.regions import all_nodes
 from opswitch.graph.tracing.errors import refused
 from opswitch.operators.arrays.dot import batch_dot, dot
@@ -41,14 +41,16 @@ class LongLoops:
                 f"its loop holds over {_MOST_REGIONS} others, which are too many to unroll"
             )
         if not node.op.returns_view:
-            read = (
-                node.inputs[1:] if node.op.operator in (numpy_write, numpy_gather) else node.inputs
-            )
-            sizes = [example(x.spec.size) for x in (*read, *node.outputs) if x]
-            self._elements += max(sizes, default=0)
+            self._elements += max((example(x.spec.size) for x in touched(node)), default=0)
         is_small = self._elements < _SMALL * count and not self._takes_small
         if count >= (_MOST_SMALL_CALLS if is_small else _MOST_CALLS):
             raise refused(f"its loop makes over {count:,} calls, which are too many to unroll")
+
+
+def touched(node: Node) -> list[Slot]:
+    """The slots whose sizes measure its work. Indexing touches only what it selects."""
+    read = node.inputs[1:] if node.op.operator in (numpy_write, numpy_gather) else node.inputs
+    return [slot for slot in (*read, *node.outputs) if slot]
 
 
 def stop_at(position: int, cause: str, node: Node, count: int) -> None:

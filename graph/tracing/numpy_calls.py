@@ -9,7 +9,7 @@ import numpy as np
 from opswitch.dispatch import hooks
 from opswitch.graph.tracing.errors import in_engine
 from opswitch.graph.tracing.known import KnownArray, applied, filled, traced_among
-from opswitch.graph.tracing.lowering.calls import lowered
+from opswitch.graph.tracing.lowering.calls import lowering
 from opswitch.graph.tracing.lowering.numbers import is_run_time
 from opswitch.graph.tracing.lowering.ragged import is_unknown_integer, length_of
 from opswitch.graph.tracing.lowering.table import as_array, leaves_of, mapped
@@ -40,7 +40,7 @@ def numpy_call(
     if function in (np.empty, np.empty_like) and not traced:
         call = functools.partial(_cleared, function)
     elif function in _CONVERT and traced and "like" not in kwargs:
-        call = functools.partial(_lowered, traced[0], function)
+        call = lowering(traced[0], function)
     return applied(function, call, args, kwargs, convert=convert if traced else operand)
 
 
@@ -66,10 +66,6 @@ def _cleared(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if type(made) is np.ndarray and not made.dtype.hasobject:
         return np.zeros_like(made)
     return made
-
-
-def _lowered(value: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return lowered(value, function, args, kwargs)
 
 
 def _new_array(function: Any, /, shape: Any, *args: Any, **kwargs: Any) -> Any:

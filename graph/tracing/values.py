@@ -1,6 +1,5 @@
 """What stands in for an array while a function is traced."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ from opswitch.dispatch import hooks
 from opswitch.dispatch.hooks import Traced
 from opswitch.graph.tracing.errors import in_engine, refused
 from opswitch.graph.tracing.known import applied
-from opswitch.graph.tracing.lowering.calls import lowered
+from opswitch.graph.tracing.lowering.calls import lowering
 from opswitch.graph.tracing.lowering.matrices import MatrixMethods
 from opswitch.graph.tracing.lowering.numbers import calculated, ragged_number
 from opswitch.graph.tracing.lowering.ragged import in_region
@@ -38,10 +37,6 @@ def _for_the_user(lengths: Shape) -> Shape:
     return tuple([ragged_number(each) if is_ragged(each) else each for each in list[Any](lengths)])
 
 
-def _lowered(value: "Value", function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return lowered(value, function, args, kwargs)
-
-
 class Value(Traced, MatrixMethods, ArrayMethods):
     """A traced array. NumPy code works on it, and each of its calls becomes calls of operators."""
 
@@ -58,7 +53,7 @@ class Value(Traced, MatrixMethods, ArrayMethods):
         return value
 
     def lower(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return applied(function, partial(_lowered, self, function), args, kwargs)
+        return applied(function, lowering(self, function), args, kwargs)
 
     def truth(self) -> bool | None:
         control = getattr(hooks.trace_for(()), "control", None)

@@ -1,6 +1,5 @@
 """Random programs that fit any lengths and offsets, each called with many of them."""
 
-import math
 import random
 import sys
 from collections import Counter
@@ -10,6 +9,7 @@ import pytest
 
 import opswitch as osw
 from tests.differential.dice import COUNTS
+from tests.differential.seeds import seeds_of
 from tests.support import assert_close, fenced, normal, one_graph
 
 TABLE, WEIGHTS = osw.constant(normal(300, 8)), osw.constant(normal(8, 8) / 3)
@@ -96,12 +96,9 @@ def check(seed):
 @pytest.mark.parametrize("batch", range(2))
 def test_each_length_gives_what_the_plain_call_gives(batch, pytestconfig):
     size = 25
-    first = batch * size
-    if pytestconfig.getoption("--long"):
-        size = math.ceil(10 * size * pytestconfig.getoption("--long-factor"))
-        first = random.SystemRandom().randrange(10**6, 10**12)
-    counts = sum(map(check, range(first, first + size)), Counter())
-    COUNTS["programs of any length"] += size
+    seeds = seeds_of(pytestconfig, batch, size, longer=10)
+    counts = sum(map(check, seeds), Counter())
+    COUNTS["programs of any length"] += len(seeds)
     assert counts["calls with no new trace"] > counts["calls"] / 4, counts
 
 

@@ -6,8 +6,6 @@ To run one seed, or those from FIRST up to STOP:
 """
 
 import argparse
-import math
-import random
 import sys
 import traceback
 from collections import Counter
@@ -21,6 +19,7 @@ from tests.differential.dice import COUNTS
 from tests.differential.loops import generate
 from tests.differential.programs import quietly
 from tests.differential.scripts import MAIN
+from tests.differential.seeds import seeds_of
 
 
 def check_values(seed):
@@ -53,11 +52,8 @@ def check_gradients(seed):
 @pytest.mark.parametrize("batch", range(2))
 @pytest.mark.parametrize(("check", "size"), [(check_values, 30), (check_gradients, 8)])
 def test_compiled_loops_do_what_the_plain_ones_do(check, size, batch, pytestconfig):
-    first = batch * size
-    if pytestconfig.getoption("--long"):
-        size = math.ceil(size * pytestconfig.getoption("--long-factor"))
-        first = random.SystemRandom().randrange(10**6, 10**12)
-    counts = sum(map(check, range(first, first + size)), Counter())
+    seeds = seeds_of(pytestconfig, batch, size)
+    counts = sum(map(check, seeds), Counter())
     COUNTS[f"loops: {check.__name__}"] += counts["scripts"]
     assert counts["calls with a driver"] > 0, counts
 

@@ -6,8 +6,6 @@ To run one seed, or those from FIRST up to STOP:
 """
 
 import argparse
-import math
-import random
 import sys
 import traceback
 from collections import Counter
@@ -18,6 +16,7 @@ import pytest
 import opswitch as osw
 from tests.differential.dice import COUNTS
 from tests.differential.programs import generate, quietly
+from tests.differential.seeds import seeds_of
 from tests.graph.gradients.differences import (
     Differences,
     NotSmooth,
@@ -120,19 +119,16 @@ def run_seeds(seeds, smooth):
 
 
 def assert_batch_agrees(config, batch, size, smooth):
-    first = batch * size
-    if config.getoption("--long"):
-        size = math.ceil(size * config.getoption("--long-factor"))
-        first = random.SystemRandom().randrange(10**6, 10**12)
-    outcomes, reports = run_seeds(range(first, first + size), smooth)
+    seeds = seeds_of(config, batch, size)
+    outcomes, reports = run_seeds(seeds, smooth)
     title = "program gradients" if smooth else "programs"
     COUNTS.update({f"{title}: {name}": count for name, count in outcomes.items()})
     if failed := reports["failed"]:
         pytest.fail(f"{len(failed)} failed; the shortest:\n{min(failed, key=len)}", pytrace=False)
     # A compiled gradient also refuses a write through a reshape of an array in Fortran order.
-    most = (0.12 if smooth else 0.05) * size
+    most = (0.12 if smooth else 0.05) * len(seeds)
     assert outcomes["refused"] < most, "\n".join(reports["refused"][:20])
-    assert outcomes["compared"] > 0.8 * size, outcomes
+    assert outcomes["compared"] > 0.8 * len(seeds), outcomes
 
 
 @pytest.mark.parametrize("batch", range(5))

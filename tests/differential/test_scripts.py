@@ -11,7 +11,6 @@ import functools
 import io
 import itertools
 import linecache
-import math
 import random
 import re
 import sys
@@ -26,6 +25,7 @@ import opswitch as osw
 from tests.differential.dice import COUNTS
 from tests.differential.programs import quietly
 from tests.differential.scripts import LIBRARY, MAIN, generate
+from tests.differential.seeds import seeds_of
 
 _PREFIX = "script_file_"
 _FILES = itertools.count()
@@ -273,11 +273,8 @@ def _memoised(fn):
 @pytest.mark.parametrize("batch", range(4))
 def test_a_compiled_script_does_what_the_plain_call_does(batch, pytestconfig):
     size = 75
-    first = batch * size
-    if pytestconfig.getoption("--long"):
-        size = math.ceil(size * pytestconfig.getoption("--long-factor"))
-        first = random.SystemRandom().randrange(10**6, 10**12)
-    counts, failures = run_seeds(range(first, first + size))
+    seeds = seeds_of(pytestconfig, batch, size)
+    counts, failures = run_seeds(seeds)
     COUNTS["scripts: compared"] += counts["scripts"]
     if failures:
         shortest = min(failures, key=len)

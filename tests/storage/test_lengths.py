@@ -20,6 +20,10 @@ PAIRS = st.tuples(st.integers(1, 12), st.integers(1, 12))
 ENDS = st.none() | st.integers(-9, 9)
 
 
+def admits(shapes, lengths):
+    return shapes.evaluator()(lengths) is not None
+
+
 def evaluated(expression, n, m):
     if type(expression) is tuple:
         return expression[0](*(evaluated(each, n, m) for each in expression[1:]))
@@ -38,8 +42,8 @@ def outcome(expression, n, m):
 def test_arithmetic_holds_at_all_lengths_that_the_guards_admit(expression, traced, others):
     with (shapes := SymbolicShapes(traced)).in_use(), Assigned(in_users_code, True):
         found = outcome(expression, *shapes.lengths)
-    assert shapes.admits(traced) or found is None
-    for lengths in filter(shapes.admits, [traced, *others] if found else []):
+    assert admits(shapes, traced) or found is None
+    for lengths in filter(shapes.evaluator(), [traced, *others] if found else []):
         assert shapes.at(lengths)(found) == outcome(expression, *lengths)
 
 
@@ -58,14 +62,14 @@ def test_the_length_of_a_slice_needs_no_guard(start, stop, step):
 def test_any_use_as_a_plain_integer_fixes_the_length(use):
     with (shapes := SymbolicShapes([5])).in_use(), Assigned(in_users_code, True):
         use(shapes.lengths[0])
-    assert shapes.admits([5]) and not shapes.admits([6])
+    assert admits(shapes, [5]) and not admits(shapes, [6])
 
 
 def test_a_comparison_admits_the_lengths_with_the_same_answer():
     with (shapes := SymbolicShapes([5])).in_use():
         (n,) = shapes.lengths
         assert isinstance(n, int) and n and n < 9 and not equal(n, 3) and (n * 6) // 3 == 2 * n
-    assert [n for n in range(12) if shapes.admits([n])] == [1, 2, 4, 5, 6, 7, 8]
+    assert [n for n in range(12) if admits(shapes, [n])] == [1, 2, 4, 5, 6, 7, 8]
 
 
 def test_outside_its_trace_a_length_is_an_integer():

@@ -11,7 +11,7 @@ import numpy as np
 from opswitch.graph.tracing.errors import in_engine
 from opswitch.graph.tracing.known import KnownArray
 from opswitch.graph.tracing.lowering import numbers
-from opswitch.graph.tracing.lowering.numbers import INDEX_BITS, is_run_time, kinds_of
+from opswitch.graph.tracing.lowering.numbers import INDEX_BITS, is_run_time
 from opswitch.graph.tracing.scalars import Number, computed, plain
 from opswitch.graph.tracing.values import Value
 from opswitch.operators.primitives.control import require
@@ -51,7 +51,12 @@ def counting(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     def real() -> Any:
         return function(*[x.anew() if type(x) is Counted else x for x in args], **kwargs)
 
-    if function is range and 0 < len(args) < 4 and not kwargs and all(map(_is_integer, args)):
+    if (
+        function is range
+        and 0 < len(args) < 4
+        and not kwargs
+        and all(map(numbers.is_integer, args))
+    ):
         start, stop, step = (0, *args, 1)[:3] if len(args) == 1 else (*args, 1)[:3]
         is_fixed = not (is_run_time(step) or isinstance(step, Value)) and step != 0
         return _range(start, stop, operator.index(step))._replace(anew=real) if is_fixed else real()
@@ -80,11 +85,6 @@ def counting(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _smaller(first: Any, second: Any) -> Any:
     return in_engine(numbers.chosen, numbers.calculated(operator.lt, second, first), second, first)
-
-
-def _is_integer(value: Any) -> bool:
-    kinds = kinds_of(value)
-    return bool(kinds and all(np.dtype(each).kind in "iu" for each in kinds))
 
 
 def _as_python(value: Any) -> Any:

@@ -7,7 +7,7 @@ are the region.
 
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from types import CellType, FunctionType
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import attrs
@@ -18,6 +18,7 @@ from opswitch.graph.ir import Slot
 from opswitch.graph.regions import Block
 from opswitch.graph.syntax.exits import RESULT
 from opswitch.graph.syntax.marking import Site
+from opswitch.graph.syntax.source import cells_of
 from opswitch.graph.tracing.control.forms import Form, OfNumber, OnceAssigned, Same, form_of
 from opswitch.graph.tracing.control.sharing import NEW, TWICE, VIEW, Link, Origin
 from opswitch.graph.tracing.control.snapshot import MISSING, Binding, Snapshot, Unrollable
@@ -67,9 +68,7 @@ class Roller:
         self._control, self._tracer, self.site = control, control.tracer, site
         self._first, self._trips, self._runs_once = first, trips, runs_once
         self._most_trips = most_trips
-        self._cells: dict[str, CellType] = dict(
-            zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True)
-        )
+        self._cells = cells_of(holder)
         self._names = {Binding(id(cell), 0): name for name, cell in self._cells.items()}
         for name in self._cells.keys() & (site.at_head | site.after):
             if mirror := control.sandbox.mirrors.get(id(self._cells[name])):

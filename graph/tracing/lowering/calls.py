@@ -1,5 +1,6 @@
 """The path of each NumPy call that has a traced argument."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,10 @@ from opswitch.graph.tracing.lowering.parameters import by_rule, with_out_by_name
 from opswitch.graph.tracing.lowering.table import LOWERINGS, as_mask, leaves_of, mapped, writable
 from opswitch.graph.tracing.scalars import Lowered
 from opswitch.runtime.errors import InvalidType, TracingError
+
+
+def lowering(value: hooks.Traced, function: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: lowered(value, function, args, kwargs)
 
 
 def lowered(value: hooks.Traced, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:

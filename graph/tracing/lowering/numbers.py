@@ -117,6 +117,11 @@ def kinds_of(value: Any) -> frozenset[type] | None:
     return frozenset([kind]) if kind in KINDS or issubclass(kind, np.number) else None
 
 
+def is_integer(value: Any) -> bool:
+    kinds = kinds_of(value)
+    return bool(kinds and all(np.dtype(each).kind in "iu" for each in kinds))
+
+
 def scalar_of(value: Any) -> Scalar:
     if type(value) is Number and value.run_time:
         return value.run_time  # type: ignore[no-any-return]

@@ -9,8 +9,8 @@ from opswitch.dispatch import hooks
 from opswitch.graph.tracing.lowering.numbers import (
     as_node,
     calculated,
+    is_integer,
     is_run_time,
-    kinds_of,
     scalar_of,
 )
 from opswitch.graph.tracing.scalars import Lowered
@@ -29,10 +29,7 @@ def in_region() -> bool:
 
 
 def is_unknown_integer(value: Any) -> bool:
-    if not ((isinstance(value, Lowered) or is_run_time(value)) and in_region()):
-        return False
-    kinds = kinds_of(value)
-    return bool(kinds and all(np.dtype(each).kind in "iu" for each in kinds))
+    return (isinstance(value, Lowered) or is_run_time(value)) and in_region() and is_integer(value)
 
 
 def length_of(value: Any) -> int:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from opswitch.dispatch.keys import value_key
+from opswitch.graph.syntax.source import cells_of
 from opswitch.graph.tracing.known import is_real_array
 from opswitch.graph.tracing.sandbox import library, serving
 from opswitch.graph.tracing.sandbox.classes import (
@@ -380,9 +381,8 @@ class Sandbox(ABC):
         return None
 
     def _load_cells(self, function: FunctionType) -> None:
-        code = function.__code__
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            if name not in _only_stored(code):
+        for name, cell in cells_of(function).items():
+            if name not in _only_stored(function.__code__):
                 self.mirrors[id(cell)].load_if_unread()
 
     def state(self) -> list[Mirror | Namespace]:

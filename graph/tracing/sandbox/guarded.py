@@ -12,6 +12,7 @@ from opswitch.dispatch import hooks
 from opswitch.dispatch.keys import value_key
 from opswitch.graph.ir import Node, Slot
 from opswitch.graph.syntax import marking
+from opswitch.graph.syntax.source import codes_in
 from opswitch.graph.tracing.arguments import Mode, array_class, is_array, validated
 from opswitch.graph.tracing.captures import digest
 from opswitch.graph.tracing.control.candidates import Control, Hooks
@@ -395,8 +396,7 @@ def _read_only(array: Any) -> Any:
 
 def _has_handlers(code: CodeType) -> bool:
     """A generator or a comprehension may count too, which is on the safe side."""
-    inner = (each for each in code.co_consts if type(each) is CodeType)
-    return bool(code.co_exceptiontable) or any(map(_has_handlers, inner))
+    return any(each.co_exceptiontable for each in codes_in(code))
 
 
 class _Attribute(Exporter):

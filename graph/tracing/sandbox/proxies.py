@@ -210,6 +210,7 @@ class Module(Proxy):
             return getattr(self.stands_for, name)
         if name == "__dict__":
             return self._globals
+        # Asking may import a submodule, which is then among the module's globals.
         if (
             name not in vars(self.stands_for)
             and hasattr(self.stands_for, name)

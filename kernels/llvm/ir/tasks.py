@@ -44,6 +44,15 @@ def call_runtime(b: Builder, table: Value, field: Field, result: Type, *operands
     return b.call(b.load(b.offset(table, field, INT64), typ=kind), operands)
 
 
+def call_on_threads(b: Builder, table: Value, worker: Value, shared: Value, threads: Value) -> None:
+    with b.if_else(b.icmp_signed(">", threads, INT64(1))) as (together, alone):
+        with together:
+            operands = b.bitcast(worker, POINTER), shared, b.trunc(threads, INT32), INT32(0)
+            call_runtime(b, table, Field.PARALLEL, VOID, *operands)
+        with alone:
+            b.call(worker, [shared])
+
+
 def data_of(b: Builder, arrays: Value, position: int, kind: Type) -> Value:
     array = b.load(b.offset(arrays, position, INT64), typ=POINTER)
     return b.load(b.offset(array, _DATA_AT, BYTE), typ=kind)
@@ -62,12 +71,7 @@ def define_entry(worker: Value) -> None:
     head = {_ARGUMENTS: arguments, _ARRAYS: arrays, _THREADS: threads, _FAILED: INT64(0)}
     for at, value in (*head.items(), (_TAKEN, constant(ir.VectorType(INT64, MOST_TASKS // 8), 0))):
         b.store(value, b.offset(shared, at, INT64), align=8)
-    with b.if_else(b.icmp_signed(">", threads, INT64(1))) as (together, alone):
-        with together:
-            operands = b.bitcast(worker, POINTER), shared, b.trunc(threads, INT32), INT32(0)
-            call_runtime(b, arguments, Field.PARALLEL, VOID, *operands)
-        with alone:
-            b.call(worker, [shared])
+    call_on_threads(b, arguments, worker, shared, threads)
     b.ret(b.load(b.offset(shared, _FAILED, INT64), typ=INT64))
 
 

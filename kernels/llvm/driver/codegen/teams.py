@@ -10,7 +10,7 @@ from opswitch.kernels.llvm.driver.codegen import views
 from opswitch.kernels.llvm.driver.codegen.nests import Nest, Work
 from opswitch.kernels.llvm.driver.codegen.views import View, value
 from opswitch.kernels.llvm.ir.builder import BYTE, INT32, INT64, POINTER, VOID, Builder, Value
-from opswitch.kernels.llvm.ir.tasks import call_runtime
+from opswitch.kernels.llvm.ir.tasks import call_on_threads, call_runtime
 from opswitch.kernels.llvm.jit.variant import Field
 
 # Elements times arrays and instructions, from which a team repays waking it.
@@ -41,13 +41,7 @@ def in_team(
     shared = b.slot(ir.ArrayType(INT64, _OPERANDS + len(operands)))
     for at, each in enumerate([table, parts, *[INT64(0)] * (_OPERANDS - _FAILED), *operands]):
         b.store(each, b.offset(shared, at, INT64))
-    worker = _worker(b.module, work)
-    with b.if_else(b.icmp_signed(">", parts, INT64(1))) as (together, alone):
-        with together:
-            given = b.bitcast(worker, POINTER), shared, b.trunc(parts, INT32), INT32(0)
-            call_runtime(b, table, Field.PARALLEL, VOID, *given)
-        with alone:
-            b.call(worker, [shared])
+    call_on_threads(b, table, _worker(b.module, work), shared, parts)
     fail_if(b.icmp_signed("!=", b.load(b.offset(shared, _FAILED, INT64), typ=INT64), INT64(0)))
 
 
