@@ -93,6 +93,11 @@ def reads(
 replaces = partial(reads, gives_way=True)
 
 
+def contributed(*op_types: str) -> Callable[[F], F]:
+    """For nodes of ONNX Runtime's own domain."""
+    return replaces(*(f"com.microsoft.{each}" for each in op_types))
+
+
 def rule_for(op_type: str, opset: int) -> Rule | None:
     rules = [each for each in _RULES.get(op_type, ()) if each.since <= opset]
     return max(rules, key=lambda each: each.since, default=None)

@@ -11,7 +11,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, checker, 
 
 from opswitch.formats.onnx import annotations, nodes  # noqa: F401 - fills the table
 from opswitch.formats.onnx.nodes.table import Rule, rule_for, rule_of
-from opswitch.formats.onnx.reader import custom, halves, notes, version_1
+from opswitch.formats.onnx.reader import custom, halves, notes, qdq, version_1
 from opswitch.formats.onnx.reader.body import Body, Operation, needed_in_order
 from opswitch.formats.onnx.reader.declared import declared
 from opswitch.formats.onnx.reader.interpreter import Interpreter
@@ -100,7 +100,7 @@ class Parser:
     ) -> Body:
         with citing("an output"):
             outputs: Any = [*map(scope.find, names)]
-        operations = needed_in_order(operations, outputs)
+        operations = needed_in_order(qdq.joined(operations, self._numbers), outputs)
         own = {*inputs, *(value for operation in operations for value in operation.outputs), None}
         read = dict.fromkeys(
             [*(value for operation in operations for value in operation.reads), *outputs]
@@ -222,10 +222,12 @@ def _own_rule(
 ) -> Rule | None:
     """`attrs` gains what the rule takes beside the node's own attributes."""
     domain = _domain(node.domain)
-    rule = rule_for(node.op_type, scope.opsets.get(domain, 0)) if schema or not domain else None
+    name = node.op_type if schema or not domain else f"{domain}.{node.op_type}"
+    rule = rule_for(name, scope.opsets.get(domain, 1))
     if rule is None or not rule.fits(count, attrs):
         return None
-    if rule.gives_way and (not schema or custom.is_registered(node.op_type, by_a_user=True)):
+    is_too_new = not (schema or domain)
+    if rule.gives_way and (is_too_new or custom.is_registered(node.op_type, by_a_user=True)):
         return None
     if "outputs" in rule.signature.parameters:
         attrs["outputs"] = max(at for at, name in enumerate(("_", *node.output)) if name)
