@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from opswitch.operators.arrays.unary import *
     from opswitch.operators.fused.loop import _loop as _loop
     from opswitch.operators.fused.loop_layers import _attention as _attention
+    from opswitch.operators.fused.loop_layers import _int8_layer_loop as _int8_layer_loop
     from opswitch.operators.fused.loop_layers import _layer_loop as _layer_loop
     from opswitch.operators.nn.activation import *
     from opswitch.operators.nn.batch_norm import *

@@ -31,7 +31,8 @@ from opswitch.storage.spec import spec_in_order
 )
 def _layer_then_loop(*specs: Any, layer: Layer, program: Loop) -> Prepared:
     op, count = definition_of(layer.op), layer.inputs
-    kernel = next(each for each in op.kernels if each.backend == "onednn")
+    if not (kernel := next((each for each in op.kernels if each.backend == "onednn"), None)):
+        raise Unsupported(f"has no {op.name}")
     result: Any = op.shape_rule and op.shape_rule(*specs[:count], **layer.attrs)
     if program.dtypes([result, *specs[count:]])[program.outputs[0]] != result.dtype:
         raise Unsupported("the loop cannot work in place")

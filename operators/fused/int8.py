@@ -45,7 +45,7 @@ NARROW_WEIGHT = 63
 #: The most products that a 32-bit sum is sure to hold.
 MAX_PRODUCTS = 2**31 // (255 * 128)
 
-_BYTES = ("uint8", "int8")
+BYTES = ("uint8", "int8")
 # Wider covariance matrices cost more time and room than they repay in accuracy.
 _MOST_COVARYING = 512
 
@@ -100,7 +100,7 @@ def int8_convolution(
     The products are summed exactly, and the rest is float32. `act` is as in `_fused_Convolution`.
     """
     geometry = {name: attrs[name] for name in attrs.keys() - {"act", "alpha", "beta"}}
-    sums = definition_of(convolution).body(*_exact(data, weight), **geometry)
+    sums = definition_of(convolution).body(*exact(data, weight), **geometry)
     inputs = {"scale": scale, "bias": bias, "addend": addend, "slopes": slopes, "factor": factor}
     return epilogues.applied(sums.astype(np.float32), 1, inputs, {**attrs, "dtype": dtype})
 
@@ -120,7 +120,7 @@ def int8_fully_connected(
     **attrs: Any,
 ) -> Tensor:
     """`act(FullyConnected(data, weight) * scale + bias) * factor`, as in `_int8_Convolution`."""
-    sums = definition_of(fully_connected).body(*_exact(data, weight), flatten=attrs["flatten"])
+    sums = definition_of(fully_connected).body(*exact(data, weight), flatten=attrs["flatten"])
     inputs = {"scale": scale, "bias": bias, "slopes": slopes, "factor": factor}
     return epilogues.applied(sums.astype(np.float32), -1, inputs, {**attrs, "dtype": dtype})
 
@@ -169,33 +169,33 @@ def _along_channels(values: Array, ndim: int) -> Array:
     return values.reshape(len(values), *[1] * (ndim - 2))
 
 
-def _exact(data: Array, weight: Array) -> tuple[Array, Array]:
+def exact(data: Array, weight: Array) -> tuple[Array, Array]:
     """As floats, which BLAS multiplies, wide enough to hold every sum of products."""
     dtype = np.float32 if math.prod(weight.shape[1:]) * 255 * 128 < 2**24 else np.float64
     return data.astype(dtype), weight.astype(dtype)
 
 
-def _check_dtype(allowed: tuple[str, ...], **inputs: Spec | None) -> None:
+def check_dtype(allowed: tuple[str, ...], **inputs: Spec | None) -> None:
     for name, spec in inputs.items():
         if spec is not None and spec.dtype.name not in allowed:
             raise InvalidType(f"{name!r} must have dtype {' or '.join(allowed)}, got {spec.dtype}")
 
 
 def _check_per_channel(channels: int, **inputs: Spec | None) -> None:
-    _check_dtype(("float32",), **inputs)
+    check_dtype(("float32",), **inputs)
     for name, spec in inputs.items():
         checks.shape(name, spec, (channels,), "one value per channel")
 
 
-def _as_floats(data: Spec, weight: Spec) -> tuple[Spec, Spec, None]:
-    _check_dtype(_BYTES, data=data)
-    _check_dtype(("int8",), weight=weight)
+def as_floats(data: Spec, weight: Spec) -> tuple[Spec, Spec, None]:
+    check_dtype(BYTES, data=data)
+    check_dtype(("int8",), weight=weight)
     return Spec(data.shape, np.float32), Spec(weight.shape, np.float32), None
 
 
 @int8_quantize.infer_shape
 def _quantize_shape(data: Spec, factor: Spec, *, dtype: str, axis: int) -> Spec:
-    _check_dtype(("float32",), data=data)
+    check_dtype(("float32",), data=data)
     checks.rank("data", data, 1)
     shared = factor.shape == (1,) or data.ndim == 1
     _check_per_channel(1 if shared else data.shape[axis], factor=factor)
@@ -206,10 +206,10 @@ def _quantize_shape(data: Spec, factor: Spec, *, dtype: str, axis: int) -> Spec:
 def _convolution_shape(*specs: Any, **attrs: Any) -> Spec:
     data, weight, scale, bias, factor, slopes, addend = specs
     result = convolution_shape(
-        *_as_floats(data, weight), kernel=None, num_filter=None, no_bias=None, **attrs
+        *as_floats(data, weight), kernel=None, num_filter=None, no_bias=None, **attrs
     )
     _check_per_channel(weight.shape[0], scale=scale, bias=bias, factor=factor)
-    _check_dtype((*_BYTES, "float32"), addend=addend)
+    check_dtype((*BYTES, "float32"), addend=addend)
     checks.shape("addend", addend, result.shape, "like the convolution's result")
     check_activation(result, slopes, **attrs)
     return Spec(result.shape, attrs["dtype"])
@@ -219,7 +219,7 @@ def _convolution_shape(*specs: Any, **attrs: Any) -> Spec:
 def _fully_connected_shape(*specs: Any, **attrs: Any) -> Spec:
     data, weight, scale, bias, factor, slopes = specs
     result = fully_connected_shape(
-        *_as_floats(data, weight), num_hidden=None, no_bias=None, flatten=attrs["flatten"]
+        *as_floats(data, weight), num_hidden=None, no_bias=None, flatten=attrs["flatten"]
     )
     _check_per_channel(weight.shape[0], scale=scale, bias=bias, factor=factor)
     check_activation(result, slopes, **attrs)
@@ -228,7 +228,7 @@ def _fully_connected_shape(*specs: Any, **attrs: Any) -> Spec:
 
 @int8_pooling.infer_shape
 def _pooling_shape(data: Spec, factor: Spec | None, **attrs: Any) -> Spec:
-    _check_dtype(_BYTES, data=data)
+    check_dtype(BYTES, data=data)
     result = pooling_shape(data, p_value=None, **attrs)
     _check_per_channel(data.shape[1], factor=factor)
     return Spec(result.shape, data.dtype)
@@ -261,26 +261,26 @@ for _op in (int8_quantize, int8_convolution, int8_fully_connected, int8_pooling)
     _op.infer_storage(onednn_rule())
 
 
-def _ramp(dtype: str, *shape: int, span: int = 256) -> Array:
+def ramp(dtype: str, *shape: int, span: int = 256) -> Array:
     """Scattered whole numbers. With factors that are powers of two, no step of a sample rounds."""
     values = np.arange(math.prod(shape)).reshape(shape) * 37 % span
     return (values if dtype == "uint8" else values - span // 2).astype(dtype)
 
 
 _FACTORS = np.array([0.5, 1, 2, 0.25], np.float32)
-_IMAGES = _ramp("uint8", 2, 4, 5, 5)
-_LAYER = _ramp("int8", 4, 4, 3, 3, span=127), _FACTORS / 256, _FACTORS * 8
+_IMAGES = ramp("uint8", 2, 4, 5, 5)
+_LAYER = ramp("int8", 4, 4, 3, 3, span=127), _FACTORS / 256, _FACTORS * 8
 int8_quantize.add_samples(
-    Sample(_ramp("float32", 2, 4, 3, 3), _FACTORS, dtype="int8"),
-    Sample(_ramp("float32", 3, 5), _FACTORS[:1], dtype="uint8"),
-    Sample(_ramp("float32", 2, 3, 4), _FACTORS, dtype="int8", axis=-1),
+    Sample(ramp("float32", 2, 4, 3, 3), _FACTORS, dtype="int8"),
+    Sample(ramp("float32", 3, 5), _FACTORS[:1], dtype="uint8"),
+    Sample(ramp("float32", 2, 3, 4), _FACTORS, dtype="int8", axis=-1),
 )
 int8_convolution.add_samples(
     Sample(_IMAGES, *_LAYER, _FACTORS, None, _IMAGES, pad=1, act="relu", dtype="uint8"),
-    Sample(_ramp("int8", 1, 4, 6, 5), *_LAYER, stride=2),
+    Sample(ramp("int8", 1, 4, 6, 5), *_LAYER, stride=2),
 )
 int8_fully_connected.add_samples(
-    Sample(_ramp("uint8", 3, 2, 4), _ramp("int8", 4, 8, span=127), *_LAYER[1:], dtype="int8")
+    Sample(ramp("uint8", 3, 2, 4), ramp("int8", 4, 8, span=127), *_LAYER[1:], dtype="int8")
 )
 int8_pooling.add_samples(
     Sample(_IMAGES, kernel=3, stride=2, pad=1), Sample(_IMAGES, _FACTORS, kernel=2, pool_type="avg")

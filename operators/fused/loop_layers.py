@@ -15,17 +15,31 @@ from opswitch.dispatch.operator import definition_of
 from opswitch.operators.arrays.dot import batch_dot, dot
 from opswitch.operators.define import checks
 from opswitch.operators.define.registration import built_in
-from opswitch.operators.fused.int8 import int8_convolution, int8_fully_connected
+from opswitch.operators.fused.int8 import int8_convolution, int8_fully_connected, ramp
 from opswitch.operators.fused.linear import fused_convolution, fused_fully_connected
 from opswitch.operators.fused.loop import Loop, Reduce, loop, output_specs
+from opswitch.operators.fused.quantized import (
+    convolution_sums,
+    fully_connected_sums,
+    packed_fully_connected,
+)
 from opswitch.operators.nn.convolution import convolution, deconvolution
 from opswitch.operators.nn.fully_connected import fully_connected
 from opswitch.registry.samples import Sample
 from opswitch.runtime.errors import InvalidOption, InvalidType
 from opswitch.storage import Spec, Tensor
 
-CONVOLUTIONS = frozenset([convolution, deconvolution, fused_convolution, int8_convolution])
-LAYERS = CONVOLUTIONS | {fully_connected, fused_fully_connected, int8_fully_connected, dot}
+INT8_LAYERS = frozenset(
+    [int8_convolution, int8_fully_connected, convolution_sums, fully_connected_sums]
+)
+CONVOLUTIONS = frozenset(
+    [convolution, deconvolution, fused_convolution, int8_convolution, convolution_sums]
+)
+LAYERS = (
+    CONVOLUTIONS
+    | INT8_LAYERS
+    | {fully_connected, fused_fully_connected, packed_fully_connected, dot}
+)
 
 
 @attrs.frozen(repr=False)
@@ -72,9 +86,20 @@ def _layer_loop(*inputs: Tensor, layer: Layer, program: Loop) -> Tensor:
     return definition_of(loop).body(sums, *inputs[layer.inputs :], program=program)[0]
 
 
-layer_loop = _layer_loop
+_BYTES, _SUMS = (ramp("uint8", 3, 4), ramp("int8", 5, 4), None), Layer(fully_connected_sums, ())
+_AS_FLOATS = Loop(2, [(np.multiply, [0, 1], np.float64)], [2])
 
 
+@built_in(Sample(*_BYTES, (5,), layer=_SUMS, program=_AS_FLOATS))
+def _int8_layer_loop(*inputs: Tensor, layer: Layer, program: Loop) -> Tensor:
+    """`_layer_loop` for a layer that multiplies in 8 bits."""
+    return definition_of(_layer_loop).body(*inputs, layer=layer, program=program)
+
+
+layer_loop, int8_layer_loop = _layer_loop, _int8_layer_loop
+
+
+@int8_layer_loop.infer_shape
 @layer_loop.infer_shape
 def _layer_shape(*specs: Spec, layer: Layer, program: Loop) -> Spec:
     rule = definition_of(layer.op).shape_rule

@@ -13,6 +13,7 @@ from opswitch.formats.onnx.nodes.shapes import padded
 from opswitch.formats.onnx.nodes.table import Ints, broadcast, copy_for, reads
 from opswitch.operators.define import checks
 from opswitch.operators.define.windows import extent, per_axis
+from opswitch.operators.fused.int8 import int8_pooling
 from opswitch.operators.nn.convolution import convolution, deconvolution
 from opswitch.operators.nn.pooling import pooling
 from opswitch.operators.numpy.operands import along, arange
@@ -98,17 +99,25 @@ def _is_even(axis: Axis, round_up: bool = False) -> bool:
     )
 
 
-@reads("Conv")
-def conv(
-    x: Tensor, w: Tensor, b: Tensor = None, *, group: int = 1, kernel_shape: Any = (), **given: Any
-) -> Tensor:
+def placed(
+    x: Tensor, w: Tensor, zero: Tensor = None, *, group: int = 1, kernel_shape: Any = (),
+    **given: Any,
+) -> tuple[Tensor, dict[str, Any]]:  # fmt: skip
+    """The data and the attributes for a convolution. Uneven padding is added here, as `zero`."""
     checks.implied("kernel_shape", kernel_shape or None, w.shape[2:])
     axes = window(x.shape[2:], w.shape[2:], **given)
     if not all(type(axis.before) is int and axis.before == axis.after for axis in axes):
-        x = _spatially(x, [(axis.before, axis.after) for axis in axes])
+        margins = [(axis.before, axis.after) for axis in axes]
+        # 8-bit integers wrap around, there and back.
+        x = _spatially(x, margins) if zero is None else _spatially(x - zero, margins) + zero
         axes = [axis._replace(before=0) for axis in axes]
-    steps = _fields(axes, stride="stride", dilate="dilation", pad="before")
-    return convolution(x, w, b, num_group=group, **steps)
+    return x, _fields(axes, stride="stride", dilate="dilation", pad="before") | {"num_group": group}
+
+
+@reads("Conv")
+def conv(x: Tensor, w: Tensor, b: Tensor = None, **given: Any) -> Tensor:
+    x, geometry = placed(x, w, None, **given)
+    return convolution(x, w, b, **geometry)
 
 
 @reads("ConvTranspose")
@@ -165,7 +174,8 @@ def _pooled(x: Tensor, axes: list[Axis], pool_type: Any, **options: Any) -> Tens
             if all(_is_even(axis, convention == "full") for axis in axes):
                 options |= _fields(axes, kernel="kernel", stride="stride", pad="before")
                 options["pooling_convention"] = convention
-                return pooling(x, pool_type=pool_type, **options)
+                is_bytes = x.dtype in (np.int8, np.uint8) and pool_type == "max"
+                return (int8_pooling if is_bytes else pooling)(x, pool_type=pool_type, **options)
     return None
 
 

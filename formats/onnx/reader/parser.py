@@ -100,7 +100,8 @@ class Parser:
     ) -> Body:
         with citing("an output"):
             outputs: Any = [*map(scope.find, names)]
-        operations = needed_in_order(qdq.joined(operations, self._numbers), outputs)
+        operations = qdq.joined(operations, self._interpreter.constants, self._numbers)
+        operations = needed_in_order(operations, outputs)
         own = {*inputs, *(value for operation in operations for value in operation.outputs), None}
         read = dict.fromkeys(
             [*(value for operation in operations for value in operation.reads), *outputs]

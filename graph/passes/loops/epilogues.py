@@ -14,11 +14,18 @@ from opswitch.graph.passes.loops.grouping import helper
 from opswitch.operators.arrays.dot import batch_dot, dot
 from opswitch.operators.fused.loop import Loop, loop
 from opswitch.operators.fused.loop_layers import (
+    INT8_LAYERS,
     LAYERS,
     Layer,
     attention,
     carried_values,
+    int8_layer_loop,
     layer_loop,
+)
+from opswitch.operators.fused.quantized import (
+    convolution_sums,
+    fully_connected_sums,
+    packed_fully_connected,
 )
 from opswitch.operators.primitives.transposing import transpose
 from opswitch.storage import Spec
@@ -32,7 +39,17 @@ def _is_float32(node: Node) -> bool:
 
 def _can_be_generated(graph: Graph, layer: Node) -> bool:
     """Its weights must be constants, which are packed once."""
-    return layer.op.operator in LAYERS and layer.inputs[1] in graph.constants and _is_float32(layer)
+    if layer.op.operator in (convolution_sums, fully_connected_sums, packed_fully_connected):
+        is_fit = layer.outputs[0].spec.dtype.itemsize == 4 and is_plain(layer)
+    else:
+        is_fit = layer.op.operator in LAYERS and _is_float32(layer)
+    return is_fit and not layer.has_effects and layer.inputs[1] in graph.constants
+
+
+def _is_like(sums: Slot, result: Slot, maker: Node) -> bool:
+    """A float layer's loop keeps its dtype, so that it can also run in place after oneDNN."""
+    is_whole = maker.op.operator in INT8_LAYERS
+    return sums.spec.shape == result.spec.shape if is_whole else sums.spec == result.spec
 
 
 def with_epilogues(graph: Graph) -> Graph:
@@ -60,14 +77,15 @@ class _Joiner:
         (result,), inputs = node.outputs, node.reads()
         for at, slot in enumerate(inputs):
             maker = self._makers.get(slot)
-            if not (maker and self._only_reader(maker) is node and slot.spec == result.spec):
+            if not (maker and self._only_reader(maker) is node and _is_like(slot, result, maker)):
                 continue
             program: Loop = node.attrs["program"].with_first(at)
             others, later = [*inputs[:at], *inputs[at + 1 :]], self._only_reader(node)
             if _can_be_generated(self._graph, maker) and not program.axes:
                 layer = Layer(maker.op.operator, tuple(maker.attrs.items()))
                 operands = [*maker.inputs, *others]
-                return self._replace([maker, node], layer_loop, operands, program, layer=layer)
+                joined = int8_layer_loop if layer.op in INT8_LAYERS else layer_loop
+                return self._replace([maker, node], joined, operands, program, layer=layer)
             if later and _is_attention(maker, program, later, result):
                 return self._attend([maker, node, later], others, program)
         return None

@@ -18,7 +18,7 @@ from opswitch.graph.passes.loops.irregular import for_scatters
 from opswitch.operators.fused.int8 import int8_quantize
 from opswitch.operators.fused.loop import Loop, loop
 from opswitch.operators.fused.loop_functions import Scatter
-from opswitch.operators.fused.loop_layers import attention, layer_loop
+from opswitch.operators.fused.loop_layers import attention, int8_layer_loop, layer_loop
 from opswitch.operators.fused.terms import Term, Terms, program_of
 from opswitch.operators.primitives.elementwise import numpy_number
 from opswitch.operators.primitives.indexing import numpy_broadcast, numpy_reshape
@@ -57,7 +57,9 @@ def fuse_loops(graph: Graph, is_tuned: bool = False, is_body: bool = False) -> G
         nodes = with_epilogues(fused).nodes
         if not is_body:
             nodes = tuple(dict.fromkeys(alone.get(x, x) for x in nodes))
-        if any(node.op.operator in (loop, layer_loop, attention) for node in nodes):
+        if any(
+            node.op.operator in (loop, layer_loop, int8_layer_loop, attention) for node in nodes
+        ):
             return costs.with_cheapest_kernels(attrs.evolve(fused, nodes=nodes).pruned(), True)
     return costs.with_cheapest_kernels(graph, has_loops=False)
 

@@ -111,10 +111,12 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         return self.intrinsic("smin", first, second)
 
     def intrinsic(
-        self, name: str, *operands: Value, result: Type = None, overloads: Sequence[Type] = ()
-    ) -> Value:
+        self, name: str, *operands: Value, result: Type = None,
+        overloads: Sequence[Type] | None = None,
+    ) -> Value:  # fmt: skip
         """By default the result and the overload have the type of the first operand."""
-        full = ".".join(["llvm", name, *map(_suffix, overloads or [operands[0].type])])
+        kinds = [operands[0].type] if overloads is None else overloads
+        full = ".".join(["llvm", name, *map(_suffix, kinds)])
         kind = ir.FunctionType(result or operands[0].type, [each.type for each in operands])
         function = self.module.globals.get(full) or ir.Function(self.module, kind, full)
         return self.call(function, operands)

@@ -15,6 +15,7 @@ from opswitch.kernels.llvm.matmul.codegen import tiles
 from opswitch.kernels.llvm.matmul.codegen.attention import Attention
 from opswitch.kernels.llvm.matmul.codegen.blocks import Layer
 from opswitch.kernels.llvm.matmul.codegen.patches import Depthwise
+from opswitch.kernels.llvm.matmul.codegen.staging import Staged
 from opswitch.kernels.llvm.matmul.codegen.winograd import Winograd
 from opswitch.kernels.llvm.segments.codegen import Segments
 from opswitch.kernels.llvm.sparse import codegen
@@ -54,6 +55,8 @@ _compiler = cache(_target_machine)
 def _emitter(variant: Variant) -> type[Passes | Attention | Layer]:
     if variant.patch:
         return Depthwise if variant.patch.reads else Winograd
+    if variant.data:
+        return Staged
     return Passes if variant.tile is None else Attention if variant.walks else Layer
 
 

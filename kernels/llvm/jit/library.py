@@ -15,6 +15,7 @@ from opswitch.runtime.errors import NativeError
 
 _MAX_ISA = "OPSWITCH_LLVM_MAX_ISA"
 _OLDEST = (0, 50)
+_VNNI = {64: "avx512_vnni", 32: "avx_vnni"}
 _OPENMP = ("GOMP_parallel", "omp_get_thread_num")
 
 # Held around every use of llvmlite. A child forked meanwhile would find llvmlite's own lock taken.
@@ -39,11 +40,15 @@ _INSTRUCTION_SETS = (
 
 @attrs.frozen
 class Llvm(Library):
-    """`model` is None for this very CPU. `runtime` has the addresses of `_OPENMP`, or zeros."""
+    """`model` is None for this very CPU. `runtime` has the addresses of `_OPENMP`, or zeros.
+
+    has_vnni: one instruction adds four products of bytes to each lane.
+    """
 
     register_bytes: int
     model: str | None
     runtime: tuple[int, ...]
+    has_vnni: bool
 
 
 def _instruction_set() -> tuple[InstructionSet, bool]:
@@ -78,6 +83,7 @@ def _load() -> Llvm | Missing:
         chosen.register_bytes,
         chosen.model if is_limited else None,
         runtime,
+        not is_limited and _VNNI.get(chosen.register_bytes) in cpu_flags(),
     )
 
 

@@ -1,7 +1,7 @@
 """What the code of a kernel depends on. Lengths, strides and addresses are its arguments."""
 
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from opswitch.operators.define.checks import DType
 from opswitch.operators.fused.loop import Loop
@@ -17,38 +17,60 @@ MOST_TASKS = 256
 # A layer's table holds the address of each row of a block, for this many taps at a time.
 MOST_ROWS, MOST_TAPS = 96, 64
 TABLE_PITCH = MOST_ROWS + 8
+# This many terms of a panel stay in the first level of the cache.
+DEPTH_PER_CHUNK = 384
 # A sparse product takes this many columns of the dense operand at a time.
 PANEL = 64
+
+
+class Packing(NamedTuple):
+    """Weights of a few `bits`, of which so many 32-bit `words` share a scale and a zero point."""
+
+    bits: int
+    words: int
+    has_zeros: bool
 
 
 class Tile(NamedTuple):
     """The sums of a product that lie in registers at once: `vectors` of `lanes` in each row.
 
-    With `pairs`, the sums are int32, and two int16 stand in the place of each float.
+    form: what four bytes of a row hold. "pairs" are two int16, and so are their weights. "bytes"
+        are the same, with weights of int8. "quads" are four uint8, with weights of int8. Their
+        sums are int32.
+    packing: that of the weights of floats.
     """
 
     rows: int
     vectors: int
     lanes: int
-    pairs: bool = False
+    form: Literal["floats", "pairs", "bytes", "quads"] = "floats"
+    packing: Packing | None = None
 
     @property
     def columns(self) -> int:
         return self.vectors * self.lanes
+
+    @property
+    def floats(self) -> int:
+        """A *term* of a sum takes this many times four bytes of a row."""
+        return self.packing.words * 32 // self.packing.bits if self.packing else 1
+
+    @property
+    def term_bytes(self) -> int:
+        """The size of one term's weights, for all the columns."""
+        words = self.packing.words + 1 + self.packing.has_zeros if self.packing else 1
+        return self.columns * (2 if self.form == "bytes" else 4 * words)
 
 
 class Patch(NamedTuple):
     """Neighbouring results that a convolution makes at once, from the pixels under them all.
 
     sides: how many lie along each spatial axis.
-    dtype, step: those of the data along its channels, as in `Access`.
     reads: for each result of a depthwise layer, the pixel that each weight multiplies. A patch
         without these is Winograd's.
     """
 
     sides: tuple[int, ...]
-    dtype: DType
-    step: int | None
     reads: tuple[tuple[int, ...], ...] = ()
 
 
@@ -78,6 +100,8 @@ class Variant(NamedTuple):
     tile: the first source is a product that the kernel makes in such tiles, from two more arrays.
         The kernel is a layer or, if it `walks`, attention.
     patch: the layer's rows are such patches.
+    data: how it reads the data's channels, unless its tile does. With 8-bit data, the second
+        source is their zero point.
     indexed: one more array holds a row's number for each work item. That is the item's place along
         the first of the reduced axes, which are not walked.
     """
@@ -92,6 +116,7 @@ class Variant(NamedTuple):
     saves_rows: bool = False
     tile: Tile | None = None
     patch: Patch | None = None
+    data: Access | None = None
     indexed: bool = False
 
     @property
@@ -196,7 +221,7 @@ class LayerFields(NamedTuple):
     result. In the place of its length stands the row or column at which the results end.
 
     multiply: the address of the compiled `Tile`.
-    depth: how many floats of the data each tap multiplies. They lie `step` bytes apart.
+    depth: how many terms each tap adds, or channels if they are staged. They lie `step` apart.
     panel_bytes: the size of the weights for one tile's columns.
     pitch: the bytes from one row of sums to the next.
     """

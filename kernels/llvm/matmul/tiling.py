@@ -14,18 +14,21 @@ import numpy as np
 
 from opswitch.kernels.llvm.jit.library import llvm
 from opswitch.kernels.llvm.jit.variant import (
+    DEPTH_PER_CHUNK,
     MOST_ROWS,
     MOST_TAPS,
     MOST_TASKS,
     Access,
     LayerFields,
     Nest,
+    Packing,
     Patch,
     Tile,
     Variant,
 )
 from opswitch.kernels.llvm.loops.cycles import step_of
 from opswitch.kernels.llvm.loops.nest import Axis, argument_table, loop_strides, merged_axes, row_of
+from opswitch.operators.define.checks import DType
 from opswitch.operators.fused.loop import Loop
 from opswitch.operators.fused.loop_functions import is_transcendental
 from opswitch.runtime.pool import CACHE_LINE, large_block
@@ -38,8 +41,8 @@ from opswitch.storage.magnitude import without_subnormals
 _ROWS = {16: {4: 6, 3: 8, 2: 8, 1: 8}, 8: {2: 6, 3: 4, 1: 8}, 4: {2: 4, 1: 8}}
 # A tile of one vector loads a float for each multiplication, and so waits for its loads.
 _NARROW_COST = 1.2
-# This much of a panel stays in the first level of the cache, and a block's sums in the second.
-_DEPTH_PER_CHUNK, _MOST_COLUMNS = 384, 192
+# A block's sums stay in the second level of the cache.
+_MOST_COLUMNS = 192
 _ITEMS_PER_THREAD = 8
 # This many stay in the second level, for each thread to read them all.
 _FEW_WEIGHTS = 1 << 16
@@ -48,6 +51,7 @@ THREADED_FROM = 12_000
 _CYCLES_PER_WEIGHT = 0.15
 # Winograd magnifies the error of a sum, which shorter chunks keep down.
 _PATCH_DEPTH, _PATCH_COLUMNS, _COLUMNS_PER_PATCH = 128, 64, 8
+_SINGLE = np.dtype(np.float32)
 
 
 class Product(NamedTuple):
@@ -59,6 +63,8 @@ class Product(NamedTuple):
     taps: where each lies from the window's corner, in the same terms.
     step: the bytes between the floats.
     patch: each row is one of these, and the taps are the pixels under it.
+    dtype: the data's. In the place of floats it may have 8-bit integers.
+    packing: that of the weights. The `depth` then counts groups of floats.
     """
 
     shape: Shape
@@ -70,6 +76,8 @@ class Product(NamedTuple):
     taps: Sequence[Shape] = ((0, 0, 0),)
     image: Shape = (1, 1)
     patch: Patch | None = None
+    dtype: DType = _SINGLE
+    packing: Packing | None = None
 
     @property
     def sides(self) -> Shape:
@@ -98,7 +106,25 @@ class Product(NamedTuple):
         if self.is_depthwise:
             return usual_tile(1)
         tile = _best_tile(self.blocks[1], llvm().register_bytes // 4)
-        return tile._replace(pairs=True) if self.patch and self.patch.dtype.kind != "f" else tile
+        if self.dtype == _SINGLE:
+            return tile._replace(packing=self.packing)
+        return tile._replace(form="pairs" if self.patch else "quads" if has_vnni() else "bytes")
+
+    @property
+    def is_staged(self) -> bool:
+        return self.dtype != _SINGLE and not self.patch
+
+    @property
+    def terms(self) -> int:
+        """Of one sum, as the tile counts them."""
+        if self.patch and self.patch.reads:
+            return len(self.patch.reads[0])
+        per_term = (4 if has_vnni() else 2) if self.is_staged else 1
+        return -(-len(self.taps) * self.depth // per_term)
+
+
+def has_vnni() -> bool:
+    return llvm().has_vnni
 
 
 @lru_cache(maxsize=256)
@@ -121,7 +147,7 @@ def packed(weights: Array, tile: Tile) -> Array:
     """From (groups, columns, taps, depth) to panels of a tile's columns, filled up with zeros."""
     groups, columns, *rest = weights.shape
     shape = groups, -(-columns // tile.columns), *rest, tile.columns
-    panels = large_block(4 * math.prod(shape)).view(weights.dtype).reshape(shape)
+    panels = large_block(weights.itemsize * math.prod(shape)).view(weights.dtype).reshape(shape)
     panels[:, -1] = 0
     # A few panels at a time, so that no temporary array is as large as the weights.
     count = max((1 << 16) // panels[:, 0].size, 1)
@@ -142,7 +168,7 @@ def accesses(
     strides: Sequence[Shape],
     axis: int,
     summed: int | None = None,
-    pairs: bool = False,
+    is_whole: bool = False,
 ) -> tuple[tuple[Access, ...], tuple[Access, ...]]:
     """Of a loop on a product. `specs` are its other inputs and then its output."""
     values = [*range(1, program.inputs), *program.outputs]
@@ -153,7 +179,9 @@ def accesses(
         )
         for value, spec, own in zip(values, specs, strides, strict=True)
     )  # fmt: skip
-    first = Access(0, np.dtype("i4" if pairs else "f4"), 1, spans=summed is not None, fixed=False)
+    first = Access(
+        0, np.dtype("i4" if is_whole else "f4"), 1, spans=summed is not None, fixed=False
+    )
     return (first, *sources), (sink._replace(step=1, fixed=False),)
 
 
@@ -165,25 +193,25 @@ def arrange_layer(product: Product, program: Loop, specs: Sequence[Spec]) -> Nes
     is_costly = any(is_transcendental(each.function) for each in program.instructions)
     vectors = 2 if product.is_depthwise else 2 - tile.vectors % 2
     lanes = tile.lanes * (4 if is_costly and not columns % (4 * tile.lanes) else vectors)
+    sources, sinks = accesses(program, specs, strides, axis, is_whole=product.dtype != _SINGLE)
+    step = 1 if product.step == product.dtype.itemsize else None
+    data = sources[0]._replace(dtype=product.dtype, step=step)
+    is_copied = bool(patch or product.is_staged)
     variant = Variant(
-        program,
-        *accesses(program, specs, strides, axis, pairs=tile.pairs),
-        lanes,
-        tile=tile,
-        patch=patch,
+        program, sources, sinks, lanes, tile=tile, patch=patch, data=data if is_copied else None
     )
 
-    terms = len(patch.reads[0]) if patch and patch.reads else taps * product.depth
-    panel_bytes, panels = 4 * tile.columns * terms, -(-columns // tile.columns)
+    panel_bytes, panels = tile.term_bytes * product.terms, -(-columns // tile.columns)
     weights, uses = groups * panels * panel_bytes // 4, 4 if product.is_depthwise else 0.5
     usual = example(rows)
-    cycles = weights * (usual * uses / tile.lanes + _CYCLES_PER_WEIGHT)
+    per_row = groups * panels * tile.vectors * product.terms * tile.floats * uses
+    cycles = usual * per_row + weights * _CYCLES_PER_WEIGHT
     cycles += (
         example(math.prod(shape)) * (1 + len(program.instructions) + 16 * is_costly) / tile.lanes
     )
     is_threaded = cycles >= THREADED_FROM
     # Threads that keep their rows from layer to layer need little of each other's results.
-    shares_rows = usual * product.depth > weights or (
+    shares_rows = usual * (product.terms if product.is_staged else product.depth) > weights or (
         usual >= MOST_ROWS and weights <= _FEW_WEIGHTS
     )
     items = min(llvm().threads() * _ITEMS_PER_THREAD, int(2 * cycles / THREADED_FROM))
@@ -209,9 +237,12 @@ def arrange_layer(product: Product, program: Loop, specs: Sequence[Spec]) -> Nes
     fields = LayerFields(
         multiply=0,
         taps=taps,
-        taps_per_chunk=_evenly(taps, min(max(_DEPTH_PER_CHUNK // product.depth, 1), MOST_TAPS)),
+        taps_per_chunk=_evenly(taps, min(max(DEPTH_PER_CHUNK // product.depth, 1), MOST_TAPS)),
         depth=product.depth,
-        depth_per_chunk=_evenly(product.depth, _PATCH_DEPTH if patch else _DEPTH_PER_CHUNK),
+        depth_per_chunk=_evenly(
+            product.terms if product.is_staged else product.depth,
+            _PATCH_DEPTH if patch else DEPTH_PER_CHUNK // tile.floats,
+        ),
         step=product.step,
         height=product.image[0],
         width=product.image[1],

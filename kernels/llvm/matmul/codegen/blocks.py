@@ -1,14 +1,17 @@
 """The code of one work item of a layer: a block of sums, and then the loop that takes them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from llvmlite import ir
 
-from opswitch.kernels.llvm.ir.builder import INT32, INT64, Value
+from opswitch.kernels.llvm.ir.builder import BYTE, INT32, INT64, POINTER, Value
+from opswitch.kernels.llvm.ir.functions import convert
+from opswitch.kernels.llvm.ir.memory import Stream
 from opswitch.kernels.llvm.ir.tasks import Worker
 from opswitch.kernels.llvm.jit.variant import (
     COLUMN,
+    DEPTH_PER_CHUNK,
     MOST_TAPS,
     ROW,
     TABLE_PITCH,
@@ -19,6 +22,7 @@ from opswitch.kernels.llvm.jit.variant import (
 )
 from opswitch.kernels.llvm.loops.codegen.sweeps import Sweeps
 from opswitch.kernels.llvm.matmul.codegen.tiles import Operands, multiply
+from opswitch.operators.define.checks import DType
 
 _ROWS_AT_ONCE = 8
 _ROWS = ir.VectorType(INT64, _ROWS_AT_ONCE)
@@ -41,6 +45,12 @@ class Layer:
         self.zeros = self.b.lane(worker.origin, self.own + 1)
         self._table = worker.reserve(8 * MOST_TAPS * TABLE_PITCH)
         self._places = [worker.reserve(8 * TABLE_PITCH) for _ in range(3)]
+        self._room = worker.reserve(
+            4 * DEPTH_PER_CHUNK * self.tile.columns * bool(self.tile.packing)
+        )
+        self.data = variant.data or variant.sources[0]
+        if self.data.dtype.itemsize == 1:
+            self.zero = self.b.load(self.b.at(self.b.lane(worker.origin, 1)), typ=BYTE)
 
     @property
     def table(self) -> Value:
@@ -86,6 +96,47 @@ class Layer:
             for places, lane in zip(self.places, (0, ROW, COLUMN), strict=True):
                 self.b.store(self.b.lane(here, lane), self.b.offset(places, row, INT64))
 
+    def pixel(self, row: Value, tap: Value) -> Stream:
+        """The channels of one of a row's taps, as the table has it."""
+        b = self.b
+        entry = b.offset(self.table, b.add(b.mul(tap, INT64(TABLE_PITCH)), row), INT64)
+        return Stream(self.data, b.load(entry, typ=POINTER), self.given.step)
+
+    def zero_at(self, pixel: Stream) -> Value:
+        """The zero point of 8-bit data, and None for floats. That of the padding is 0."""
+        if self.data.dtype.kind == "f":
+            return None
+        is_padding = self.b.icmp_unsigned("==", self.b.ptrtoint(pixel.start, INT64), self.zeros)
+        return self.b.select(is_padding, BYTE(0), self.zero)
+
+    def centred(self, numbers: Value, zero: Value, dtype: DType) -> Value:
+        """A vector of the data less its zero point, in `dtype`."""
+        if zero is None:
+            return numbers
+        b, zeros = self.b, self.b.splat(zero, numbers.type.count)
+        wide = (convert(b, each, self.data.dtype, dtype) for each in (numbers, zeros))
+        return (b.fsub if dtype.kind == "f" else b.sub)(*wide)
+
+    def watching_rows(self) -> Callable[[Value], Value]:
+        """A test of whether an item has other data than the one before, whose copy could serve."""
+        b, last = self.b, [self.b.variable(INT64(-1)) for _ in range(2)]
+
+        def is_new(item: Value) -> Value:
+            now = b.lane(item, 0), b.lane(item, TERM)
+            changed = [b.icmp_signed("!=", x.get(), y) for x, y in zip(last, now, strict=True)]
+            for each, value in zip(last, now, strict=True):
+                each.set(value)
+            return b.or_(*changed)
+
+        return is_new
+
+    def list_rows(self, rows: Value, first: Value, row_bytes: Value) -> None:
+        """Have the table lead to copies of the rows."""
+        b = self.b
+        with b.counting(INT64(0), self.with_spare_rows(rows)) as row:
+            start = b.add(first, b.mul(b.smaller(row, b.sub(rows, INT64(1))), row_bytes))
+            b.store(start, b.offset(self.table, row, INT64))
+
     def finish(self, here: Value, sums: Value) -> None:
         """Run the loop on one row of sums."""
         with self.sweeps.sweep(self.b.insert_element(here, sums, INT32(0)), [], [self.own - 1]):
@@ -93,19 +144,21 @@ class Layer:
 
     def multiply(
         self, item: Value, rows: Value, tap: Value, taps: Value, sums: Value, pitch: Value,
-        point: Value | None = None,
+        point: Value | None = None, terms: Value | None = None,
     ) -> None:  # fmt: skip
         """Each panel is used for all rows while it is in the first level of the cache.
 
-        With a `point`, the floats lie side by side that far into each row, and start new sums.
+        With a `point`, the terms lie side by side that far into each row, and start new sums.
         """
         b, given, width = self.b, self.given, self.tile.columns
         columns, step = self.worker.tile_length(item), INT64(4) if point else given.step
         table, weights = b.ptrtoint(self.table, INT64), b.lane(item, self.own)
         results = (sums, pitch) if point else self._results(item)
-        with b.chunks(given.depth, given.depth_per_chunk) as (done, depth):
-            before = b.mul(b.add(b.mul(tap, given.depth), done), INT64(4 * width))
-            after = b.add(before, b.mul(b.mul(taps, depth), INT64(4 * width)))
+        term_bytes, term_step = INT64(self.tile.term_bytes), b.mul(step, INT64(self.tile.floats))
+        room = b.ptrtoint(self.worker.reserved(self._room), INT64)
+        with b.chunks(terms or given.depth, given.depth_per_chunk) as (done, depth):
+            before = b.mul(b.add(b.mul(tap, given.depth), done), term_bytes)
+            after = b.add(before, b.mul(b.mul(taps, depth), term_bytes))
             # After the last panel comes the next chunk of the first, or else the next item.
             end = b.mul(b.udiv(b.add(columns, INT64(width - 1)), INT64(width)), given.panel_bytes)
             following = b.select(b.icmp_signed("<", after, given.panel_bytes), after, end)
@@ -118,9 +171,9 @@ class Layer:
                 )
                 operands = Operands(
                     table, rows, taps, depth,
-                    b.add(b.mul(done, step), point or INT64(0)), step, panel.get(),
+                    b.add(b.mul(done, term_step), point or INT64(0)), step, panel.get(),
                     b.add(sums, b.mul(column, INT64(4))), pitch, done if point else before, ahead,
-                    b.add(results[0], b.mul(column, INT64(4))), results[1], self.zeros,
+                    b.add(results[0], b.mul(column, INT64(4))), results[1], self.zeros, room,
                 )  # fmt: skip
                 multiply(b, given.multiply, operands)
                 panel.add(given.panel_bytes)

@@ -2,14 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import repeat
 
+import numpy as np
 from llvmlite import ir
 
-from opswitch.kernels.llvm.ir.builder import FLOAT, INT64, POINTER, Value, constant
-from opswitch.kernels.llvm.ir.memory import Stream, Window
+from opswitch.kernels.llvm.ir.builder import FLOAT, INT32, INT64, Value, constant, like
+from opswitch.kernels.llvm.ir.memory import Window
 from opswitch.kernels.llvm.ir.tasks import Worker
-from opswitch.kernels.llvm.jit.variant import COLUMN, ROW, TABLE_PITCH, Variant
+from opswitch.kernels.llvm.jit.variant import COLUMN, ROW, Variant
 from opswitch.kernels.llvm.matmul.codegen.blocks import Layer
+
+_SINGLE = np.dtype(np.float32)
 
 
 class Patches(Layer):
@@ -17,13 +21,6 @@ class Patches(Layer):
         super().__init__(worker, variant)
         assert variant.patch is not None
         self.patch, self.dense = variant.patch, variant.sources[0]
-
-    def pixel(self, row: Value, tap: Value) -> Stream:
-        """The channels of one pixel under a patch, as the table has it."""
-        b = self.b
-        entry = b.offset(self.table, b.add(b.mul(tap, INT64(TABLE_PITCH)), row), INT64)
-        access = self.dense._replace(dtype=self.patch.dtype, step=self.patch.step)
-        return Stream(access, b.load(entry, typ=POINTER), self.given.step)
 
     def finish_patch(self, corner: Value, sums: Value, per_line: int) -> None:
         """Run the loop on each result of a patch, which the image's edge may cut short."""
@@ -63,12 +60,17 @@ class Depthwise(Patches):
         b, reads, lanes = self.b, self.patch.reads, self.tile.lanes
         vector, count = ir.VectorType(FLOAT, lanes), self.worker.tile_length(here)
         streams = [self.pixel(row, INT64(tap)) for tap in range(1 + max(map(max, reads)))]
-        weights = b.lane(here, self.own)
+        weights, zeros = b.lane(here, self.own), [*map(self.zero_at, streams)]
         targets = [b.add(sums, b.mul(self.given.pitch, INT64(at))) for at in range(len(reads))]
+
+        def as_sums(total: Value) -> Value:
+            """Floats hold every sum of 8-bit products over these few taps exactly."""
+            return total if zeros[0] is None else b.fptosi(total, like(total, INT32))
 
         def multiply(window: Window) -> None:
             panel = b.at(weights, b.mul(window.index, INT64(len(reads[0]))), FLOAT)
-            pixels, totals = window.load(streams), [constant(vector, 0)] * len(reads)
+            pixels = [*map(self.centred, window.load(streams), zeros, repeat(_SINGLE))]
+            totals = [constant(vector, 0)] * len(reads)
             for at, taps in enumerate(zip(*reads, strict=True)):
                 weight = b.load(b.offset(panel, at, vector), typ=vector, align=4)
                 totals = [
@@ -76,7 +78,7 @@ class Depthwise(Patches):
                     for tap, total in zip(taps, totals, strict=True)
                 ]
             for target, total in zip(targets, totals, strict=True):
-                b.store(total, b.at(target, window.index, FLOAT), align=4)
+                b.store(as_sums(total), b.at(target, window.index, FLOAT), align=4)
 
         # Apart from the last, the windows have no branch, at which all pixels would be spilled.
         whole = b.and_(count, INT64(-lanes))

@@ -9,10 +9,9 @@ from functools import partial, reduce
 import numpy as np
 
 from opswitch.kernels.llvm.ir.builder import INT64, Value, constant
-from opswitch.kernels.llvm.ir.functions import convert
 from opswitch.kernels.llvm.ir.memory import Stream, Window
 from opswitch.kernels.llvm.ir.tasks import Worker
-from opswitch.kernels.llvm.jit.variant import TERM, Field, Variant
+from opswitch.kernels.llvm.jit.variant import Field, Variant
 from opswitch.kernels.llvm.matmul.codegen.patches import Patches
 from opswitch.kernels.llvm.matmul.winograd import transforms
 from opswitch.runtime.pool import CACHE_LINE
@@ -24,6 +23,7 @@ class Winograd(Patches):
         super().__init__(worker, variant)
         b, side = self.b, self.patch.sides[0]
         self.span, self.matrices = side + 2, transforms(side)
+        self.is_whole = self.tile.form == "pairs"
         lines = b.add(b.udiv(b.sub(self.given.depth, INT64(1)), INT64(CACHE_LINE // 4)), INT64(2))
         self.data_pitch = b.mul(lines, INT64(CACHE_LINE))
 
@@ -35,15 +35,14 @@ class Winograd(Patches):
         )
         most = fields[Field.TERMS_PER_ITEM]
         data_bytes, sums_bytes = b.mul(data_row, most), b.mul(sums_row, self.with_spare_rows(most))
-        spread = b.variable(INT64(-1))
+        is_new = self.watching_rows()
         with (
             self.worker.scratch(b.add(data_bytes, sums_bytes)) as data,
             self.worker.items() as item,
         ):
             sums, rows = b.add(data, data_bytes), self.row_count(item)
             # The items of one block of patches follow each other, and share its points.
-            with b.if_then(b.icmp_signed("!=", spread.get(), b.lane(item, TERM))):
-                spread.set(b.lane(item, TERM))
+            with b.if_then(is_new(item)):
                 self._spread(item, rows, data, data_row)
             with b.counting(INT64(0), given.taps) as point:
                 offset, target = b.mul(point, self.data_pitch), b.mul(point, given.pitch)
@@ -61,16 +60,14 @@ class Winograd(Patches):
         with b.counting(INT64(0), rows) as row:
             start, pixel = b.add(data, b.mul(row, row_bytes)), partial(self.pixel, row)
             self._transform(self.matrices.data, start, self.data_pitch, given.depth, pixel)
-        with b.counting(INT64(0), self.with_spare_rows(rows)) as row:
-            start = b.add(data, b.mul(b.smaller(row, b.sub(rows, INT64(1))), row_bytes))
-            b.store(start, b.offset(self.table, row, INT64))
+        self.list_rows(rows, data, row_bytes)
 
     def _transform(
         self, matrix: Array, start: Value, pitch: Value, length: Value,
         source: Callable[[Value], Stream] | None = None,
     ) -> None:  # fmt: skip
         """`matrix` down and then across a square of vectors, which may first come from `source`."""
-        b, span, is_paired = self.b, self.span, self.tile.pairs and source is not None
+        b, span, is_paired = self.b, self.span, self.is_whole and source is not None
         access = self.dense._replace(dtype=np.dtype(np.int16)) if is_paired else self.dense
         lanes, count = self.tile.lanes << is_paired, b.shl(length, INT64(int(is_paired)))
 
@@ -82,12 +79,13 @@ class Winograd(Patches):
             with b.counting(INT64(0), INT64(lines * between), between) as first:
                 points = [b.add(first, INT64(at * along)) for at in range(span)]
                 streams, targets = [*map(read, points)], [*map(own, points)]
+                zeros = [None if read is own else self.zero_at(each) for each in streams]
                 with b.counting(INT64(0), count, lanes) as index:
                     # The working memory has room for whole vectors.
                     loaded = Window(b, lanes, index, None if read is own else count).load(streams)
-                    vectors = [convert(b, x, streams[0].access.dtype, access.dtype) for x in loaded]
+                    vectors = [*map(partial(self.centred, dtype=access.dtype), loaded, zeros)]
                     results = [self._combined(factors, vectors) for factors in matrix]
-                    if self.tile.pairs and not source:
+                    if self.is_whole and not source:
                         # Along each axis, the weights were doubled to make them whole.
                         results = [b.ashr(each, constant(each.type, 1)) for each in results]
                     Window(b, lanes, index, None).store(targets[: len(matrix)], results)
@@ -95,7 +93,7 @@ class Winograd(Patches):
     def _combined(self, factors: Array, vectors: Sequence[Value]) -> Value:
         b, kind = self.b, vectors[0].type
         terms = [(x, vector) for x, vector in zip(factors.tolist(), vectors, strict=True) if x]
-        if self.tile.pairs:
+        if self.is_whole:
             return reduce(b.add, [b.mul(vector, constant(kind, int(x))) for x, vector in terms])
         (first, total), *rest = sorted(terms, key=lambda term: term[0] != 1)
         total = b.fmul(total, constant(kind, first))

@@ -132,9 +132,11 @@ def test_an_int8_convolution_takes_as_many_channels_as_32_bits_hold():
         with osw.config(prefer="llvm"), osw.record() as calls:
             result = osw.invoke("_int8_Convolution", x, weight, np.ones(1, "f4"), np.zeros(1, "f4"))
         assert_close(result, np.full((1, 1, 2, 2), -255 * 128 * 9 * channels, "f4"), 1e-7)
-        return calls[0].backend
+        return calls[0].backend, "winograd" in str(calls[0].implementation)
 
-    assert largest_sum(1826) == "llvm" != largest_sum(1828)
+    assert largest_sum(1826) == ("llvm", not tiling.has_vnni())
+    assert largest_sum(1828) == largest_sum(7310) == ("llvm", False)
+    assert largest_sum(7311) == ("numpy", False)
 
 
 def softmax_with(mask_count):
