@@ -79,8 +79,8 @@ def _fully_connected_shape(data: Spec, weight: Spec, zero: Spec | None) -> Spec:
 
 def unpacked(packed: Tensor, bits: int) -> Tensor:
     """The numbers in the bytes along the last axis, the lowest bits first, as uint8."""
-    fields = packed[..., None] // (1 << np.arange(0, 8, bits, np.uint8)) % np.uint8(2**bits % 256)
-    return packed if bits == 8 else fields.reshape(*packed.shape[:-1], -1)
+    fields = packed[..., None] >> np.arange(0, 8, bits, np.uint8) & np.uint8(2**bits - 1)
+    return fields.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)
 
 
 def packed_group(features: int, block: int, bits: int) -> int:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from opswitch.dispatch.hooks import Traced
 from opswitch.formats.onnx.nodes.layers import matmul
 from opswitch.formats.onnx.nodes.table import gathered, in_dtype
 from opswitch.formats.onnx.nodes.windows import conv, placed
@@ -21,6 +22,7 @@ from opswitch.operators.numpy.operands import arange
 from opswitch.storage import Array, Tensor
 from opswitch.storage.casts import constant
 from opswitch.storage.constants import derived, is_constant
+from opswitch.storage.lengths import example
 
 _BITS = {f"{sign}int{bits}": bits for sign in ("", "u") for bits in (2, 4, 8)}
 
@@ -70,12 +72,10 @@ class Quantized(NamedTuple):
 
     def transposed(self) -> "Quantized":
         """Of a matrix."""
-        flipped = (x if x is None or x.ndim < 2 else derived(x, "T", _transposed) for x in self[:3])
-        return Quantized(*flipped, axis=1 - self.axis % 2, block_size=self.block_size)  # type: ignore[misc]
-
-
-def _transposed(x: Tensor) -> Tensor:
-    return constant(x.T) if is_constant(x) else x.T
+        values, scale, zero = (
+            x if x is None or x.ndim < 2 else kept(lambda matrix: matrix.T, x) for x in self[:3]
+        )
+        return Quantized(values, scale, zero, 1 - self.axis % 2, self.block_size)
 
 
 def floats(x: Tensor | Quantized) -> Tensor:
@@ -84,27 +84,46 @@ def floats(x: Tensor | Quantized) -> Tensor:
 
 def quantized_dynamically(x: Tensor) -> Quantized:
     seen = x if x.size else np.zeros(1, x.dtype)
-    low, high = np.minimum(seen.min(), 0), np.maximum(seen.max(), 0)
+    lows = highs = seen
+    # Row by row first, so that threads share the loop that makes `x` and finds these.
+    if seen.ndim > 1 and 1 < example(seen.shape[-1]) < example(seen.size):
+        lows, highs = seen.min(-1, keepdims=True), seen.max(-1, keepdims=True)
+    low, high = np.minimum(lows.min(), 0), np.maximum(highs.max(), 0)
     scale = np.where(high == low, 1, (high - low) / 255)
     zero = rounded(-low / scale, np.zeros((), np.uint8))
     return Quantized(rounded(x / scale, zero), scale, zero)
 
 
-def _kept(owner: Array, others: tuple[Any, ...], make: Callable[[], Any]) -> Any:
-    """`make()` of these weights, once for all traces. It holds them, so their ids stay theirs."""
-    return derived(owner, tuple(map(id, others)), lambda _: (make(), others))[0]
+def kept(make: Callable[..., Any], *weights: Any) -> Any:
+    """`make(*weights)`. Of a model's own weights it is made once for all traces, as constants.
+
+    `make` counts by its code, so whatever else it reads must follow from the weights.
+    """
+    owner = next(filter(is_constant, weights), None)
+    if owner is None or any(isinstance(each, Traced) for each in weights):
+        return make(*weights)
+    # The other arrays are held, so that their ids stay theirs.
+    others = [each for each in weights if each is not owner]
+    key = make.__code__, *(id(x) if type(x) is np.ndarray else x for x in others)
+    return derived(owner, key, lambda _: (_frozen(make(*weights)), others))[0]
+
+
+def _frozen(made: Any) -> Any:
+    if type(made) is tuple:
+        return tuple(map(_frozen, made))
+    return made if made is None else constant(made)
 
 
 def _signed(weight: Array, zero: Array | None) -> tuple[Array, Array | None]:
     """Filters as int8, and what is still to be taken from the weights of each."""
     if weight.dtype == np.int8 and (zero is None or not zero.any()):
-        return constant(weight), None
+        return weight, None
     zero = np.zeros((), np.int16) if zero is None else laid_along(zero, weight, 0).astype(np.int16)
     if (centred := weight - zero).min(initial=0) >= -128 and centred.max(initial=0) < 128:
-        return constant(centred.astype(np.int8)), None
+        return centred.astype(np.int8), None
     middle = np.int16(128 * (weight.dtype == np.uint8))
     rest = np.ravel(zero - middle).astype(np.int32)
-    return constant((weight - middle).astype(np.int8)), rest
+    return (weight - middle).astype(np.int8), rest
 
 
 def _has_kernels(data: Tensor, data_zero: Tensor, weight: Tensor, weight_zero: Tensor) -> bool:
@@ -139,7 +158,7 @@ def matmul_sums(a: Tensor, b: Tensor, a_zero: Tensor = None, b_zero: Tensor = No
     if not (b.ndim == 2 and _has_kernels(a, a_zero, b, b_zero)):
         summed = (max(b.ndim - 2, 0),)
         return matmul(*_centred(summed, a, per_row(a_zero), b, b_zero)).astype(np.int32)
-    weight, rest = _kept(b, (b_zero,), partial(_signed, b.T, b_zero))
+    weight, rest = kept(lambda x, zero: _signed(x.T, zero), b, b_zero)
     sums = partial(fully_connected_sums, a, zero=_scalar(a_zero))
     return sums(weight) if rest is None else sums(weight) - sums(_ones(weight, 1)) * rest
 
@@ -151,7 +170,7 @@ def conv_sums(
     if not _has_kernels(x, x_zero, w, w_zero):
         w_zero = None if w_zero is None else laid_along(w_zero, w, 0)
         return conv(*_centred(range(1, w.ndim), x, x_zero, w, w_zero), **given).astype(np.int32)
-    weight, rest = _kept(w, (w_zero,), partial(_signed, w, w_zero))
+    weight, rest = kept(_signed, w, w_zero)
     x, geometry = placed(x, w, zero := _scalar(x_zero), **given)
     sums, groups = partial(convolution_sums, x, zero=zero, **geometry), geometry["num_group"]
     if rest is None:
@@ -161,9 +180,9 @@ def conv_sums(
     return sums(weight) - totals * laid_along(rest, totals, 1)
 
 
-def _ones(weight: Array, count: int) -> Array:
+def _ones(weight: Array, count: int) -> Tensor:
     """Filters that add up the data under those of `weight`."""
-    return derived(weight, count, lambda _: constant(np.ones((count, *weight.shape[1:]), np.int8)))
+    return kept(lambda x, n: np.ones((n, *x.shape[1:]), np.int8), weight, count)
 
 
 def product(a: Tensor | Quantized, b: Quantized) -> Tensor:
@@ -178,13 +197,17 @@ def product(a: Tensor | Quantized, b: Quantized) -> Tensor:
     block = b.block_size if is_by_rows else 0 if b.block_size else rows
     is_known = type(b.zero) in (np.ndarray, type(None))
     if not (bits and block and is_known and b.values.size and packed_group(rows, block, bits)):
-        return matmul(floats(a), _kept(b.scale, b, lambda: constant(b.floats())))
-    weights = _kept(b.scale, (b.values, b.zero), partial(_packed, b, bits, block))
-    return packed_fully_connected(floats(a), *weights, bits=bits)
+        return matmul(floats(a), _weights_as_floats(b))
+    return packed_fully_connected(floats(a), *kept(_packed, bits, block, *b), bits=bits)
 
 
-def _packed(b: Quantized, bits: Any, block: int) -> list[Array | None]:
+def _weights_as_floats(weights: Quantized) -> Tensor:
+    return kept(lambda *fields: Quantized(*fields).floats(), *weights)
+
+
+def _packed(bits: int, block: int, *fields_of_b: Any) -> tuple[Array | None, ...]:
     """The weights of `_packed_FullyConnected`."""
+    b = Quantized(*fields_of_b)
     (rows, columns), middle = b.values.shape, 2 ** (bits - 1)
     blocks, shift = -(-rows // block), middle * b.values.dtype.name.startswith("int")
     fields = np.zeros((columns, blocks * block), np.uint8)
@@ -197,16 +220,14 @@ def _packed(b: Quantized, bits: Any, block: int) -> list[Array | None]:
 
     zeros = by_block(shift + (np.int16(0) if b.zero is None else b.zero.astype(np.int16)))
     scales, has_zeros = by_block(b.scale).astype(np.float32), (zeros != middle).any()
-    made = np.reshape(weight, (columns, blocks, -1)), scales, zeros.astype(np.uint8)
-    return [*map(constant, made[:2]), constant(made[2]) if has_zeros else None]
+    zeros = zeros.astype(np.uint8)
+    return np.reshape(weight, (columns, blocks, -1)), scales, zeros if has_zeros else None
 
 
 def convolved(x: Tensor | Quantized, w: Quantized, bias: Tensor = None, **given: Any) -> Tensor:
     """Conv, in integers if the scales allow that."""
     if not (type(x) is Quantized and x.has_one_scale_across() and w.has_one_scale_across(0)):
-        is_known = is_constant(w.scale) and {*map(type, w[:3])} <= {np.ndarray, type(None)}
-        weight = _kept(w.scale, w, lambda: constant(w.floats())) if is_known else w.floats()
-        return conv(floats(x), weight, bias, **given)
+        return conv(floats(x), _weights_as_floats(w), bias, **given)
     sums = conv_sums(x.values, w.values, x.zero, w.zero, **given)
     result = sums.astype(np.float32) * laid_along(x.scale.reshape(()) * w.scale, sums, 1)
     return result if bias is None else result + laid_along(bias, sums, 1)
