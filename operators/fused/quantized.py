@@ -79,7 +79,8 @@ def _fully_connected_shape(data: Spec, weight: Spec, zero: Spec | None) -> Spec:
 
 def unpacked(packed: Tensor, bits: int) -> Tensor:
     """The numbers in the bytes along the last axis, the lowest bits first, as uint8."""
-    fields = packed[..., None] >> np.arange(0, 8, bits, np.uint8) & np.uint8(2**bits - 1)
+    shifts = range(0, 8, bits)
+    fields = np.stack([packed >> np.uint8(at) & np.uint8(2**bits - 1) for at in shifts], -1)
     return fields.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)
 
 

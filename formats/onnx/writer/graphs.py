@@ -20,6 +20,7 @@ from opswitch.formats.onnx.writer import (  # noqa: F401 - each fills the table
     normalization,
     numpy_steps,
     pooling,
+    quantized,
     resizing,
 )
 from opswitch.formats.onnx.writer.builder import (

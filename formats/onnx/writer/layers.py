@@ -75,7 +75,7 @@ def _dense(w: Builder, result: Spec, data: Wire, weight: Any, bias: Any, **attrs
     return Wire(product if bias is None else w("Add", product, bias), spec)
 
 
-def _geometry(window: Window, groups: int) -> dict[str, Any]:
+def geometry_of(window: Window, groups: int) -> dict[str, Any]:
     fields = window.kernel, window.stride, window.dilate, window.pad * 2
     names = "kernel_shape", "strides", "dilations", "pads"
     return {"group": groups, **dict(zip(names, map(fixed_ints, fields), strict=True))}
@@ -88,7 +88,7 @@ def _convolution(
     if result.dtype.kind != "f":
         raise NoForm("ONNX convolves only floats")
     window = convolution.convolution_window(data.shape, weight.shape, **attrs)
-    return w("Conv", data, weight, bias, **_geometry(window, attrs["num_group"]))
+    return w("Conv", data, weight, bias, **geometry_of(window, attrs["num_group"]))
 
 
 @writes(convolution.deconvolution)
@@ -98,7 +98,7 @@ def _deconvolution(
     if result.dtype.kind != "f":
         raise NoForm("ONNX convolves only floats")
     window = convolution.deconvolution_window(data.shape, weight.shape, **attrs)
-    geometry = _geometry(window, attrs["num_group"])
+    geometry = geometry_of(window, attrs["num_group"])
     geometry["pads"] = fixed_ints([*window.pad, *(max(cut, 0) for cut in window.pad_after)])
     extra = fixed_ints(max(-cut, 0) for cut in window.pad_after)
     return w("ConvTranspose", data, weight, bias, output_padding=extra, **geometry)
