@@ -4,13 +4,16 @@ A rule takes a node's inputs by position and its attributes by name, so one para
 attribute that later became an input. Its defaults are the standard's. The hints `Ints`, `Int` and
 `Known` ask for an input's contents, and `Shaped` says that only its shape and dtype are read. The
 parameter `outputs` gets the number of outputs that the node lists.
+
+No schema checks a node of ONNX Runtime's, so its rule's signature does. There a `Literal` lists the
+values of an attribute that are implemented, and the hint `None` marks an input that is not.
 """
 
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args, get_origin
 
 import numpy as np
 from onnx import TensorProto, helper
@@ -42,7 +45,8 @@ Shaped = Annotated[Any, lambda value: value]
 class Rule(NamedTuple):
     """`folds` is False for a node that must be traced even if its inputs are all known.
 
-    A rule that `gives_way` does so to a user's operator of the node's name.
+    A rule that `gives_way` does so to a user's operator of the node's name. One with a `refusal`
+    cannot run its node, for that reason.
     """
 
     run: Callable[..., Any]
@@ -51,6 +55,7 @@ class Rule(NamedTuple):
     since: int = 1
     folds: bool = True
     gives_way: bool = False
+    refusal: str | None = None
 
     def fits(self, input_count: int, attributes: Mapping[str, Any]) -> bool:
         try:
@@ -58,6 +63,20 @@ class Rule(NamedTuple):
         except TypeError:
             return False
         return True
+
+    def objection(self, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> str | None:
+        try:
+            given = self.signature.bind(*inputs, **attributes).arguments
+        except TypeError as error:
+            return f"its inputs and attributes are not those that are implemented: {error}"
+        for name, value in given.items():
+            hint = self.signature.parameters[name].annotation
+            if hint is None and value is not None:
+                return f"its input {name!r} is not implemented"
+            if get_origin(hint) is Literal and value not in get_args(hint):
+                listed = ", ".join(map(repr, get_args(hint)))
+                return f"{name} = {value!r:.200} is not implemented, only {listed}"
+        return None
 
     def __call__(self, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Any:
         converters = [*self.converters, *[as_operand] * len(inputs)]
@@ -101,6 +120,11 @@ def contributed(*op_types: str) -> Callable[[F], F]:
 def rule_for(op_type: str, opset: int) -> Rule | None:
     rules = [each for each in _RULES.get(op_type, ()) if each.since <= opset]
     return max(rules, key=lambda each: each.since, default=None)
+
+
+def standard(op_type: str) -> Callable[..., Any]:
+    """The function of a standard node's newest rule."""
+    return max(_RULES[op_type], key=lambda each: each.since).run
 
 
 @cache

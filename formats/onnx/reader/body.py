@@ -39,6 +39,7 @@ class Operation(NamedTuple):
     labels: Mapping[str, Any]
     is_standard: bool = False
     types: Types | None = None
+    domain: str = ""
 
     def __str__(self) -> str:
         return f"node {self.labels['name']!r:.200} ({self.op_type:.200})"

@@ -74,7 +74,9 @@ def _call(name: str, built_in: bool, /, *inputs: Tensor, **attrs: Any) -> Any:
 
 def how_to_register(operations: Sequence[Operation]) -> str:
     listed = ", ".join(
-        f"{x.op_type!r:.200} (first at node {x.labels['name']!r:.200})" for x in operations
+        f"{x.op_type!r:.200} (first at node {x.labels['name']!r:.200}) "
+        f"of the domain {x.domain or 'ai.onnx'!r:.200}"
+        for x in operations
     )
     first = operations[0]
     is_name = first.op_type.isidentifier() and not keyword.iskeyword(first.op_type)

@@ -21,16 +21,28 @@ from opswitch.storage.constants import derived, is_constant
 _AS_GIVEN = {"BitCast", "CastLike", "DequantizeLinear", "Identity", "Shape", "Size"}
 _HALF = "tensor(float16)"
 _WIDER = TensorProto.FLOAT, TensorProto.DOUBLE
+# ONNX Runtime's nodes have no schema here. Their floats share one dtype, except for statistics.
+_FLOATS = "floats"
+_WITH_STATISTICS = {"SkipLayerNormalization", "SkipSimplifiedLayerNormalization"}
 
 
 def types_of(node: NodeProto, schema: defs.OpSchema | None) -> Types | None:
     """Of a node that is too new for its opset, the newest schema tells."""
-    if schema is None and not defs.has(node.op_type):
-        return None
+    if schema is None and (node.domain not in ("", "ai.onnx") or not defs.has(node.op_type)):
+        return _contributed_types(node)
     schema = schema or defs.get_schema(node.op_type)
     return _types(
         schema.name, schema.since_version, schema.domain, len(node.input), len(node.output)
     )
+
+
+def _contributed_types(node: NodeProto) -> Types:
+    if node.op_type == "SimplifiedLayerNormalization":
+        return Types(["T", "V"], ["V", "U"], frozenset())
+    outputs = [_FLOATS] * len(node.output)
+    if node.op_type in _WITH_STATISTICS:
+        outputs[1:3] = "U", "U"
+    return Types([_FLOATS] * len(node.input), outputs, frozenset())
 
 
 @cache
@@ -67,7 +79,11 @@ def in_float32(
     types = operation.types
     if types is None or not operation.rule.folds or not any(map(_is_half, inputs)):
         return run(inputs)
-    given = [pair for pair in zip(types.inputs, inputs, strict=False) if pair[1] is not None]
+    given = [
+        (variable, value)
+        for variable, value in zip(types.inputs, inputs, strict=False)
+        if value is not None and (variable != _FLOATS or value.dtype.kind == "f")
+    ]
     halves = {variable for variable, value in given if _is_half(value)}
     for variable in halves:
         same_dtype(*(value for other, value in given if other == variable))

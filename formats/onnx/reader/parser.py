@@ -153,7 +153,7 @@ class Parser:
             self._interpreter.constants[outputs[0]] = _constant(attrs)
             return
         _check(node, schema := _schema(node, scope.opsets), scope)
-        rule, is_standard = _own_rule(node, len(inputs), attrs, schema, scope), True
+        rule, is_standard = _own_rule(node, inputs, attrs, schema, scope), True
         if rule is None:
             (rule, attrs), is_standard = self._other_rule(node, attrs, schema, scope), False
         inner = [value for each in attrs.values() if type(each) is Body for value in each.captured]
@@ -162,15 +162,17 @@ class Parser:
         is_typed = is_standard or "run_body" in rule.signature.parameters
         types = halves.types_of(node, schema) if is_typed else None
         yield Operation(
-            node.op_type, rule, attrs, inputs, outputs, reads, scope.labels, is_standard, types
-        )
+            node.op_type, rule, attrs, inputs, outputs, reads, scope.labels, is_standard, types,
+            domain,
+        )  # fmt: skip
 
     def _other_rule(
         self, node: NodeProto, attrs: Any, schema: Any, scope: Scope
     ) -> tuple[Rule, Any]:
         if node.domain == annotations.DOMAIN and node.op_type in version_1.RULES:
             return version_1.RULES[node.op_type], attrs
-        if custom.is_registered(node.op_type, by_a_user=schema is not None):
+        # In another's domain, a name that one of our operators also has may mean anything.
+        if custom.is_registered(node.op_type, by_a_user=node.domain != annotations.DOMAIN):
             return custom.rule_and_attributes(node, attrs)
         if schema and (schema.has_function or schema.has_context_dependent_function):
             return StandardFunction(node, schema, self.standard_function).rule(), {}
@@ -219,22 +221,23 @@ class Parser:
 
 
 def _own_rule(
-    node: NodeProto, count: int, attrs: MutableMapping[str, Any], schema: Any, scope: Scope
+    node: NodeProto, inputs: Any, attrs: MutableMapping[str, Any], schema: Any, scope: Scope
 ) -> Rule | None:
     """`attrs` gains what the rule takes beside the node's own attributes."""
     domain = _domain(node.domain)
     name = node.op_type if schema or not domain else f"{domain}.{node.op_type}"
     rule = rule_for(name, scope.opsets.get(domain, 1))
-    if rule is None or not rule.fits(count, attrs):
+    is_contributed = not schema and bool(domain or not defs.has(node.op_type))
+    if rule is None or not (is_contributed or rule.fits(len(inputs), attrs)):
         return None
-    is_too_new = not (schema or domain)
+    is_too_new = not (schema or is_contributed)
     if rule.gives_way and (is_too_new or custom.is_registered(node.op_type, by_a_user=True)):
         return None
     if "outputs" in rule.signature.parameters:
         attrs["outputs"] = max(at for at, name in enumerate(("_", *node.output)) if name)
     if isinstance(seed := attrs.get("seed"), int | float):
         attrs["seed"] = np.random.RandomState(hash(seed) % 2**32)
-    return rule
+    return rule._replace(refusal=rule.objection(inputs, attrs)) if is_contributed else rule
 
 
 def _with_attributes(node: NodeProto, bound: Mapping[str, AttributeProto]) -> NodeProto:
@@ -295,11 +298,13 @@ def _constant(attrs: Mapping[str, Any]) -> Array:
 
 
 def refuse_unknown(body: Body) -> None:
-    unknown: dict[str, Operation] = {}
+    unknown: dict[tuple[str, str], Operation] = {}
     for each in (bodies := [body]):
         for operation in each.operations:
             bodies += [value for value in operation.attrs.values() if type(value) is Body]
             if operation.rule is _UNKNOWN:
-                unknown.setdefault(operation.op_type, operation)
+                unknown.setdefault((operation.domain, operation.op_type), operation)
+            elif operation.rule.refusal:
+                raise InvalidValue(f"{operation}: {operation.rule.refusal}")
     if unknown:
         raise UnknownOperator(custom.how_to_register(list(unknown.values())))
