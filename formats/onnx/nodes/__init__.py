@@ -2,6 +2,7 @@
 
 from opswitch.formats.onnx.nodes import (  # noqa: F401 - each fills the table
     arithmetic,
+    contrib,
     control,
     features,
     indexing,
