@@ -165,9 +165,10 @@ class Roller:
 
     def _name(self, binding: Binding) -> str:
         name = self._names.get(binding, binding.key)
-        return (
-            "what it returns" if name == RESULT else repr(name) if type(name) is str else "a value"
-        )
+        if name == RESULT:
+            return "what it returns"
+        is_users = type(name) is str and not name.startswith("_opswitch_")
+        return repr(name) if is_users else "a value"
 
     def _value(self, end: _End, binding: Binding) -> Any:
         return end.values[binding] if binding in end.values else self._before(binding)

@@ -69,6 +69,15 @@ def test_a_way_that_gives_back_the_argument_gives_the_argument_itself():
             np.testing.assert_array_equal(compiled(-X), X)
 
 
+def test_the_cause_of_a_break_names_no_variable_of_the_compiler():
+    def limited(x):
+        y = np.exp(-x * x)
+        return y[::2] if y.max() > 0.5 else y
+
+    (found,) = osw.compile(limited).plan(np.linspace(-1, 1, 1_000_000)).breaks
+    assert found.cause.endswith("the shape of a value depends on the path")
+
+
 def test_the_way_not_taken_reads_nothing():
     def looked_up(x, at):
         return x[at[0]] * 2 if at[0] < len(x) else x[0]
