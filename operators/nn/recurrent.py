@@ -1,4 +1,8 @@
-"""A recurrent layer, with the inputs and the order of gates that ONNX gives it."""
+"""A recurrent layer, with the inputs and the order of gates that ONNX gives it.
+
+It has no oneDNN kernel. On an AMD EPYC with AVX2, oneDNN 3.2 beat the generated kernel only for a
+very small GRU.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, get_args
