@@ -33,6 +33,8 @@ def laid_along(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Ten
         return values.reshape(())
     axis = normalize_axis_index(axis, x.ndim)
     if block_size:
+        if type(values) is np.ndarray and type(x) is np.ndarray:
+            return values.take(np.arange(x.shape[axis]) // block_size, axis)
         return gathered(values, arange(x.shape[axis]) // block_size, axis=axis)
     return values.reshape(-1, *[1] * (x.ndim - 1 - axis))
 

@@ -171,8 +171,9 @@ class Parser:
     ) -> tuple[Rule, Any]:
         if node.domain == annotations.DOMAIN and node.op_type in version_1.RULES:
             return version_1.RULES[node.op_type], attrs
-        # In another's domain, a name that one of our operators also has may mean anything.
-        if custom.is_registered(node.op_type, by_a_user=node.domain != annotations.DOMAIN):
+        # ONNX Runtime has names that our operators also have, with other meanings.
+        is_defined = schema is not None or node.domain.startswith("com.microsoft")
+        if custom.is_registered(node.op_type, by_a_user=is_defined):
             return custom.rule_and_attributes(node, attrs)
         if schema and (schema.has_function or schema.has_context_dependent_function):
             return StandardFunction(node, schema, self.standard_function).rule(), {}

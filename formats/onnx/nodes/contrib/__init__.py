@@ -5,6 +5,8 @@ from opswitch.formats.onnx.nodes.contrib import (  # noqa: F401 - each fills the
     attention,
     grouped_attention,
     normalization,
+    packed,
     products,
+    quantized,
     rotary,
 )

@@ -199,3 +199,12 @@ def test_a_model_with_packed_weights_is_saved_with_them_packed(tmp_path):
     assert_close(ReferenceEvaluator(str(path)).run(None, network.feed)[0], expected, 3e-6)
     np.testing.assert_array_equal(osw.load_onnx(path)(**network.feed), expected)
     assert path.stat().st_size < 4 * 96 * 40 / 2
+
+
+def test_blocks_that_are_named_in_their_own_order_change_nothing():
+    inputs = fed(floats(3, 64)), integers("u1", 20, 2, 16), scales(20, 2), integers("u1", 20)
+    networks = (
+        of_node("ms.MatMulNBits", *inputs, order, K=64, N=20, block_size=32)
+        for order in (None, np.arange(64, dtype="i4") // 32)
+    )
+    assert_close(*(osw.load_onnx(each.model())(**each.feed) for each in networks), 3e-6)
