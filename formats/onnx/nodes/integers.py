@@ -43,8 +43,10 @@ def rounded(values: Tensor, zero: Tensor) -> Tensor:
     """To the nearest integer, plus the zero point, in its dtype."""
     if zero.dtype.kind not in "iu":
         raise TypeError(f"it can give integers of 8 bits or more, not {zero.dtype}")
-    limits, whole = np.iinfo(zero.dtype), np.rint(values)
-    return np.clip(whole + zero.astype(whole.dtype), limits.min, limits.max).astype(zero.dtype)
+    limits, whole = np.iinfo(zero.dtype), np.rint(values) + zero.astype(values.dtype)
+    # Each end is one instruction, and NaN becomes the lowest value, as on ONNX Runtime.
+    whole = np.where(whole > limits.min, whole, limits.min)
+    return np.where(whole < limits.max, whole, limits.max).astype(zero.dtype)
 
 
 def is_bytes(x: Tensor) -> bool:

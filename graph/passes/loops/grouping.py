@@ -223,7 +223,9 @@ class Grouper:
         if example(count := reduced_count(shape, axes)) < 2:
             raise Unsupported
         for group in self._makers([data]):
-            if data not in group.terms:
+            # An extreme of each row's extreme is what the next loop waits for, so nothing follows.
+            is_awaited = ufunc in (np.minimum, np.maximum) and group.shape != shape
+            if data not in group.terms or (is_awaited and self._costs.interruption):
                 self._close(group)
             elif group.shape != shape or group.axes not in (None, axes):
                 group.followers.append(node)

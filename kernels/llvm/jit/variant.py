@@ -22,6 +22,8 @@ DEPTH_PER_CHUNK = 384
 # A sparse product takes this many columns of the dense operand at a time.
 PANEL = 64
 
+Form = Literal["floats", "pairs", "widened", "quads", "narrow"]
+
 
 class Packing(NamedTuple):
     """Weights of a few `bits`, of which so many 32-bit `words` share a scale and a zero point."""
@@ -34,21 +36,25 @@ class Packing(NamedTuple):
 class Tile(NamedTuple):
     """The sums of a product that lie in registers at once: `vectors` of `lanes` in each row.
 
-    form: what four bytes of a row hold. "pairs" are two int16, and so are their weights. "bytes"
-        are the same, with weights of int8. "quads" are four uint8, with weights of int8. Their
-        sums are int32.
+    form: what four bytes of a row hold. "pairs" are two int16, and so are their weights. "widened"
+        are the same, with weights of int8. "quads" are four uint8, with weights of int8. "narrow"
+        are quads of which the products may be added in 16 bits, two by two. Their sums are int32.
     packing: that of the weights of floats.
     """
 
     rows: int
     vectors: int
     lanes: int
-    form: Literal["floats", "pairs", "bytes", "quads"] = "floats"
+    form: Form = "floats"
     packing: Packing | None = None
 
     @property
     def columns(self) -> int:
         return self.vectors * self.lanes
+
+    @property
+    def takes_bytes(self) -> bool:
+        return self.form in ("quads", "narrow")
 
     @property
     def floats(self) -> int:
@@ -59,7 +65,7 @@ class Tile(NamedTuple):
     def term_bytes(self) -> int:
         """The size of one term's weights, for all the columns."""
         words = self.packing.words + 1 + self.packing.has_zeros if self.packing else 1
-        return self.columns * (2 if self.form == "bytes" else 4 * words)
+        return self.columns * (2 if self.form == "widened" else 4 * words)
 
 
 class Patch(NamedTuple):
@@ -102,6 +108,7 @@ class Variant(NamedTuple):
     patch: the layer's rows are such patches.
     data: how it reads the data's channels, unless its tile does. With 8-bit data, the second
         source is their zero point.
+    channels: their count, if it is part of the code.
     indexed: one more array holds a row's number for each work item. That is the item's place along
         the first of the reduced axes, which are not walked.
     """
@@ -117,6 +124,7 @@ class Variant(NamedTuple):
     tile: Tile | None = None
     patch: Patch | None = None
     data: Access | None = None
+    channels: int = 0
     indexed: bool = False
 
     @property

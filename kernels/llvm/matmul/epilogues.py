@@ -46,9 +46,7 @@ def whole_epilogue(
     if product.dtype != _SINGLE:
         zero = names.index("zero") if inputs.get("zero") else np.zeros((), product.dtype)
         own.append(Operand(zero, Spec((), product.dtype)))
-        is_shifted = product.tile.form == "quads" and bool(
-            inputs.get("zero") or product.dtype == "i1"
-        )
+        is_shifted = product.tile.takes_bytes and bool(inputs.get("zero") or product.dtype == "i1")
     if is_shifted:
         own.append(Operand(_filter_totals, lined("", Spec(specs[1].shape[:1], np.int32))))
     for name in epilogue.names:

@@ -14,7 +14,13 @@ from opswitch.kernels.llvm.jit.registration import layer_cost, llvm_kernel, of_l
 from opswitch.kernels.llvm.loops.kernel import why_not
 from opswitch.kernels.llvm.matmul import winograd
 from opswitch.kernels.llvm.matmul.epilogues import Operand, whole_epilogue
-from opswitch.kernels.llvm.matmul.parts import PARTS, Part, parts_of, takes_winograd
+from opswitch.kernels.llvm.matmul.parts import (
+    PARTS,
+    Part,
+    parts_of,
+    takes_winograd,
+    weights_are_narrow,
+)
 from opswitch.kernels.llvm.matmul.tiling import Product, arrange_layer, has_vnni, packed
 from opswitch.operators.define.checks import not_float32
 from opswitch.operators.fused.linear import fused_convolution
@@ -78,7 +84,9 @@ def _panels(part: Part, key: tuple[Any, ...], weight: Array, *others: Array | No
     return derived(weight, (*key, *map(handle_of, others)), pack) if is_lasting else pack(weight)
 
 
-def prepare(*specs: Any, layer: Layer, program: Loop, side: int | None = None) -> Prepared:
+def prepare(
+    *specs: Any, layer: Layer, program: Loop, side: int | None = None, is_narrow: bool = False
+) -> Prepared:
     """With the `side` of a patch, a convolution is Winograd's."""
     data, weight = specs[:2]
     rule: Any = definition_of(layer.op).shape_rule
@@ -87,7 +95,7 @@ def prepare(*specs: Any, layer: Layer, program: Loop, side: int | None = None) -
         raise Unsupported("an array is empty")
     if weight.size > _MOST_TERMS * shape[1 if layer.op in CONVOLUTIONS else -1]:
         raise Unsupported(f"its sums drift past {_MOST_TERMS} terms")
-    parts = parts_of(layer, specs, shape, side)
+    parts = parts_of(layer, specs, shape, side, is_narrow)
     first, ndim = parts[0].product, len(shape)
     axis, is_float = first.axis, data.dtype.kind == "f"
     epilogue, operands = whole_epilogue(layer, specs, first, program)
@@ -131,6 +139,9 @@ def prepare(*specs: Any, layer: Layer, program: Loop, side: int | None = None) -
         # The epilogue would store as an integer what the operator refuses.
         floats = [at for at, x in enumerate(specs[: layer.inputs]) if x and x.dtype.kind == "f"]
         name = _winograd_name(2) if first.tile.form == "pairs" else prepared.implementation
+        if first.tile.form == "widened":
+            again = partial(prepare, *specs, layer=layer, program=program, is_narrow=True)
+            prepared = _narrow_if_exact(prepared, again())
         return attrs.evolve(prepared, implementation=name, needs_moderate=tuple(floats))
     if side:
         # A NaN would spread over its whole patch.
@@ -146,6 +157,19 @@ def prepare(*specs: Any, layer: Layer, program: Loop, side: int | None = None) -
         return {_winograd_name(each): partial(again, side=each) for each in sides}
 
     return attrs.evolve(prepared, candidates=candidates)
+
+
+def _narrow_if_exact(widened: Prepared, narrow: Prepared) -> Prepared:
+    """The narrow tile is a third faster, and only the weights can tell whether it is exact."""
+
+    def chosen(weight: Array) -> Any:
+        return narrow if derived(weight, "narrow", weights_are_narrow) else widened
+
+    return attrs.evolve(
+        widened,
+        run=lambda *arrays: chosen(arrays[1]).run(*arrays),
+        launches=widened.launches and (lambda *arrays: chosen(arrays[1]).launches(*arrays)),
+    )
 
 
 def _winograd_name(side: int) -> str:

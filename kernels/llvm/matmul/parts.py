@@ -192,7 +192,9 @@ PARTS: dict[Operator[..., Any], Callable[..., Iterator[Part]]] = {
 }
 
 
-def parts_of(layer: Layer, specs: Sequence[Any], result: Shape, side: int | None) -> list[Part]:
+def parts_of(
+    layer: Layer, specs: Sequence[Any], result: Shape, side: int | None, is_narrow: bool
+) -> list[Part]:
     """With the `side` of a patch, a convolution is Winograd's."""
     (data, weight, *others), given = specs[: layer.inputs], layer.attrs
     split = PARTS[layer.op]
@@ -203,21 +205,35 @@ def parts_of(layer: Layer, specs: Sequence[Any], result: Shape, side: int | None
         is_safe = not data.shape[1] % 2 and 4 * math.prod(weight.shape[1:]) <= MAX_PRODUCTS
         side = 2 if is_safe and takes_winograd(data, weight, **given) else None
     parts = (partial(_winograd, side) if side else split)(data, weight, result, *others, **given)
-    return [*map(_in_words, parts)]
+    return [_in_words(each, is_narrow) for each in parts]
 
 
-def _in_words(part: Part) -> Part:
+def _in_words(part: Part, is_narrow: bool) -> Part:
     """8-bit weights go as a term multiplies them: in pairs or fours, or else as floats."""
-    product = part.product
+    product = part.product._replace(is_narrow=is_narrow)
 
     def matrix(weight: Array) -> Array:
         blocks = part.matrix(weight)
         if product.is_depthwise:
             return blocks.astype(_SINGLE)
-        per_term = 4 if has_vnni() else 2
-        words = np.zeros((*blocks.shape[:2], 1, product.terms * per_term), np.int8)
-        words[:, :, 0, : math.prod(blocks.shape[2:])] = blocks.reshape(*blocks.shape[:2], -1)
-        return words.view(f"i{per_term}")
+        per_term = 4 if product.tile.takes_bytes else 2
+        return _in_lines(blocks, per_term)[:, :, None].view(f"i{per_term}")
 
     is_direct = product.is_staged or (product.is_depthwise and product.dtype != _SINGLE)
-    return part._replace(matrix=matrix) if is_direct else part
+    return Part(product, matrix) if is_direct else part
+
+
+def _in_lines(blocks: Array, multiple: int) -> Array:
+    """Each column's weights of all taps in one line, which zeros fill up to a multiple."""
+    count = math.prod(blocks.shape[2:])
+    lines = np.zeros((*blocks.shape[:2], count + -count % multiple), np.int8)
+    lines[..., :count] = blocks.reshape(*blocks.shape[:2], count)
+    return lines
+
+
+def weights_are_narrow(weight: Array) -> bool:
+    """Whether a direct layer with these filters may add its products in 16 bits, two by two."""
+    if weight.min() >= -64 and weight.max() <= 64:
+        return True
+    lines = _in_lines(np.moveaxis(weight, 1, -1)[None], 2)
+    return bool(np.abs(np.add(lines[..., ::2], lines[..., 1::2], dtype=np.int16)).max() <= 128)

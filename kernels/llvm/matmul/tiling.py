@@ -19,6 +19,7 @@ from opswitch.kernels.llvm.jit.variant import (
     MOST_TAPS,
     MOST_TASKS,
     Access,
+    Form,
     LayerFields,
     Nest,
     Packing,
@@ -51,6 +52,8 @@ THREADED_FROM = 12_000
 _CYCLES_PER_WEIGHT = 0.15
 # Winograd magnifies the error of a sum, which shorter chunks keep down.
 _PATCH_DEPTH, _PATCH_COLUMNS, _COLUMNS_PER_PATCH = 128, 64, 8
+# So few are staged one by one, and a loop over them would take longer than they do.
+_FEW_CHANNELS = 4
 _SINGLE = np.dtype(np.float32)
 
 
@@ -65,6 +68,7 @@ class Product(NamedTuple):
     patch: each row is one of these, and the taps are the pixels under it.
     dtype: the data's. In the place of floats it may have 8-bit integers.
     packing: that of the weights. The `depth` then counts groups of floats.
+    is_narrow: 16 bits hold the sum of any two neighbouring products of bytes.
     """
 
     shape: Shape
@@ -78,6 +82,7 @@ class Product(NamedTuple):
     patch: Patch | None = None
     dtype: DType = _SINGLE
     packing: Packing | None = None
+    is_narrow: bool = False
 
     @property
     def sides(self) -> Shape:
@@ -108,7 +113,11 @@ class Product(NamedTuple):
         tile = _best_tile(self.blocks[1], llvm().register_bytes // 4)
         if self.dtype == _SINGLE:
             return tile._replace(packing=self.packing)
-        return tile._replace(form="pairs" if self.patch else "quads" if has_vnni() else "bytes")
+        direct: Form = "quads" if has_vnni() else "narrow" if self.is_narrow else "widened"
+        form = "pairs" if self.patch else direct
+        # A narrow tile holds ones in a register, for which one of 16 has no room beside 12 sums.
+        is_full = form == "narrow" and tile.lanes < 16 and tile.rows * tile.vectors == 12
+        return tile._replace(form=form, rows=tile.rows - is_full)
 
     @property
     def is_staged(self) -> bool:
@@ -119,7 +128,7 @@ class Product(NamedTuple):
         """Of one sum, as the tile counts them."""
         if self.patch and self.patch.reads:
             return len(self.patch.reads[0])
-        per_term = (4 if has_vnni() else 2) if self.is_staged else 1
+        per_term = (4 if self.tile.takes_bytes else 2) if self.is_staged else 1
         return -(-len(self.taps) * self.depth // per_term)
 
 
@@ -198,8 +207,9 @@ def arrange_layer(product: Product, program: Loop, specs: Sequence[Spec]) -> Nes
     data = sources[0]._replace(dtype=product.dtype, step=step)
     is_copied = bool(patch or product.is_staged)
     variant = Variant(
-        program, sources, sinks, lanes, tile=tile, patch=patch, data=data if is_copied else None
-    )
+        program, sources, sinks, lanes, tile=tile, patch=patch, data=data if is_copied else None,
+        channels=product.depth if product.is_staged and product.depth <= _FEW_CHANNELS else 0,
+    )  # fmt: skip
 
     panel_bytes, panels = tile.term_bytes * product.terms, -(-columns // tile.columns)
     weights, uses = groups * panels * panel_bytes // 4, 4 if product.is_depthwise else 0.5

@@ -18,7 +18,8 @@ from opswitch.runtime.pool import CACHE_LINE
 class Staged(Layer):
     def __init__(self, worker: Worker, variant: Variant) -> None:
         super().__init__(worker, variant)
-        self.is_widened = self.tile.form != "quads"
+        self.is_widened = not self.tile.takes_bytes
+        self.channels = variant.channels
         self.staged = np.dtype(np.int16 if self.is_widened else np.uint8)
 
     def emit(self) -> None:
@@ -57,13 +58,19 @@ class Staged(Layer):
         """Whole vectors of its channels if they lie side by side, and the rest one by one."""
         b, count, start = self.b, self.given.depth, INT64(0)
         zero, widest = self.zero_at(pixel), 4 * self.tile.lanes // self.staged.itemsize
-        for lanes in (widest, 1) if pixel.access.step == 1 else (1,):
+
+        def copy(index: Value, lanes: int) -> None:
+            source = b.offset(pixel.start, b.mul(index, pixel.stride))
+            numbers = b.load(source, typ=ir.VectorType(BYTE, lanes), align=1)
+            place = b.at(target, index, stored_type(self.staged))
+            b.store(self._as_staged(numbers, zero), place, align=1)
+
+        for channel in range(self.channels):
+            copy(INT64(channel), 1)
+        for lanes in () if self.channels else (widest, 8, 1) if pixel.access.step == 1 else (1,):
             stop = b.and_(count, INT64(-lanes))
             with b.counting(start, stop, lanes) as index:
-                source = b.offset(pixel.start, b.mul(index, pixel.stride))
-                numbers = b.load(source, typ=ir.VectorType(BYTE, lanes), align=1)
-                place = b.at(target, index, stored_type(self.staged))
-                b.store(self._as_staged(numbers, zero), place, align=1)
+                copy(index, lanes)
             start = stop
 
     def _as_staged(self, numbers: Value, zero: Value) -> Value:

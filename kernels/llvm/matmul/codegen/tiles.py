@@ -1,6 +1,6 @@
 """The innermost code of every generated product: a few rows times a panel, summed in registers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from typing import NamedTuple
@@ -20,6 +20,7 @@ from opswitch.kernels.llvm.ir.builder import (
     Variable,
     constant,
 )
+from opswitch.kernels.llvm.jit.library import llvm
 from opswitch.kernels.llvm.jit.variant import ENTRY, TABLE_PITCH, Packing, Tile
 from opswitch.runtime.pool import CACHE_LINE
 
@@ -27,6 +28,13 @@ from opswitch.runtime.pool import CACHE_LINE
 _FEWEST_SUMS = 8
 # Up to this many rows each unpack the weights for themselves, and never store them.
 _UNPACKING_ROWS = 2
+# By the bits of a register: the features that bring VNNI, and what multiplies bytes without it.
+_VNNI = {128: [], 256: ["avxvnni", "avx512vnni"], 512: ["avx512vnni"]}
+_IN_TWO_STEPS = {
+    128: (["ssse3"], "x86.ssse3.pmadd.ub.sw.128", "x86.sse2.pmadd.wd"),
+    256: (["avx2"], "x86.avx2.pmadd.ub.sw", "x86.avx2.pmadd.wd"),
+    512: (["avx512bw"], "x86.avx512.pmaddubs.w.512", "x86.avx512.pmaddw.d.512"),
+}
 # `llvm.prefetch`: of data, for reading, into the second level of the cache; and for writing.
 _PREFETCH, _TO_WRITE = (INT32(0), INT32(2), INT32(1)), (INT32(1), INT32(3), INT32(1))
 
@@ -153,10 +161,10 @@ class _Multiplier:
         return ir.VectorType(element, parts * self.tile.lanes)
 
     def _weights(self, panel: Value, at: int) -> Value:
-        kind = {
-            "floats": self.vector, "pairs": self._split(2, ir.IntType(16)),
-            "bytes": self._split(2, BYTE), "quads": self._split(4, BYTE),
-        }[self.tile.form]  # fmt: skip
+        form, kind = self.tile.form, self.vector
+        if form != "floats":
+            parts = 4 if self.tile.takes_bytes else 2
+            kind = self._split(parts, ir.IntType(16) if form == "pairs" else BYTE)
         return self.b.load(self.b.at(panel, at, kind), typ=kind, align=2)
 
     def _added(self, total: Value, factor: Value, weight: Value) -> Value:
@@ -164,9 +172,17 @@ class _Multiplier:
         if parts == 1:
             return b.intrinsic("fmuladd", factor, weight, total)
         numbers = b.bitcast(factor, self._split(parts, ir.IntType(32 // parts)))
-        if parts == 4 and has_vnni(32 * self.tile.lanes):
-            name = f"x86.avx512.vpdpbusd.{32 * self.tile.lanes}"
-            return b.intrinsic(name, total, numbers, weight, overloads=())
+        bits = 32 * self.tile.lanes
+        if self.tile.form == "quads" and has_instruction(_VNNI[bits], bits):
+            return b.intrinsic(f"x86.avx512.vpdpbusd.{bits}", total, numbers, weight, overloads=())
+        features, of_bytes, of_pairs = _IN_TWO_STEPS[bits]
+        if self.tile.form == "narrow" and has_instruction(features, bits):
+            kind = self._split(2, ir.IntType(16))
+            pairs = b.intrinsic(of_bytes, numbers, weight, result=kind, overloads=())
+            ones = constant(kind, 1)
+            return b.add(
+                total, b.intrinsic(of_pairs, pairs, ones, result=self.vector, overloads=())
+            )
         # Of pairs, LLVM makes one `pmaddwd`.
         wide, extend = self._split(parts, INT32), b.zext if parts == 4 else b.sext
         products = b.mul(extend(numbers, wide), b.sext(weight, wide))
@@ -186,10 +202,10 @@ class _Multiplier:
         return skipped.get()
 
 
-def has_vnni(bits: int) -> bool:
-    """Whether LLVM finds the instruction. Under an emulator, the system describes another CPU."""
-    features = binding.get_host_cpu_features()
-    return bool(features.get("avx512vnni") or (bits < 512 and features.get("avxvnni")))
+def has_instruction(features: Sequence[str], bits: int) -> bool:
+    """Whether LLVM's target has one of these. An emulator may lack what the system describes."""
+    is_allowed = bits <= 8 * llvm().register_bytes and (features != _VNNI[bits] or llvm().has_vnni)
+    return is_allowed and any(map(binding.get_host_cpu_features().get, features))
 
 
 class _Unpacker(_Multiplier):

@@ -45,15 +45,21 @@ def test_a_dense_layer_is_exact_at_the_edges_of_its_blocks(any_cpu, dtype, zero)
     zero = zero and np.array(zero, dtype)
     for rows, (features, hidden) in itertools.product((1, 9, 101), ((1, 1), (1601, 64), (35, 256))):
         x, weight = integers(dtype, rows, features), integers("i1", hidden, features)
-        assert_exact("_int8_FullyConnectedSums", x, weight, zero)
+        assert_exact("_int8_FullyConnectedSums", x, weight // 2, zero)
         found = run_on("llvm", "_int8_FullyConnectedSums", x, weight, zero)
         assert (found == (x.astype(int) - (zero or 0)) @ weight.T.astype(int)).all()
 
 
-def test_the_largest_products_do_not_saturate(any_cpu):
-    x, weight = np.full((3, 4096), 255, "u1"), np.int8([[127] * 4096, [-128] * 4096])
+@pytest.mark.parametrize(
+    "pair", [(127, 127), (64, 64), (64, 65), (-128, 0), (-128, -1), (127, -128)]
+)
+def test_the_largest_products_do_not_saturate(any_cpu, pair):
+    x, weight = np.full((3, 4096), 255, "u1"), np.int8([pair * 2048])
     found = run_on("llvm", "_int8_FullyConnectedSums", x, weight)
-    assert found.tolist() == [[255 * 127 * 4096, -255 * 128 * 4096]] * 3
+    assert found.tolist() == [[255 * sum(pair) * 2048]] * 3
+    # Of an odd count of channels, neighbours may belong to two taps.
+    x, weight = np.full((1, 3, 2), 255, "u1"), np.int8([[[0, pair[1]], [0, 0], [pair[0], 0]]])
+    assert run_on("llvm", "_int8_ConvolutionSums", x, weight).item() == 255 * sum(pair)
 
 
 @pytest.mark.parametrize(
@@ -69,8 +75,8 @@ def test_a_convolution_pads_with_its_zero_point_in_either_layout(
     any_cpu, image, filters, attributes
 ):
     x, weight, zero = integers("i1", *image), integers("i1", *filters), np.array(-100, "i1")
-    for data in (x, copy_in_order(x, channels_last(x.ndim))):
-        assert_exact("_int8_ConvolutionSums", data, weight, zero, **attributes)
+    for data, divisor in itertools.product((x, copy_in_order(x, channels_last(x.ndim))), (1, 2)):
+        assert_exact("_int8_ConvolutionSums", data, weight // divisor, zero, **attributes)
 
 
 @pytest.mark.parametrize("dtype", ["u1", "i1"])
@@ -107,14 +113,19 @@ def test_constant_weights_are_packed_again_for_other_scales():
 
 
 @pytest.mark.parametrize(
-    ("tile", "cpu"),
-    [(Tile(6, 4, 16, "quads"), "znver4"), (Tile(6, 2, 8, "quads"), "alderlake")],
+    ("tile", "cpu", "instruction"),
+    [
+        (Tile(6, 4, 16, "quads"), "znver4", "vpdpbusd"),
+        (Tile(6, 2, 8, "quads"), "alderlake", "vpdpbusd"),
+        (Tile(6, 4, 16, "narrow"), "skylake-avx512", "vpmaddubsw"),
+        (Tile(4, 2, 4, "narrow"), "x86-64-v2", "pmaddubsw"),
+    ],
 )
-def test_a_cpu_with_vnni_gets_that_instruction(monkeypatch, tile, cpu):
-    monkeypatch.setattr(tiles, "has_vnni", lambda bits: True)
+def test_another_cpu_gets_its_own_instruction(monkeypatch, tile, cpu, instruction):
+    monkeypatch.setattr(tiles, "has_instruction", lambda *_: True)
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     machine = binding.Target.from_triple("x86_64-linux-gnu").create_target_machine(cpu)
     with binding.parse_assembly(str(tiles.generate(tile))) as module:
         module.verify()
-        assert machine.emit_assembly(module).count("vpdpbusd") == (6 + 2 + 1) * tile.vectors
+        assert machine.emit_assembly(module).count(instruction) == (tile.rows + 3) * tile.vectors
