@@ -22,7 +22,6 @@ from opswitch.operators.numpy.operands import arange
 from opswitch.storage import Array, Tensor
 from opswitch.storage.casts import constant
 from opswitch.storage.constants import derived, is_constant
-from opswitch.storage.lengths import example
 
 _BITS = {f"{sign}int{bits}": bits for sign in ("", "u") for bits in (2, 4, 8)}
 
@@ -87,15 +86,15 @@ def floats(x: Tensor | Quantized) -> Tensor:
 
 
 def quantized_dynamically(x: Tensor) -> Quantized:
-    seen = x if x.size else np.zeros(1, x.dtype)
-    lows = highs = seen
+    lows = highs = x if x.size else np.zeros((1,) * x.ndim, x.dtype)
     # Row by row first, so that threads share the loop that makes `x` and finds these.
-    if seen.ndim > 1 and 1 < example(seen.shape[-1]) < example(seen.size):
-        lows, highs = seen.min(-1, keepdims=True), seen.max(-1, keepdims=True)
-    low, high = np.minimum(lows.min(), 0), np.maximum(highs.max(), 0)
+    for axis in (-1, None):
+        if lows.size > 1 and (axis is None or lows.shape[-1] > 1):
+            lows, highs = lows.min(axis, keepdims=True), highs.max(axis, keepdims=True)
+    low, high = np.minimum(lows, 0), np.maximum(highs, 0)
     scale = np.where(high == low, 1, (high - low) / 255)
     zero = rounded(-low / scale, np.zeros((), np.uint8))
-    return Quantized(rounded(x / scale, zero), scale, zero)
+    return Quantized(rounded(x / scale, zero), scale.reshape(()), zero.reshape(()))
 
 
 def kept(make: Callable[..., Any], *weights: Any) -> Any:

@@ -223,11 +223,12 @@ class Grouper:
         if example(count := reduced_count(shape, axes)) < 2:
             raise Unsupported
         for group in self._makers([data]):
-            # An extreme of each row's extreme is what the next loop waits for, so nothing follows.
-            is_awaited = ufunc in (np.minimum, np.maximum) and group.shape != shape
-            if data not in group.terms or (is_awaited and self._costs.interruption):
+            is_apart = group.shape != shape or group.axes not in (None, axes)
+            # A follower runs in Python, which would hold up the native steps that wait for a range.
+            is_awaited = ufunc in (np.minimum, np.maximum) and self._costs.interruption
+            if data not in group.terms or (is_apart and is_awaited):
                 self._close(group)
-            elif group.shape != shape or group.axes not in (None, axes):
+            elif is_apart:
                 group.followers.append(node)
                 self._group_of[result] = group
                 return
