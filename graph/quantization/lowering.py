@@ -10,7 +10,12 @@ from opswitch.dispatch.settings import overriding
 from opswitch.graph.ir import Graph, Node, Slot
 from opswitch.graph.passes.writes import without_needless_writes
 from opswitch.graph.quantization.naming import Calibration, by_slot, value_names
-from opswitch.graph.quantization.planning import Int8Plan, named_inputs, works_in_any_units
+from opswitch.graph.quantization.planning import (
+    Int8Plan,
+    clips_from_zero,
+    named_inputs,
+    works_in_any_units,
+)
 from opswitch.graph.quantization.scales import Scale, spread
 from opswitch.graph.quantization.weights import Limit, Rounded, rounded
 from opswitch.graph.tracing.tracer import GraphValue, Tracer, labelled
@@ -97,12 +102,16 @@ class _Lowering:
 
     def _layer(self, node: Node) -> None:
         plan, inputs, result = self.plan, named_inputs(node), node.outputs[0]
-        scale, weights = self._weights(node)
-        data, filters = self._in_bytes(inputs["data"], scale), len(weights.scale)
-        bias = plan.graph.constants[inputs["bias"]].ravel() if "bias" in inputs else 0
+        filters = inputs["weight"].spec.shape[0]
+        bias = np.ravel(plan.graph.constants.get(inputs.get("bias"), np.zeros(filters)))  # type: ignore[arg-type]
+        scale, weights = self._weights(node, bias)
+        data = self._in_bytes(inputs["data"], scale)
         reader = plan.float_readers.get(result)
         target = None if reader else plan.scales.get(result)
         steps = spread(target.steps, filters) if target else np.ones(filters)
+        if target and clips_from_zero(node):
+            # The scale ends where the clip does or before, so saturating clips already.
+            node = attrs.evolve(node, attrs={**node.attrs, "act": "relu", "beta": 0.0})
 
         # The sum and the activation work in `units`, and `factor` takes the result on to `steps`.
         units, extra = np.ones(filters), {}
@@ -135,7 +144,7 @@ class _Lowering:
             note = _joined(f"int8, with a float32 result for {reader or 'its readers'}", node.note)
             self._stand_for(node, note=note, outputs=node.outputs)
 
-    def _weights(self, node: Node) -> tuple[Scale, Rounded]:
+    def _weights(self, node: Node, bias: Array) -> tuple[Scale, Rounded]:
         """The scale on which the layer reads its input, and its weights for that scale."""
         plan, inputs = self.plan, named_inputs(node)
         scale, seen = plan.input_of(node)
@@ -143,7 +152,7 @@ class _Lowering:
         largest = largest_weight()
         paired = largest < LARGEST_WEIGHT and adds_in_pairs(scale.dtype, weight.shape, groups)
         limit = Limit(LARGEST_WEIGHT if paired else largest, paired)
-        return scale, rounded(weight, groups, scale.steps, seen, limit)
+        return scale, rounded(weight, bias, groups, scale.steps, seen, limit)
 
 
 def _vector(values: Array) -> Array:

@@ -48,6 +48,10 @@ def works_in_any_units(layer: Node) -> bool:
     return act is None or (act in NONLINEARITIES and NONLINEARITIES[act].homogeneous)
 
 
+def clips_from_zero(layer: Node) -> bool:
+    return layer.attrs.get("act") == "clip" and layer.attrs["alpha"] == 0 < layer.attrs["beta"]
+
+
 class Int8Plan:
     """A *layer* multiplies in int8. An operator with an int8 *form* passes 8-bit values on.
 
@@ -77,9 +81,16 @@ class Int8Plan:
             why = "it is excluded" if node in excluded else self._obstacle(node)
             if why:
                 self.obstacles[node] = why
-            elif node.op.int8_layer and has_channels_last(node) and node.outputs[0] in self.scales:
-                self.scales[node.outputs[0]] = self.observed[node.outputs[0]].pooled().scale()
+            elif node.op.int8_layer and node.outputs[0] in self.scales:
+                self.scales[node.outputs[0]] = self._scale_after(node)
         self._find_float_readers()
+
+    def _scale_after(self, layer: Node) -> Scale:
+        seen = self.observed[layer.outputs[0]]
+        scale = (seen.pooled() if has_channels_last(layer) else seen).scale()
+        if not clips_from_zero(layer):
+            return scale
+        return scale._replace(steps=np.minimum(scale.steps, layer.attrs["beta"] / 255))
 
     def input_of(self, layer: Node) -> tuple[Scale, Observed]:
         """The scale on which a layer reads its data, and what was seen of that."""

@@ -12,6 +12,8 @@ from opswitch.storage.constants import derived
 
 # New data varies in ways that calibration did not see: at least by this share of its variance.
 _LEAST_DOUBT = 0.01
+# Other engines hold a bias in 32 bits, as a count of its filter's steps. Finer steps add nothing.
+_MOST_STEPS_IN_A_BIAS = 2**28
 
 
 class Limit(NamedTuple):
@@ -32,13 +34,17 @@ class Rounded(NamedTuple):
     drift: Array
 
 
-def rounded(weight: Array, groups: int, steps: Array, seen: Observed, limit: Limit) -> Rounded:
+def rounded(
+    weight: Array, bias: Array, groups: int, steps: Array, seen: Observed, limit: Limit
+) -> Rounded:
     """For the input `seen`, with these `steps` along its channels. Made once per constant."""
-    key = "int8", groups, steps.tobytes(), seen.mean.tobytes(), limit
-    return derived(weight, key, lambda _: _round(weight, groups, steps, seen, limit))
+    key = "int8", bias.tobytes(), groups, steps.tobytes(), seen.mean.tobytes(), limit
+    return derived(weight, key, lambda _: _round(weight, bias, groups, steps, seen, limit))
 
 
-def _round(weight: Array, groups: int, steps: Array, seen: Observed, limit: Limit) -> Rounded:
+def _round(
+    weight: Array, bias: Array, groups: int, steps: Array, seen: Observed, limit: Limit
+) -> Rounded:
     (filters, channels), largest = weight.shape[:2], limit.largest
     steps, means = (spread(each, groups * channels) for each in (steps, seen.mean))
     by_input = groups, 1, channels, 1
@@ -46,6 +52,8 @@ def _round(weight: Array, groups: int, steps: Array, seen: Observed, limit: Limi
     relative = (steps / steps.max()).astype(np.float32).reshape(by_input)
     taps = weight.reshape(groups, filters // groups, channels, -1) * relative
     peaks = (pair_reach(taps, 2) if limit.paired else np.abs(taps)).max((2, 3), keepdims=True)
+    least = np.abs(bias).reshape(peaks.shape) * largest / (steps.max() * _MOST_STEPS_IN_A_BIAS)
+    peaks = np.maximum(peaks, least.astype(peaks.dtype))
     peaks[peaks == 0] = 1
     ideal = taps / peaks * largest
     if groups == 1 and seen.covariance is not None and len(seen.covariance) == channels:

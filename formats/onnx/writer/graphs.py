@@ -16,6 +16,7 @@ from opswitch.formats.onnx import annotations
 from opswitch.formats.onnx.writer import (  # noqa: F401 - each fills the table
     arrays,
     boxes,
+    int8,
     layers,
     normalization,
     numpy_steps,

@@ -1,9 +1,5 @@
-"""Products, activations and recurrent layers as ONNX nodes.
+"""Products, activations and recurrent layers as ONNX nodes."""
 
-An 8-bit layer lies between DequantizeLinear and QuantizeLinear.
-"""
-
-import math
 from typing import Any
 
 import numpy as np
@@ -17,11 +13,9 @@ from opswitch.formats.onnx.writer.builder import (
     writes,
 )
 from opswitch.formats.onnx.writer.elementwise import wrapping
-from opswitch.formats.onnx.writer.pooling import pooling_nodes
 from opswitch.operators.arrays import dot
 from opswitch.operators.define.windows import Window
-from opswitch.operators.fused import int8, linear
-from opswitch.operators.fused.epilogues import Activate, Store, epilogue_of
+from opswitch.operators.fused import linear
 from opswitch.operators.nn import convolution
 from opswitch.operators.nn.activation import activation, fixed_slope, leaky_relu, slopes_shape
 from opswitch.operators.nn.fully_connected import fully_connected
@@ -29,7 +23,6 @@ from opswitch.operators.nn.nonlinearities import NONLINEARITIES
 from opswitch.operators.nn.recurrent import recurrent
 from opswitch.runtime import special
 from opswitch.storage import Spec
-from opswitch.storage.lengths import lengths_in
 
 _ACTIVATIONS = {"relu": "Relu", "sigmoid": "Sigmoid", "tanh": "Tanh", "softrelu": "Softplus"}
 _ACTIVATIONS |= {"softsign": "Softsign", "selu": "Selu", "gelu": "Gelu"}
@@ -64,7 +57,7 @@ def _batch_dot(w: Builder, result: Spec, lhs: Wire, rhs: Wire, **attrs: bool) ->
 
 
 @writes(fully_connected)
-def _dense(w: Builder, result: Spec, data: Wire, weight: Any, bias: Any, **attrs: Any) -> Wire:
+def dense_nodes(w: Builder, result: Spec, data: Wire, weight: Any, bias: Any, **attrs: Any) -> Wire:
     spec = Spec(result.shape, _product_dtype(result))
     data, weight, bias = (w.cast(each, spec.dtype) for each in (data, weight, bias))
     rows = w.flatten(data) if attrs["flatten"] and data.ndim != 2 else data
@@ -82,7 +75,7 @@ def geometry_of(window: Window, groups: int) -> dict[str, Any]:
 
 
 @writes(convolution.convolution)
-def _convolution(
+def convolution_nodes(
     w: Builder, result: Spec, data: Wire, weight: Wire, bias: Any, **attrs: Any
 ) -> str:
     if result.dtype.kind != "f":
@@ -133,98 +126,26 @@ def _activation(w: Builder, result: Spec, data: Wire, slopes: Any = None, **attr
     return _activated(w, result, x, slopes, act, alpha)
 
 
-def _epilogue(w: Builder, result: Spec, x: Any, attrs: Any, **inputs: Any) -> Any:
-    """The nodes after a layer's own, which has applied the scale and the bias."""
-    floats = Spec(result.shape, np.float32) if "dtype" in attrs else result
-    for function, name in epilogue_of(inputs, attrs).steps():
-        operand = inputs.get(str(name))
-        match function:
-            case Activate(kind, alpha, beta):
-                x = _activated(w, floats, x, operand, kind, alpha, beta)
-            case Store():
-                x = _quantized(w, result, x, operand, result.ndim - 2 if "stride" in attrs else 0)
-            case _:
-                x = w("Add", x, _dequantized(w, operand))
-    return x
+def epilogue_nodes(w: Builder, result: Spec, x: Any, attrs: Any, addend: Any, slopes: Any) -> Any:
+    """The float nodes after a layer's own, which has applied the bias."""
+    x = x if addend is None else w("Add", x, addend)
+    if attrs["act"] is None:
+        return x
+    return _activated(w, result, x, slopes, attrs["act"], attrs["alpha"], attrs["beta"])
 
 
 @writes(linear.fused_convolution)
 def _fused_convolution(w: Builder, result: Spec, *inputs: Any, **attrs: Any) -> Any:
     data, weight, bias, addend, slopes = inputs
-    sums = _convolution(w, result, data, weight, bias, **attrs)
-    return _epilogue(w, result, sums, attrs, addend=addend, slopes=slopes)
+    sums = convolution_nodes(w, result, data, weight, bias, **attrs)
+    return epilogue_nodes(w, result, sums, attrs, addend, slopes)
 
 
 @writes(linear.fused_fully_connected)
 def _fused_dense(w: Builder, result: Spec, *inputs: Any, **attrs: Any) -> Any:
     data, weight, bias, slopes = inputs
-    sums = _dense(w, result, data, weight, bias, **attrs)
-    return _epilogue(w, result, sums, attrs, slopes=slopes)
-
-
-def _dequantized(w: Builder, x: Any, scale: Any = None) -> Any:
-    """An activation's steps are part of the next layer's weights, so its own scale is 1."""
-    if x is None or x.dtype.kind == "f":
-        return x
-    zero = np.zeros(() if scale is None else scale.shape, x.dtype)
-    scaled = (np.float32(1), zero) if scale is None else (scale, zero)
-    name = w("DequantizeLinear", x, *scaled, axis=None if scale is None else 0)
-    return Wire(name, Spec(x.shape, np.float32))
-
-
-def _quantized(w: Builder, result: Spec, x: Any, factor: Any, trailing: int) -> Any:
-    """The factors lie along the axis that has `trailing` others after it."""
-    if factor is not None:
-        x = w("Mul", x, w.reshape(factor, [-1, *[1] * trailing]) if trailing > 0 else factor)
-    if result.dtype.kind == "f":
-        return x
-    return w("QuantizeLinear", x, np.float32(1), np.zeros((), result.dtype))
-
-
-@writes(int8.int8_quantize)
-def _quantize(w: Builder, result: Spec, data: Wire, factor: Wire, *, axis: int, **_: Any) -> Any:
-    return _quantized(w, result, data, factor, data.ndim - 2 if axis == 1 else 0)
-
-
-def _can_fuse_bias(w: Builder, data: Wire, weight: Wire, scale: Wire, bias: Wire) -> bool:
-    """Engines add a layer's bias to its 32-bit sums, as a whole number of the weights' steps.
-
-    To fuse that of a sequence of fixed shape, ONNX Runtime reshapes it, and fails if it is signed.
-    """
-    if data.dtype == np.int8 and weight.ndim == 2 != data.ndim and not lengths_in(data.shape):
-        return False
-    steps, offsets = w.contents(scale), w.contents(bias)
-    room = 2**31 - 255 * 128 * math.prod(weight.shape[1:])
-    if steps is None or offsets is None:
-        return False
-    return bool(np.all(np.abs(offsets) < 0.99 * room * np.abs(steps.astype(np.float64))))
-
-
-def _int8_layer(op: Any, layer: Any) -> None:
-    @writes(op)
-    def rule(w: Builder, result: Spec, *inputs: Any, **attrs: Any) -> Any:
-        data, weight, scale, bias, factor, slopes = inputs[:6]
-        addend = inputs[6] if len(inputs) > 6 else None
-        floats, weight = Spec(result.shape, np.float32), _dequantized(w, weight, scale)
-        if attrs.get("flatten") and data.ndim != 2:
-            data = Wire(w.flatten(data), Spec((data.shape[0], weight.shape[1]), data.dtype))
-        is_apart = not _can_fuse_bias(w, data, weight, scale, bias)
-        sums = layer(w, floats, _dequantized(w, data), weight, None if is_apart else bias, **attrs)
-        if is_apart:
-            # Engines would take an Add or a Sum into the layer again.
-            sums = w("Sub", sums, w("Neg", w.reshape(bias, [-1, *[1] * (weight.ndim - 2)])))
-        return _epilogue(w, result, sums, attrs, addend=addend, slopes=slopes, factor=factor)
-
-
-_int8_layer(int8.int8_convolution, _convolution)
-_int8_layer(int8.int8_fully_connected, _dense)
-
-
-@writes(int8.int8_pooling)
-def _int8_pooling(w: Builder, result: Spec, data: Wire, factor: Any, **attrs: Any) -> Any:
-    floats = Spec(result.shape, np.float32)
-    found = pooling_nodes(w, floats, _dequantized(w, data), p_value=None, **attrs)
-    return _quantized(w, result, found, factor, data.ndim - 2)
+    sums = dense_nodes(w, result, data, weight, bias, **attrs)
+    return epilogue_nodes(w, result, sums, attrs, None, slopes)
 
 
 @writes(recurrent)
