@@ -152,7 +152,7 @@ class _Lowering:
         largest = largest_weight()
         paired = largest < LARGEST_WEIGHT and adds_in_pairs(scale.dtype, weight.shape, groups)
         limit = Limit(LARGEST_WEIGHT if paired else largest, paired)
-        return scale, rounded(weight, bias, groups, scale.steps, seen, limit)
+        return scale, rounded(weight, groups, scale.steps, seen, limit, bias)
 
 
 def _vector(values: Array) -> Array:

@@ -14,6 +14,7 @@ from opswitch.storage.constants import derived
 _LEAST_DOUBT = 0.01
 # Other engines hold a bias in 32 bits, as a count of its filter's steps. Finer steps add nothing.
 _MOST_STEPS_IN_A_BIAS = 2**28
+_NO_BIAS = np.zeros(1)
 
 
 class Limit(NamedTuple):
@@ -35,7 +36,7 @@ class Rounded(NamedTuple):
 
 
 def rounded(
-    weight: Array, bias: Array, groups: int, steps: Array, seen: Observed, limit: Limit
+    weight: Array, groups: int, steps: Array, seen: Observed, limit: Limit, bias: Array = _NO_BIAS
 ) -> Rounded:
     """For the input `seen`, with these `steps` along its channels. Made once per constant."""
     key = "int8", bias.tobytes(), groups, steps.tobytes(), seen.mean.tobytes(), limit
@@ -52,7 +53,7 @@ def _round(
     relative = (steps / steps.max()).astype(np.float32).reshape(by_input)
     taps = weight.reshape(groups, filters // groups, channels, -1) * relative
     peaks = (pair_reach(taps, 2) if limit.paired else np.abs(taps)).max((2, 3), keepdims=True)
-    least = np.abs(bias).reshape(peaks.shape) * largest / (steps.max() * _MOST_STEPS_IN_A_BIAS)
+    least = np.resize(np.abs(bias), peaks.shape) * largest / (steps.max() * _MOST_STEPS_IN_A_BIAS)
     peaks = np.maximum(peaks, least.astype(peaks.dtype))
     peaks[peaks == 0] = 1
     ideal = taps / peaks * largest

@@ -98,7 +98,7 @@ NO_STANDARD_FORM = {
 
 
 def test_every_built_in_operator_is_written(path, engine, subtests):
-    made_for_running = "_loop", "_layer_loop", "_attention", "_foreign"
+    made_for_running = "_loop", "_layer_loop", "_int8_layer_loop", "_attention", "_foreign"
     for op in (each for each in OPERATORS if each.name not in made_for_running):
         for sample in op.samples:
             arrays = sample.arrays(np.random.default_rng(0))
