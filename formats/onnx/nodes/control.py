@@ -83,7 +83,7 @@ def _loop(trips: Shaped = None, condition: Shaped = None, *state: Any, body: Sub
                 raise Blocked
             return results
 
-        return _scanned(step, larger(integer(trips), 0), state)
+        return scanned(step, larger(integer(trips), 0), state)
     most = None if trips is None else as_operand(trips).reshape(())
 
     def one_pass(fork: Any, trip: Tensor, goes_on: Tensor, *values: Tensor) -> Any:
@@ -110,7 +110,7 @@ def _unrolled(trips: int | None, condition: Any, state: Sequence[Any], body: Sub
     return *state, *body.without_trips([Spec((), np.int64), condition, *state], 1 + len(state))
 
 
-def _scanned(step: Callable[..., Any], trips: int, state: Sequence[Any]) -> tuple[Tensor, ...]:
+def scanned(step: Callable[..., Any], trips: int, state: Sequence[Any]) -> tuple[Tensor, ...]:
     """As a region. `step` takes the trip and the state, and gives the next state and the rows."""
     if not all(hasattr(each, "dtype") for each in state):
         raise Blocked
@@ -135,28 +135,28 @@ def _scan(
     scan_input_directions: Any = (), scan_output_axes: Any = (), scan_output_directions: Any = (),
 ) -> tuple[Tensor, ...]:  # fmt: skip
     state, rows = inputs[: len(inputs) - num_scan_inputs], []
-    scanned = [
+    sequences = [
         np.moveaxis(each, axis, 0)[:: -1 if backward else 1]
         for each, axis, backward in _with_zeros(
             inputs[len(state) :], scan_input_axes, scan_input_directions
         )
     ]
-    trips, kept = scanned[0].shape[0], len(state)
-    if not all(equal(each.shape[0], trips) for each in scanned):
+    trips, kept = sequences[0].shape[0], len(state)
+    if not all(equal(each.shape[0], trips) for each in sequences):
         raise ValueError("its inputs must have one length along the axes that it scans")
     if body.is_short(trips):
         for trip in range(trips):
-            results = body.run(*state, *(each[trip, ...] for each in scanned))
+            results = body.run(*state, *(each[trip, ...] for each in sequences))
             state = results[:kept]
             rows.append(results[kept:])
-        slices = [Spec(each.shape[1:], each.dtype) for each in scanned]
+        slices = [Spec(each.shape[1:], each.dtype) for each in sequences]
         outputs = _stacked(rows) if rows else body.without_trips([*state, *slices], kept)
     else:
 
         def step(trip: Tensor, *values: Tensor) -> Any:
-            return body.run(*values, *(np.take(each, trip, 0) for each in scanned))
+            return body.run(*values, *(np.take(each, trip, 0) for each in sequences))
 
-        results = _scanned(step, trips, state)
+        results = scanned(step, trips, state)
         state, outputs = results[:kept], [*results[kept:]]
     return *state, *(
         np.moveaxis(each[:: -1 if backward else 1], 0, axis)
