@@ -14,14 +14,14 @@ if TYPE_CHECKING:
 
 
 def load_onnx(
-    model: "FilePath | ModelProto",
+    model: "FilePath | bytes | bytearray | memoryview | ModelProto",
     *,
     outputs: str | Sequence[str] | None = None,
     tune: Tune = False,
 ) -> Compiled:
     """Load an ONNX model as a compiled function. It takes its inputs by name or by position.
 
-    model: the path of an `.onnx` file, or a `ModelProto`.
+    model: the path of an `.onnx` file, its contents, or a `ModelProto`.
     outputs: the names of the values to return in place of the model's own outputs.
     tune: as for `compile`.
 
@@ -33,16 +33,21 @@ def load_onnx(
     from opswitch.formats.onnx.reader.model import Model
 
     names = listed_names("outputs", outputs) or ()
+    source, place = "an ONNX model", "the ONNX model"
     if isinstance(model, ModelProto):
-        source, place, copy = "an ONNX model", "the ONNX model", ModelProto()
-        copy.CopyFrom(model)
+        (copy := ModelProto()).CopyFrom(model)
         with citing(place):
             stored = tensors.split(copy, None)
+    elif isinstance(model, bytes | bytearray | memoryview):
+        with citing(place):
+            stored = tensors.split(tensors.parsed(bytes(model)), None)
     elif isinstance(model, str | os.PathLike):
         source = os.path.expanduser(os.fsdecode(model))
         stored, place = tensors.read(source), f"ONNX file '{source}'"
     else:
-        raise InvalidType(f"load_onnx takes a path or a ModelProto, got {type(model).__name__}")
+        raise InvalidType(
+            f"load_onnx takes a path, bytes or a ModelProto, got {type(model).__name__}"
+        )
     with citing(place):
         return as_model(Model(stored, source, names, tune), tune)
 

@@ -74,14 +74,16 @@ def placeholder(tensor: TensorProto, position: int) -> None:
 
 def read(path: FilePath) -> Stored:
     with opened(path, "ONNX", MAX_FILE_BYTES) as (file, _):
-        try:
-            model = ModelProto.FromString(file.read())
-        except DecodeError:
-            file.seek(0)
-            is_pointer = file.read(24) == b"version https://git-lfs."
-            cause = "a Git LFS pointer; fetch the model itself" if is_pointer else None
-            raise InvalidValue(f"it is {cause or 'truncated, or is no ONNX model'}") from None
-        return split(model, Path(os.fsdecode(path)))
+        return split(parsed(file.read()), Path(os.fsdecode(path)))
+
+
+def parsed(contents: bytes) -> ModelProto:
+    try:
+        return ModelProto.FromString(contents)
+    except DecodeError:
+        is_pointer = contents.startswith(b"version https://git-lfs.")
+        cause = "a Git LFS pointer; fetch the model itself" if is_pointer else None
+        raise InvalidValue(f"it is {cause or 'truncated, or is no ONNX model'}") from None
 
 
 def split(model: ModelProto, path: Path | None) -> Stored:

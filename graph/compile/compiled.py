@@ -82,6 +82,12 @@ class Compiled(Generic[P, R_co]):
         self.input_names: tuple[str, ...] = self._parameters.names
         #: The names of the results, for a model from an ONNX file.
         self.output_names: tuple[str, ...] = getattr(fn, "output_names", ())
+        interface = getattr(fn, "interface", None) if hasattr(fn, "resume") else None
+        #: What an ONNX file declares of each input and output: its `name`, `dtype` and `shape`.
+        self.inputs: tuple[Any, ...] = interface.inputs if interface else ()
+        self.outputs: tuple[Any, ...] = interface.outputs if interface else ()
+        #: An ONNX file's producer, description, opsets and properties.
+        self.metadata: Any = interface and interface.metadata
 
     @property
     def trace_count(self) -> int:
@@ -95,7 +101,7 @@ class Compiled(Generic[P, R_co]):
         if hooks.trace_for(args) or (hooks.tape_level.get() >= 0 and _has_traced((args, kwargs))):
             return in_engine(self._inside_a_trace, args, kwargs)
         if function.mode is Mode.OWNING:
-            return self._finished(self._runner.run(self._call(args, kwargs)))
+            return self._finished(self._runner.run(self._call(args, kwargs)), args, kwargs)
         if function.mode is Mode.WHOLE:
             return self._runner.run(Call(function.fn, args, kwargs))
         if self._idle_calls >= _IDLE_CALLS and self._idle_key == _likeness(args, kwargs):
@@ -134,9 +140,10 @@ class Compiled(Generic[P, R_co]):
             args, kwargs = self._parameters.normalized(args, kwargs)
         return Call(self._function.fn, args, kwargs, dry)
 
-    def _finished(self, result: Any) -> Any:
+    def _finished(self, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         fn: Any = self._function.fn
-        return fn.resume(result) if type(result) is Unfinished and hasattr(fn, "resume") else result
+        resumes = type(result) is Unfinished and hasattr(fn, "resume")
+        return fn.resume(result, args, kwargs) if resumes else result
 
     def _inside_a_trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A model gives the outer trace its graph, with its own weights and its int8 form."""
@@ -147,14 +154,14 @@ class Compiled(Generic[P, R_co]):
         args, kwargs = trees.unflatten(structure, [concrete(operand(each)) for each in leaves])
         call = self._call(args, kwargs, dry=True)
         if self._pipeline.quantizer is None:
-            return self._finished(function.fn(*call.args, **call.kwargs))
+            return self._finished(function.fn(*call.args, **call.kwargs), args, kwargs)
         recording, match = function.trace(call)
         if sandbox := graphs_sandbox():
             sandbox.require("{}({}) is not None", match.form.read_outside, function.fn)
         is_float32 = any(type(each) is Taped for each in match.given)
         with function.lock():
             graph = recording.graph if is_float32 else self._pipeline(recording.graph)
-        return self._finished(recording.result(replay(graph, match.given), match))
+        return self._finished(recording.result(replay(graph, match.given), match), args, kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         """A compiled method is bound. Any other function that a class holds is not."""

@@ -4,18 +4,46 @@
 """
 
 import math
-from itertools import pairwise, product
+from functools import lru_cache
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 
+from opswitch.formats.onnx.nodes import text  # noqa: F401 - fills the table
 from opswitch.formats.onnx.nodes.shapes import padded
-from opswitch.formats.onnx.nodes.table import gathered, in_dtype, replaces
-from opswitch.formats.onnx.nodes.values import known
-from opswitch.operators.primitives.calls import NumPyCall, Operand, numpy_call
-from opswitch.runtime.errors import InvalidValue
-from opswitch.storage import Array, Spec, Tensor
-from opswitch.storage.spec import require_memory
+from opswitch.formats.onnx.nodes.table import Known, gathered, in_dtype, replaces
+from opswitch.formats.onnx.nodes.values import is_opaque, known
+from opswitch.storage import Array, Tensor
+
+
+@replaces("ArrayFeatureExtractor")
+def _extracted(x: Tensor, indices: Tensor) -> Tensor:
+    x, indices = np.atleast_2d(x), indices.reshape(-1)
+    return x[..., indices] if is_opaque(x) else gathered(x, indices, axis=x.ndim - 1)
+
+
+@replaces("Binarizer")
+def _binarizer(x: Tensor, *, threshold: float = 0.0) -> Tensor:
+    return (x > threshold).astype(x.dtype)
+
+
+@replaces("ZipMap")
+def _zip_map(
+    x: Known, *, classlabels_int64s: Any = (), classlabels_strings: Any = ()
+) -> list[dict[Any, float]]:
+    labels = classlabels_int64s or classlabels_strings
+    if x.ndim not in (1, 2) or x.shape[-1] != len(labels):
+        raise ValueError(f"it has {len(labels)} labels, and gets the shape {x.shape}")
+    return [*map(dict, map(zip, repeat(labels), np.atleast_2d(x).tolist()))]
+
+
+@replaces("DictVectorizer")
+def _dict_vectorizer(x: Any, *, int64_vocabulary: Any = (), string_vocabulary: Any = ()) -> Tensor:
+    """The input is a `defaultdict`, whose blank value has the type of the others."""
+    blank = x.default_factory()
+    row = [x.get(key, blank) for key in int64_vocabulary or string_vocabulary]
+    return np.array([row], getattr(blank, "dtype", object))
 
 
 @replaces("Scaler")
@@ -63,8 +91,25 @@ def _feature_vectorizer(*inputs: Tensor, inputdimensions: Any) -> Tensor:
     return np.concatenate(parts, 1)
 
 
+@lru_cache(maxsize=256)
+def _numbered(keys: tuple[str, ...]) -> dict[str, int]:
+    return {key: at for at, key in reversed([*enumerate(keys)])}
+
+
+def _places_among(keys: tuple[str, ...], x: Tensor) -> Array:
+    """A string that is none of the keys gets their count."""
+    if not is_opaque(x):
+        raise TypeError(f"it takes strings, got {x.dtype}")
+    found = map(_numbered(keys).get, x.ravel().tolist(), repeat(len(keys)))
+    return np.fromiter(found, np.int64, x.size).reshape(x.shape)
+
+
 @replaces("OneHotEncoder")
-def _one_hot_encoder(x: Tensor, *, cats_int64s: Any, zeros: int = 1) -> Tensor:
+def _one_hot_encoder(
+    x: Tensor, *, cats_int64s: Any = (), cats_strings: Any = (), zeros: int = 1
+) -> Tensor:
+    if cats_strings:
+        x, cats_int64s = _places_among(cats_strings, x), np.arange(len(cats_strings))
     is_hot = in_dtype(x if zeros else known(x), np.int64)[..., None] == np.array(cats_int64s)
     if not (zeros or is_hot.any(-1).all()):
         raise ValueError("a value is in no category, and 'zeros' is 0")
@@ -76,9 +121,9 @@ def _label_encoder(
     x: Tensor, *, keys_floats: Any = (), keys_int64s: Any = (), keys_tensor: Any = None,
     values_floats: Any = (), values_int64s: Any = (), values_tensor: Any = None,
     default_float: float = -0.0, default_int64: int = -1, default_tensor: Any = None,
-    values_strings: Any = (), default_string: str = "_Unused",
+    values_strings: Any = (), default_string: str = "_Unused", keys_strings: Any = (),
 ) -> Tensor:  # fmt: skip
-    keys = np.array(keys_floats or keys_int64s, x.dtype) if keys_tensor is None else keys_tensor
+    keys = keys_strings or keys_floats or keys_int64s if keys_tensor is None else keys_tensor
     if values_strings:
         values_tensor = np.array(values_strings, object)
     elif values_tensor is None:
@@ -90,46 +135,19 @@ def _label_encoder(
         default_tensor = np.array([usual], values_tensor.dtype)
     if not 0 < len(keys) == len(values_tensor):
         raise ValueError(f"it has {len(keys)} keys and {len(values_tensor)} values")
-    keys, firsts = np.unique(keys, return_index=True)
-    table = np.concatenate([values_tensor[firsts], default_tensor.reshape(1)])
-    x = known(x) if "O" in (keys.dtype.kind, table.dtype.kind) else x
+    table = np.concatenate([values_tensor, default_tensor.reshape(1)])
+    if type(keys[0]) is str:
+        return table[_places_among(tuple(keys), x), ...]
+    x = known(x) if is_opaque(table) else x
+    keys, firsts = np.unique(np.array(keys, x.dtype), return_index=True)
     places = np.minimum(np.searchsorted(keys, x), len(keys) - 1)
-    nearest = looked_up(keys, places)
-    is_found = (nearest == x) | ((nearest != nearest) & (x != x))
-    return looked_up(table, np.where(is_found, places, len(keys)))
+    nearest, table = gathered(keys, places), table[[*firsts, -1]]
+    places = np.where((nearest == x) | ((nearest != nearest) & (x != x)), places, len(keys))
+    return table[places, ...] if is_opaque(table) else gathered(table, places)
 
 
-@replaces("TfIdfVectorizer")
-def _tf_idf(
-    x: Tensor, *, mode: str, min_gram_length: int, max_gram_length: int, max_skip_count: int,
-    ngram_counts: Any, ngram_indexes: Any, pool_int64s: Any, weights: Any = (),
-) -> Tensor:  # fmt: skip
-    if not all(0 <= start <= len(pool_int64s) for start in ngram_counts):
-        raise InvalidValue(f"'ngram_counts' must be places in the pool, got {ngram_counts!r:.200}")
-    grams = [
-        pool_int64s[at : at + length]
-        for length, ends in enumerate(pairwise([*ngram_counts, len(pool_int64s)]), 1)
-        for at in range(*ends, length)
-    ]
-    columns = dict(zip(grams, ngram_indexes, strict=True))
-    lengths = range(max(min_gram_length, 1), min(max_gram_length, len(ngram_counts)) + 1)
-    require_memory(result := Spec((*x.shape[:-1], max(ngram_indexes) + 1), np.float32))
-
-    def counted(tokens: Array) -> Array:
-        counts = np.zeros((*tokens.shape[:-1], result.shape[-1]), np.float32)
-        for found, row in zip(np.atleast_2d(counts), np.atleast_2d(tokens).tolist(), strict=True):
-            for length, step in product(lengths, range(1, min(max_skip_count, len(row)) + 2)):
-                if length > 1 or step == 1:
-                    seen = zip(*(row[at * step :] for at in range(length)), strict=False)
-                    np.add.at(found, [columns[gram] for gram in seen if gram in columns], 1)
-        return counts
-
-    (counts,) = numpy_call(x, calls=[NumPyCall(counted, (Operand(0),), {})], results=[result])
-    factors = np.ones(result.shape[-1], np.float32)
-    factors[list(ngram_indexes)] = weights or 1
-    return {"TF": counts, "IDF": np.minimum(counts, 1) * factors, "TFIDF": counts * factors}[mode]
-
-
-def looked_up(table: Any, places: Tensor) -> Tensor:
-    """No trace holds strings, so a table of them waits until the model runs."""
-    return table[known(places)] if table.dtype.kind in "OU" else gathered(table, places)
+@replaces("CategoryMapper")
+def _category_mapper(x: Tensor, *, cats_int64s: Any, cats_strings: Any, **defaults: Any) -> Tensor:
+    if is_opaque(x):
+        return _label_encoder(x, keys_strings=cats_strings, values_int64s=cats_int64s, **defaults)
+    return _label_encoder(x, keys_int64s=cats_int64s, values_strings=cats_strings, **defaults)

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from opswitch.formats.onnx.nodes.features import looked_up
 from opswitch.formats.onnx.nodes.forests import Forest, in_older_form
-from opswitch.formats.onnx.nodes.table import in_dtype, replaces
+from opswitch.formats.onnx.nodes.table import gathered, in_dtype, replaces
+from opswitch.formats.onnx.nodes.values import Withheld, is_static
 from opswitch.operators.arrays.reductions import argmax
 from opswitch.operators.arrays.unary import erfinv
 from opswitch.operators.nn.activation import activation
@@ -45,6 +45,13 @@ def _regressed(scores: Tensor, post_transform: str, dtype: Any = np.float32) -> 
     return _transformed(scores, "NONE" if is_plain else post_transform, dtype)
 
 
+def _labelled(labels: Array, winners: Tensor) -> Any:
+    if labels.dtype.kind != "U":
+        return gathered(labels, winners)
+    withheld = Withheld(tuple(labels.tolist()), winners)
+    return withheld.labels() if is_static(winners) else withheld
+
+
 def _linear(x: Tensor, coefficients: Any, intercepts: Any) -> Tensor:
     weights = np.array(coefficients, x.dtype).reshape(-1, x.shape[1]).T
     return x @ weights + np.array(intercepts or 0, x.dtype)
@@ -70,11 +77,11 @@ def _linear_classifier(
     scores, labels = _linear(_rows(x), coefficients, intercepts), classlabels_ints
     labels = np.array(labels or classlabels_strings or range(max(scores.shape[1], 2)))
     if scores.shape[1] > 1:
-        return looked_up(labels, argmax(scores, axis=1)), _transformed(scores, post_transform)
+        return _labelled(labels, argmax(scores, axis=1)), _transformed(scores, post_transform)
     winners = (scores[:, 0] > 0).astype(np.int64)
     if len(labels) != 2:
         return winners, _regressed(scores, post_transform)
-    return looked_up(labels, winners), _both_classes(scores, post_transform, is_chance=True)
+    return _labelled(labels, winners), _both_classes(scores, post_transform, is_chance=True)
 
 
 def _both_classes(scores: Tensor, post_transform: str, is_chance: bool) -> Tensor:
@@ -123,7 +130,7 @@ def _svm_classifier(
     x = _kernel(_rows(x), sum(vectors_per_class), **kernel)
     if not sum(vectors_per_class):
         scores = _linear(x, coefficients, rho)
-        return looked_up(labels, argmax(scores, axis=1)), _transformed(scores, post_transform)
+        return _labelled(labels, argmax(scores, axis=1)), _transformed(scores, post_transform)
     require_memory(Spec((len(labels) ** 2, x.shape[1]), np.float64))
     classes = np.arange(len(labels))
     first, second = (each[:, None] for each in np.triu_indices(len(labels), 1))
@@ -134,7 +141,7 @@ def _svm_classifier(
     weights = (owners == first) * table[second[:, 0] - 1] + (owners == second) * table[first[:, 0]]
     scores = _linear(x, weights, rho)
     votes = np.where(scores[..., None] > 0, first == classes, second == classes).sum(1)
-    winners = looked_up(labels, argmax(votes, axis=1))
+    winners = _labelled(labels, argmax(votes, axis=1))
     if prob_a:
         odds = -(scores * np.array(prob_a, x.dtype) + np.array(prob_b, x.dtype))
         pairwise = np.clip(activation(odds, act_type="sigmoid"), 1e-7, 1 - 1e-7)
@@ -200,12 +207,12 @@ def _forest_classifier(
     forest = Forest(given, "class", len(labels))
     scores = forest.scores(_rows(x))
     if len(labels) > 2 or len(forest.scored) > 1:
-        return looked_up(labels, argmax(scores, axis=1)), _transformed(scores, post_transform)
+        return _labelled(labels, argmax(scores, axis=1)), _transformed(scores, post_transform)
     score, is_chance = scores[:, forest.scored], bool(forest.weights.min() >= 0)
     winners = (score[:, 0] > (0.5 if is_chance else 0)).astype(np.int64)
     if len(labels) == 1:
         return winners, _regressed(scores, post_transform)
     if forest.scored[0] or forest.base.size > 1:
-        return looked_up(labels, winners), _transformed(scores, post_transform)
+        return _labelled(labels, winners), _transformed(scores, post_transform)
     # With two classes, exporters store the second class's score under the first class.
-    return looked_up(labels, winners), _both_classes(score, post_transform, is_chance)
+    return _labelled(labels, winners), _both_classes(score, post_transform, is_chance)

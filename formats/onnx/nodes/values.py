@@ -3,10 +3,13 @@
 An ordinary array is known at trace time, and nodes on such arrays run at once. That is how shape
 arithmetic folds away. A `Lengths` is known too, in terms of the free lengths. Any other array is
 traced. A sequence is a list, and an absent optional is None.
+
+No trace holds an *opaque* value, which is an array of strings, a dict, or a list of those. A
+`Withheld` stands for it, and the nodes that read it wait until the model runs.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,6 +38,25 @@ class Lengths:
         return (np.stack(parts) if len(parts) > 1 else parts[0]).reshape(self.shape)
 
 
+class Withheld(NamedTuple):
+    """A classifier's labels are its `names` at the traced `places`. Any other has neither."""
+
+    names: tuple[str, ...] = ()
+    places: Tensor = None
+
+    def labels(self) -> Array:
+        found: Array = np.array(self.names, object)[known(self.places)]
+        return found
+
+
+def is_opaque(value: Any) -> bool:
+    if type(value) is np.ndarray:
+        return bool(value.dtype.hasobject)
+    if type(value) is list:
+        return any(map(is_opaque, value[:1]))
+    return isinstance(value, dict | Withheld)
+
+
 def array_of(items: Sequence[Any], shape: Shape, dtype: Any = np.int64) -> Array | Lengths:
     if any(map(is_free, items)):
         return Lengths(items, shape, np.dtype(dtype))
@@ -42,7 +64,9 @@ def array_of(items: Sequence[Any], shape: Shape, dtype: Any = np.int64) -> Array
 
 
 def is_static(value: Any) -> bool:
-    return all(map(is_static, value)) if type(value) is list else not isinstance(value, Traced)
+    if type(value) is list:
+        return all(map(is_static, value))
+    return not isinstance(value, Traced | Withheld)
 
 
 def follows_from_lengths(value: Any) -> bool:
@@ -71,7 +95,7 @@ def known(value: Any) -> Any:
 
 
 def as_operand(value: Any) -> Any:
-    if type(value) is list:
+    if type(value) is list and not is_opaque(value):
         return [*map(as_operand, value)]
     if type(value) is not Lengths:
         return value

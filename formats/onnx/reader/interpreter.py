@@ -13,11 +13,12 @@ from opswitch.formats.onnx.nodes.values import (
     Blocked,
     Lengths,
     follows_from_lengths,
+    is_opaque,
     is_static,
     known,
     with_recipe,
 )
-from opswitch.formats.onnx.reader import halves, shape_arithmetic
+from opswitch.formats.onnx.reader import halves, shape_arithmetic, strings
 from opswitch.formats.onnx.reader.body import Body, Operation, Values
 from opswitch.graph.compile.compiled import as_model
 from opswitch.graph.tracing.lowering.table import leaves_of, mapped
@@ -56,13 +57,17 @@ class Interpreter:
         )
         if is_constant and all(number in self.constants for number in made):
             return
+        inputs = [self.value(number, values) for number in operation.inputs]
+        if not (compiled or is_constant) and any(
+            is_opaque(self.value(number, values)) for number in operation.reads
+        ):
+            raise Blocked
         attrs = {
             name: self._subgraph(each, values, compiled) if type(each) is Body else each
             for name, each in operation.attrs.items()
         }
         if "run_body" in operation.rule.signature.parameters:
             attrs["run_body"] = compiled or self.inlined
-        inputs = [self.value(number, values) for number in operation.inputs]
         with (
             _cited(operation),
             labelled(**operation.labels, source=self._source),
@@ -120,7 +125,8 @@ def with_inputs(body: Body, captured: Values, inputs: Sequence[Any]) -> Values:
 
 
 def _frozen(array: Any) -> Any:
-    return constant(array) if array.dtype.type.__module__ == "numpy" else array
+    is_number = array.dtype.type.__module__ == "numpy" and not is_opaque(array)
+    return constant(array) if is_number else array
 
 
 def _results(
@@ -133,9 +139,10 @@ def _results(
                 return found
     runs_now = operation.rule.folds and not has_lengths and all(map(is_static, inputs))
     with hooks.unwatched() if runs_now and not is_running else nullcontext():
-        results = halves.in_float32(
-            operation, inputs, lambda x: _as_arrays(operation.rule(x, attrs))
+        run = partial(
+            strings.as_numbers, operation, run=lambda x: _as_arrays(operation.rule(x, attrs))
         )
+        results = halves.in_float32(operation, inputs, run)
     if operation.rule.folds and not runs_now and all(map(follows_from_lengths, inputs)):
         again = cache(lambda: _results(operation, known(list(inputs)), attrs, False))
         for at, result in enumerate(results):

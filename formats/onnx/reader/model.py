@@ -1,16 +1,19 @@
 """An ONNX model as a function that `compile` can trace."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
+from onnx import ValueInfoProto
 
-from opswitch.formats.onnx.nodes.values import Blocked
+from opswitch.formats.onnx.nodes.values import Blocked, Withheld, is_opaque
 from opswitch.formats.onnx.reader.declared import declared
+from opswitch.formats.onnx.reader.interface import Interface, metadata_of, port_of
 from opswitch.formats.onnx.reader.interpreter import Interpreter
 from opswitch.formats.onnx.reader.parser import Parser, refuse_unknown
 from opswitch.formats.onnx.reader.stages import Stages
+from opswitch.formats.onnx.reader.standard import nodes_on_reference
 from opswitch.formats.onnx.reader.switches import Switches
 from opswitch.formats.onnx.tensors import Stored
 from opswitch.graph.compile.compiled import Unfinished
@@ -51,16 +54,29 @@ class Model:
                 str(self.inputs[name][0])
         taken = [self.inputs[name] for name in self.input_names]
         self._switches = Switches(self.body, taken, interpreter)
+        self._opaque = [name for name, (each, _) in self.inputs.items() if each.is_opaque]
+        graph = model.graph
+        listed = {x.name: x for x in (*graph.value_info, *graph.input, *graph.output)}
+        made = [declared(listed.get(x, ValueInfoProto(name=x))) for x in self.output_names]
+        self.interface = Interface(
+            tuple(port_of(each) for each, _ in taken), tuple(map(port_of, made)), metadata_of(model)
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Model, self._recipe
+
+    def fallbacks(self) -> list[tuple[str, str]]:
+        return [*nodes_on_reference(self.body)]
 
     def examples(self) -> tuple[Any, ...]:
         """For `save_onnx`: the inputs as the file declares them."""
         return tuple(self.inputs[name][0].example() for name in self.input_names)
 
     def arguments(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        """The inputs by position, and by name those that take the place of an initializer."""
+        """The inputs by position, and by name those that take the place of an initializer.
+
+        An empty tuple stands for strings and dicts, which `resume` gets from the call itself.
+        """
         names, given = self.input_names, dict(zip(self.input_names, args, strict=False))
         problem = f"got {len(args)} by position" if len(args) > len(names) else None
         for name in kwargs:
@@ -73,7 +89,10 @@ class Model:
             listed = ", ".join(f"{name!r} ({self.inputs[name][0]})" for name in names) or "none"
             problem = problem or f"did not get {', '.join(map(repr, missing))}"
             raise InvalidType(f"the model takes the inputs {listed}, and {problem}")
-        arrays = {name: self.inputs[name][0].argument(value) for name, value in given.items()}
+        arrays = {
+            name: () if name in self._opaque else self.inputs[name][0].argument(value)
+            for name, value in given.items()
+        }
         inputs = tuple([arrays.pop(name, None) for name in names])
         return (inputs if arrays else inputs + self._switches.setting(inputs)), arrays
 
@@ -83,7 +102,7 @@ class Model:
             inputs, conditions = inputs[:-1], self._switches.conditions(inputs[-1])
         for name, value in (*zip(self.input_names, inputs, strict=True), *replacements.items()):
             found, number = self.inputs[name]
-            values[number] = found.checked(value)
+            values[number] = Withheld() if found.is_opaque else found.checked(value)
             lengths.update(zip(found.shape or (), getattr(value, "shape", ()), strict=False))
         operations = enumerate(self.body.operations)
         pending = frozenset(
@@ -97,22 +116,28 @@ class Model:
         shapes = [(x.shape, x.dtype.name) for x in specs if x] if all(specs) else []
         return result._replace(place=(result.place, shapes))
 
-    def resume(self, unfinished: Unfinished) -> Any:
-        (place, shapes), values = unfinished.place, unfinished.values
+    def resume(self, unfinished: Unfinished, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        (place, shapes), values, opaque = unfinished.place, unfinished.values, {}
+        named = {**dict(zip(self.input_names, args, strict=False)), **kwargs}
+        for name in self._opaque:
+            found, number = self.inputs[name]
+            if name in named or name in self.input_names:
+                opaque[number] = found.checked(found.argument(named.get(name)))
         given = [*leaves_of(values.values())]
         try:
-            results = self._stages.finished(self.body, Unfinished("", place, dict(values)))
+            results = self._stages.finished(self.body, Unfinished("", place, values), opaque)
         except Blocked:
             return self._as_one_operation(unfinished, shapes)
-        return _packed([mapped(partial(_unshared, given), each) for each in results])
+        unshared = partial(_unshared, given)
+        return _packed([x.copy() if is_opaque(x) else mapped(unshared, x) for x in results])
 
     def _as_one_operation(self, unfinished: Unfinished, shapes: Sequence[Any]) -> Any:
         """Inside another trace, which has to take the shapes that the file declares on trust."""
         numbers, arrays = list(unfinished.values), list(unfinished.values.values())
         if not shapes or not all(hasattr(each, "shape") for each in arrays):
             raise TracingError(
-                "the shapes of this model's results depend on values, so it cannot be part of "
-                "another compiled function; call it outside"
+                "the shapes of this model's results depend on values, or they are strings or "
+                "dicts, so it cannot be part of another compiled function; call it outside"
             )
         operands = tuple(map(Operand, range(len(arrays))))
         call = NumPyCall(_resumed, (self, unfinished.place, numbers, *operands), {})
@@ -122,7 +147,7 @@ class Model:
 
 
 def _resumed(model: Model, place: Any, numbers: Sequence[int], *arrays: Any) -> Any:
-    return model.resume(Unfinished("", place, dict(zip(numbers, arrays, strict=True))))
+    return model.resume(Unfinished("", place, dict(zip(numbers, arrays, strict=True))), (), {})
 
 
 def _packed(results: Sequence[Any]) -> Any:

@@ -1,6 +1,6 @@
 """Standard nodes that have no rule here: by their function bodies, or on `onnx.reference`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -117,6 +117,15 @@ def reference_rule(
         return None
     # It is not folded, so that plans show that it runs.
     return rule_of(partial(_on_reference, reference, schema), folds=False)
+
+
+def nodes_on_reference(body: Body) -> Iterator[tuple[str, str]]:
+    """The name and the operator of each, with those of the subgraphs."""
+    for operation in body.operations:
+        if getattr(operation.rule.run, "func", None) is _on_reference:
+            yield operation.labels["name"], operation.op_type
+        for inner in (each for each in operation.attrs.values() if type(each) is Body):
+            yield from nodes_on_reference(inner)
 
 
 def _on_reference(reference: Reference, schema: defs.OpSchema, /, *inputs: Tensor) -> Any:

@@ -5,10 +5,7 @@ import opswitch as osw
 from tests.formats.onnx.standard import cases, is_plain, run
 
 SHARES = 4
-ON_THE_REFERENCE = {
-    *("Adagrad", "Adam", "Momentum", "ArrayFeatureExtractor", "Binarizer"),
-    *("DequantizePacked", "ImageDecoder"),
-}
+ON_THE_REFERENCE = {"Adagrad", "Adam", "Momentum", "DequantizePacked", "ImageDecoder"}
 
 
 def share(number):

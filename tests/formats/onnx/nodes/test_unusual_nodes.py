@@ -8,6 +8,7 @@ import onnx
 import pytest
 
 import opswitch as osw
+from tests.formats.onnx.fallbacks import on_the_reference
 from tests.formats.onnx.models import loaded, of_one_node, parsed, run_node
 from tests.support import assert_close, normal
 
@@ -215,11 +216,12 @@ def test_external_data_needs_no_length(length, tmp_path):
 
 
 def test_the_reference_is_imported_only_for_a_node_that_needs_it(tmp_path):
-    for op_type in ("Relu", "Selu", "Normalizer", "Binarizer"):
+    for op_type in ("Relu", "Selu", "Normalizer"):
         onnx.save(of_one_node(op_type, ONES), tmp_path / op_type)
+    onnx.save(on_the_reference(), tmp_path / "Momentum")
     script = """if True:
         import sys, opswitch
-        for name in ("Relu", "Selu", "Normalizer", "Binarizer"):
+        for name in ("Relu", "Selu", "Normalizer", "Momentum"):
             opswitch.load_onnx(f"{sys.argv[1]}/{name}")([1, 2])
             print("onnx.reference" in sys.modules)
     """

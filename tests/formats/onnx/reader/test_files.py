@@ -119,9 +119,9 @@ def test_a_file_that_is_no_model_says_what_it_is(tmp_path, contents, clue):
         osw.load_onnx(tmp_path / "net.onnx")
 
 
-@pytest.mark.parametrize("given", ["nothing.onnx", ".", b"bytes", None])
+@pytest.mark.parametrize("given", ["nothing.onnx", ".", 7, None])
 def test_anything_but_a_file_or_a_model_is_refused(given):
-    with pytest.raises(osw.OpswitchError, match="no such file|regular file|a path or a ModelProto"):
+    with pytest.raises(osw.OpswitchError, match="no such file|regular file|bytes or a ModelProto"):
         osw.load_onnx(given)
 
 

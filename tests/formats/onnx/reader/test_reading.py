@@ -8,6 +8,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import opswitch as osw
 from opswitch import Spec, Tensor, ops
+from tests.formats.onnx.fallbacks import on_the_reference
 from tests.formats.onnx.models import loaded, parsed, steps_of
 from tests.graph.quantization.test_quantize import operators_of
 from tests.support import assert_close, normal, run_python
@@ -289,7 +290,7 @@ class TestCustomNodes:
         model = loaded("g (float[n] x) => (float[m] y) { d = mine.Distinct(x) y = Neg(d) }")
         assert [model(x).tolist() for x in ([1, 1, 2], [3, 3, 3])] == [[-1, -2], [-3]]
 
-    def test_an_operator_takes_the_place_of_a_local_function_or_of_a_node_that_we_lack(self):
+    def test_an_operator_takes_the_place_of_a_local_function_or_of_a_node_of_ai_onnx_ml(self):
         text = """g (float[1] x) => (float[1] y) { a = mine.Twice(x) y = ai.onnx.ml.Binarizer(a) }
         <domain: "mine", opset_import: ["" : 21]> Twice (a) => (b) { b = Add(a, a) }"""
         osw.operator(lambda x: 3 * x, name="Twice")
@@ -311,23 +312,19 @@ class TestCustomNodes:
 
 
 class TestFallback:
-    TEXT = """g (float[n] x) => (float[n] y) {
-        b = ai.onnx.ml.Binarizer <threshold = 1.0> (x) y = Neg(b)
-    }"""
-
     def test_it_shows_in_the_plan_and_warns_once(self, caplog):
-        model = loaded(self.TEXT)
+        model = osw.load_onnx(on_the_reference())
         assert model.plan(normal(2)).steps[0].decision.mode == "Fallback"
         with caplog.at_level(logging.WARNING):
-            assert [model(x).tolist() for x in ([0, 2], [3, 1, 0])] == [[0, -1], [-1, 0, 0]]
+            assert [model(x).tolist() for x in ([0, 2], [6, 2, 0])] == [[0, -1], [-3, -1, 0]]
         (message,) = caplog.messages
-        assert "Binarizer" in message and "onnx.reference" in message
+        assert "Momentum" in message and "onnx.reference" in message
         assert pickle.loads(pickle.dumps(model))([0, 2]).tolist() == [0, -1]
 
     def test_fallback_error_refuses_it_also_after_it_has_run(self):
-        model = loaded(self.TEXT)
+        model = osw.load_onnx(on_the_reference())
         model([0, 2])
-        with osw.config(fallback="error"), pytest.raises(osw.FallbackError, match="Binarizer"):
+        with osw.config(fallback="error"), pytest.raises(osw.FallbackError, match="Momentum"):
             model([0, 2])
 
     def test_a_function_body_is_no_fallback(self):
