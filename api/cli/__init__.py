@@ -19,7 +19,7 @@ VERBS = {
     "doctor": "check the native libraries, the settings and the plugins",
     "ops": "list the operators, or describe one",
     "explain": "show what would run for a call, or for a model",
-    "run": "run an ONNX model or an MXNet checkpoint on .npy files",
+    "run": "run an ONNX model or an MXNet checkpoint on .npy or .npz files",
     "tune": "time the candidates for each step of a model",
     "convert": "write an MXNet checkpoint as an ONNX file",
 }

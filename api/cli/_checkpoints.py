@@ -1,7 +1,7 @@
 """What the verbs that take an ONNX model or an MXNet checkpoint share."""
 
 from argparse import ArgumentParser
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +27,12 @@ def open_checkpoint(
     nodes: Sequence[str] | None,
     tune: str | bool = False,
     has_defaults: bool = False,
+    archived: Mapping[str, str] = {},
 ) -> tuple[Compiled, dict[str, str]]:
     """The model, from `path` and the .params files among the words, and its inputs by name.
 
     With `has_defaults`, an ONNX model's input may be left out if the file gives its whole shape.
+    `archived` are further inputs, each with the file that holds it.
     """
     is_onnx = path.lower().endswith(".onnx")
     params = [word for word in words if word.lower().endswith(".params") and not is_onnx]
@@ -42,23 +44,27 @@ def open_checkpoint(
     # A path may hold an equals sign too.
     plain = [word for word in inputs if "=" not in word or Path(word).is_file()]
     _, named = split_named([word for word in inputs if word not in plain])
-    names = model.input_names
+    if twice := sorted(named.keys() & archived.keys()):
+        raise InvalidOption(f"{twice[0]!r} is given twice: {archived[twice[0]]} holds it too")
+    names, named = model.input_names, {**named, **archived}
     listed = ", ".join(map(repr, names))
     for name in named:
         if name not in names:
             raise InvalidOption(
                 f"the model has no input {name!r}; its inputs are {listed}.{nearest(name, names)}"
             )
-    unnamed = [name for name in names if name not in named]
     declared = _declared(model)
+    if has_defaults:
+        # No plan depends on strings or dicts.
+        named |= {name: "none" for name, each in declared.items() if each.is_opaque}
+    unnamed = [name for name in names if name not in named]
     if is_onnx and has_defaults and not plain and all(declared[x].spec({}) for x in unnamed):
         plain = [str(list(declared[name].shape)) for name in unnamed]
     if len(plain) != len(unnamed):
         listed = ", ".join(f"{name!r} ({declared[name]})" for name in names) if is_onnx else listed
+        given = [*inputs, *archived]
         hint = "" if is_onnx else ". The name of a parameter file must end in .params"
-        raise InvalidOption(
-            f"the model takes the inputs {listed}, got {len(inputs)}: {inputs}{hint}"
-        )
+        raise InvalidOption(f"the model takes the inputs {listed}, got {len(given)}: {given}{hint}")
     named.update(zip(unnamed, plain, strict=True))
     return model, {name: named[name] for name in names}
 

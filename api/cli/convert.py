@@ -10,18 +10,31 @@ from argparse import ArgumentParser, Namespace
 from opswitch.cli import Report
 from opswitch.cli._checkpoints import add_checkpoint_options, open_checkpoint, specs_for
 from opswitch.formats.onnx.entry import save_onnx
+from opswitch.runtime.errors import InvalidOption
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("symbol", metavar="SYMBOL", help="the -symbol.json file")
     parser.add_argument(
-        "words", nargs="+", metavar="ARGUMENT", help="the .params file, and each input's shape"
+        "words",
+        nargs="*",
+        default=[],
+        metavar="ARGUMENT",
+        help="the .params file, and each input's shape",
     )
     add_checkpoint_options(parser)
-    parser.add_argument("-o", "--output", metavar="FILE", required=True, help="the .onnx file")
+    parser.add_argument("-o", "--output", metavar="FILE", help="the .onnx file; required")
 
 
 def run(arguments: Namespace) -> Report:
+    if arguments.symbol.lower().endswith((".onnx", ".params")):
+        raise InvalidOption(
+            "convert writes an MXNet checkpoint as ONNX, so it expects a -symbol.json file and "
+            f"then its .params file, got {arguments.symbol!r}. run, explain and tune take an ONNX "
+            "file as it is"
+        )
+    if not arguments.output:
+        raise InvalidOption("convert needs -o FILE, the .onnx file to write")
     model, inputs = open_checkpoint(arguments.symbol, arguments.words, arguments.node)
     specs = specs_for(model, inputs, takes_names=True)
     save_onnx(model, arguments.output, **specs)

@@ -1,4 +1,4 @@
-"""Show what would run for a call, or every step of a model. Nothing is computed.
+"""Show what would run for a call, or a summary and every step of a model. Nothing is computed.
 
   opswitch explain dot 1000x500:csr 1000x8 transpose_a=true
   opswitch explain Convolution 1x3x224x224 64x3x7x7 stride=2,2 pad=3,3
@@ -15,8 +15,10 @@ from pathlib import Path
 
 from opswitch.cli import Report
 from opswitch.cli._checkpoints import add_checkpoint_options, open_checkpoint, specs_for
+from opswitch.cli._summary import as_text, summary_of
 from opswitch.cli._words import parse_spec, parse_value, spec_data, split_named
 from opswitch.dispatch.queries import resolve
+from opswitch.graph.compile.compiled import owning
 from opswitch.registry import table
 from opswitch.runtime.errors import InvalidOption
 
@@ -46,7 +48,8 @@ def run(arguments: Namespace) -> Report:
         return _call(target, arguments.words)
     model, inputs = open_checkpoint(target, arguments.words, arguments.node, has_defaults=True)
     plan = model.plan(**specs_for(model, inputs))
-    return Report(plan.to_dict(), str(plan))
+    summary = summary_of(plan, getattr(owning(model)[0].fn, "fallbacks", list)())
+    return Report({"summary": summary, **plan.to_dict()}, f"{as_text(summary, plan)}\n\n{plan}")
 
 
 def _call(name: str, words: Sequence[str]) -> Report:

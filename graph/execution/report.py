@@ -11,6 +11,7 @@ from typing import Any
 import attrs
 
 from opswitch.dispatch.decision import Decision
+from opswitch.graph.execution.estimates import estimate
 from opswitch.graph.execution.program import Program
 from opswitch.graph.ir import Slot
 from opswitch.graph.tracing.errors import Break
@@ -30,7 +31,7 @@ _COLUMNS = (
     "note",
 )
 _PRINTED = ("#", "operators", "mode", "backend", "output", "source")
-_WIDTH = 100
+WIDTH = 100
 
 
 @attrs.frozen
@@ -42,6 +43,7 @@ class Step:
     memory: the size of its outputs, and where they live.
     note: why its chain stopped short, or why it stayed float32.
     source: the file and line of the user's code that it comes from.
+    estimate: its time in microseconds, from shapes alone, by which steps can be ranked.
     """
 
     name: str
@@ -52,6 +54,7 @@ class Step:
     memory: str
     note: str | None
     source: str = ""
+    estimate: float = 0.0
 
 
 @attrs.frozen(repr=False)
@@ -110,10 +113,10 @@ class GraphPlan:
 
     def __repr__(self) -> str:
         """Each step has a row, and under it its name, implementation, memory and note."""
-        rows = [tuple(map(_printable, row)) for row in (_COLUMNS, *self._rows())]
+        rows = [tuple(map(printable, row)) for row in (_COLUMNS, *self._rows())]
         table = [[row[_COLUMNS.index(name)] for name in _PRINTED] for row in rows]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        while sum(widths) + 2 * (len(widths) - 1) > _WIDTH:
+        while sum(widths) + 2 * (len(widths) - 1) > WIDTH:
             widths[widths.index(max(widths))] -= 1
         lines, indent = [], " " * (widths[0] + 4)
         for number, (cells, row) in enumerate(zip(table, rows, strict=True)):
@@ -121,10 +124,10 @@ class GraphPlan:
                 lines.append("  ".join(map(str.ljust, parts, widths)).rstrip())
             _, name, _, _, _, implementation, _, memory, _, note = row
             details = f"{name}  {'; '.join(filter(None, (implementation, memory, note)))}"
-            wrapped = textwrap.wrap(details, _WIDTH - len(indent)) if number else ()
+            wrapped = textwrap.wrap(details, WIDTH - len(indent)) if number else ()
             lines += [indent + line for line in wrapped]
-        wrap = partial(textwrap.wrap, width=_WIDTH, break_long_words=False, break_on_hyphens=False)
-        rest = [line for each in self._remarks() for line in wrap(_printable(each))]
+        wrap = partial(textwrap.wrap, width=WIDTH, break_long_words=False, break_on_hyphens=False)
+        rest = [line for each in self._remarks() for line in wrap(printable(each))]
         return "\n".join([*lines, self._summary(), *rest])
 
     def _repr_html_(self) -> str:
@@ -188,14 +191,14 @@ class GraphPlan:
         return {"version": 1, "steps": steps, **sizes, **{k: v for k, v in more.items() if v}}
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 def _dot_label(*lines: str) -> str:
     # Graphviz reads backslash escapes and HTML entities even inside quotes.
     escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
-    return '"' + "\\n".join(_printable(line).translate(escapes) for line in lines if line) + '"'
+    return '"' + "\\n".join(printable(line).translate(escapes) for line in lines if line) + '"'
 
 
 def joined(plans: Sequence[GraphPlan], breaks: Sequence[Break]) -> GraphPlan:
@@ -257,6 +260,7 @@ def report(program: Program, argument_names: Sequence[str], **more: Any) -> Grap
                     else None
                 ),
                 source=node.source,
+                estimate=estimate(node),
             )
         )
         sources |= dict.fromkeys((*node.outputs, *node.written), number)

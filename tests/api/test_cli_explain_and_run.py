@@ -71,10 +71,10 @@ def test_explain_names_what_it_cannot_take(command, words, status, clue):
 def test_explain_prints_a_checkpoints_plan(command, image):
     x = np.load(image)
     plan, shape = osw.load_mxnet(*checkpoint("conv_bn")).plan(x), "x".join(map(str, x.shape))
-    assert command("explain", *checkpoint("conv_bn"), shape) == (0, f"{plan}\n", "")
-    assert (
-        command("explain", *checkpoint("conv_bn"), f"data={shape}", "--json")[1] == plan.to_dict()
-    )
+    status, text, err = command("explain", *checkpoint("conv_bn"), shape)
+    assert (status, text.partition("\n\n")[2], err) == (0, f"{plan}\n", "")
+    data = command("explain", *checkpoint("conv_bn"), f"data={shape}", "--json")[1]
+    assert data.pop("summary")["fallbacks"] == {} and data == plan.to_dict()
 
 
 def test_a_fresh_process_has_the_kernels_that_a_program_has(command, image):
