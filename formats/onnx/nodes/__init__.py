@@ -15,5 +15,6 @@ from opswitch.formats.onnx.nodes import (  # noqa: F401 - each fills the table
     sampling,
     shapes,
     signals,
+    text,
     windows,
 )

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from opswitch.formats.onnx.nodes import text  # noqa: F401 - fills the table
 from opswitch.formats.onnx.nodes.shapes import padded
 from opswitch.formats.onnx.nodes.table import Known, gathered, in_dtype, replaces
 from opswitch.formats.onnx.nodes.values import is_opaque, known

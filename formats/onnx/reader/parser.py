@@ -208,6 +208,8 @@ class Parser:
             value = helper.get_attribute_value(attribute)
         except ValueError as error:
             raise InvalidValue(f"attribute {attribute.name!r:.200}: {error}") from None
+        if attribute.type in (AttributeProto.INTS, AttributeProto.FLOATS):
+            return tuple(value)
         return tuple(map(self._plain, value)) if type(value) is list else self._plain(value)
 
     def _plain(self, value: Any) -> Any:
