@@ -50,9 +50,10 @@ def _stft(
         )
     starts = arange((signal.shape[1] - length) // step + 1) * step
     frames = gathered(signal, starts[:, None] + arange(length), axis=1)
-    return _transformed(
-        frames if window is None else frames * window[:, None], None, 2, 0, onesided
-    )
+    # In float32, the faint bins of a steady frame often round to 0. Vocoders divide by them.
+    frames = in_dtype(frames, np.float64)
+    frames = frames if window is None else frames * window[:, None]
+    return in_dtype(_transformed(frames, None, 2, 0, onesided), signal.dtype)
 
 
 @reads("MelWeightMatrix")

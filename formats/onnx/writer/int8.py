@@ -102,33 +102,26 @@ def _convolution(w: Builder, result: Spec, data: Wire, *inputs: Any, **attrs: An
     window, trailing = convolution_window(data.shape, weight.shape, **attrs), data.ndim - 2
     holds_bias = _holds_bias(w, weight, scale, bias)
     is_plain = factor is None and addend is None and attrs["act"] in (None, "relu")
-    is_pointwise = {*window.kernel, *window.stride, attrs["num_group"]} == {1} and not any(
-        window.pad
-    )
-    if (
-        is_pointwise
-        and slopes is None
-        and not (is_plain and holds_bias and result.dtype.kind != "f")
-    ):
-        return _as_a_product(w, result, data, *inputs, **attrs)
-    operands = _dequantized(w, data), _dequantized(w, weight, scale), bias if holds_bias else None
-    sums = convolution_nodes(w, Spec(result.shape, np.float32), *operands, **attrs)
-    sums = sums if holds_bias else _with_bias(w, sums, bias, trailing)
+    steps = {*window.kernel, *window.stride, attrs["num_group"]}
+    is_fused = is_plain and holds_bias and result.dtype.kind != "f"
+    if steps == {1} and not any(window.pad) and not is_fused:
+        sums = _as_a_product(w, data, weight, scale, bias)
+    else:
+        operands = _dequantized(w, data), _dequantized(w, weight, scale)
+        floats = Spec(result.shape, np.float32)
+        sums = convolution_nodes(w, floats, *operands, bias if holds_bias else None, **attrs)
+        sums = sums if holds_bias else _with_bias(w, sums, bias, trailing)
     return _finished(w, result, sums, trailing, attrs, factor, slopes, addend)
 
 
-def _as_a_product(w: Builder, result: Spec, data: Wire, *inputs: Any, **attrs: Any) -> Any:
+def _as_a_product(w: Builder, data: Wire, weight: Wire, scale: Wire, bias: Wire) -> Any:
     """ONNX Runtime convolves in 8 bits only if QuantizeLinear follows, but it multiplies anyway.
 
-    Its 8-bit images have their channels last, so it drops the transposes.
+    Its 8-bit images have their channels last, so it drops most transposes. The second one comes
+    before the sum, since OpenVINO loses the stride of a convolution that follows one.
     """
-    weight, scale, bias, factor, _, addend = inputs
     order = [0, *range(2, data.ndim), 1]
-
-    def channels_last(x: Wire) -> Wire:
-        return Wire(w.transpose(x, order), Spec([x.shape[at] for at in order], x.dtype))
-
+    rows = Wire(w.transpose(data, order), Spec([data.shape[at] for at in order], data.dtype))
     matrix = Wire(w.reshape(weight, weight.shape[:2]), Spec(weight.shape[:2], weight.dtype))
-    sums = _along_the_last_axis(w, channels_last(data), matrix, scale, bias)
-    found = _finished(w, result, sums, 0, attrs, factor, None, addend and channels_last(addend))
-    return w.transpose(found, np.argsort(order).tolist())
+    sums = _along_the_last_axis(w, rows, matrix, scale, bias)
+    return w.transpose(sums, np.argsort(order).tolist())

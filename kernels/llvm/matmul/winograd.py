@@ -48,12 +48,16 @@ def at_points(side: int, weight: Array) -> Array:
     Integers are multiplied by 4, which keeps them whole in F(2, 3). They go in pairs, as int32.
     """
     matrix, (filters, channels) = transforms(side).weights, weight.shape[:2]
-    result = np.empty((len(matrix), len(matrix), filters, channels), np.float32)
-    taps = np.ascontiguousarray(weight.transpose(2, 3, 0, 1), np.float64)
-    # Not with BLAS, whose threads would spin on and spoil the times that tuning takes next.
-    for row, factors in zip(result, matrix, strict=True):
-        row[...] = np.einsum("pt,t...->p...", matrix, np.einsum("t,t...", factors, taps))
-    stored = result if weight.dtype.kind == "f" else (4 * result).astype(np.int16).view(np.int32)
+    is_float = weight.dtype.kind == "f"
+    result = np.empty((len(matrix), len(matrix), filters, channels), "f4" if is_float else "i2")
+    matrix = matrix if is_float else 2 * matrix
+    # A few filters at a time, so that no temporary array is as large as the weights.
+    for first in range(0, filters, count := max((1 << 13) // channels, 1)):
+        taps = np.ascontiguousarray(weight[first : first + count].transpose(2, 3, 0, 1), np.float64)
+        # Not with BLAS, whose threads would spin on and spoil the times that tuning takes next.
+        for row, factors in zip(result[:, :, first : first + count], matrix, strict=True):
+            row[...] = np.einsum("pt,t...->p...", matrix, np.einsum("t,t...", factors, taps))
+    stored = result if is_float else result.view(np.int32)
     return stored.reshape(1, len(matrix) ** 2, filters, -1).swapaxes(1, 2)
 
 
