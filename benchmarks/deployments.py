@@ -51,12 +51,6 @@ def minilm_optimized(path: Path) -> None:
     model.save_model_to_file(str(path))
 
 
-@_kept
-def minilm_optimized_int8(path: Path) -> None:
-    options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
-    quantization.quantize_dynamic(minilm_optimized(path.parent), path, extra_options=options)
-
-
 def _with_four_bits(source: Path, path: Path) -> None:
     quantizer = MatMulNBitsQuantizer(onnx.load(source), block_size=32, is_symmetric=True)
     quantizer.process()

@@ -1,6 +1,9 @@
 """The dedicated inference engines, each on the same ONNX file and all the cores."""
 
 import os
+import pickle
+import subprocess
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -8,14 +11,43 @@ import numpy as np
 import onnxruntime
 import openvino
 
+import opswitch as osw
+from benchmarks.timing import Figure
+
 Feed = dict[str, np.ndarray]
 Engine = Callable[[Feed], Sequence[np.ndarray]]
 
+PEER = "ONNX Runtime"
+TURNS = {"rounds": 21, "burst": 0.08, "rest": 0.03}
 CORES = len(os.sched_getaffinity(0))
 
 
-def onnx_runtime(path: Path) -> Engine:
+def of_model(model: osw.Compiled) -> Engine:
+    def run(feed: Feed) -> Sequence[np.ndarray]:
+        results = model(**feed)
+        return results if type(results) is tuple else [results]
+
+    return run
+
+
+def tokens(ids: np.ndarray) -> Feed:
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
+
+
+def peak_memory(title: str, path: Path, feeds: Sequence[Feed]) -> Figure:
+    command, given = [sys.executable, "-m", "benchmarks.peak_memory"], pickle.dumps(feeds)
+    ours, theirs = (
+        int(subprocess.check_output([*command, name, path], input=given)) / 1024
+        for name in ("opswitch", "onnxruntime")
+    )
+    value = f"{ours:.0f} MiB, {ours / theirs:.2f} of {PEER}'s {theirs:.0f}"
+    return Figure(f"{title}: peak memory", value)
+
+
+def onnx_runtime(path: Path, is_exact: bool = False) -> Engine:
+    """Without VNNI its sums of 8-bit products may saturate, unless it is asked to be exact."""
     options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", str(int(is_exact)))
     options.intra_op_num_threads = CORES
     # Its threads spin during a run, as usual, but not on into the next contender's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")

@@ -63,6 +63,7 @@ HEADLINES = (
 TITLES = {
     "networks": "Networks in float32",
     "onnx_models": "ONNX models",
+    "deployed": "Quantized, optimized and converted ONNX files",
     "mobileface": "MobileFace, from MXNet checkpoints",
     "checkpoints": "Published MXNet graphs",
     "int8": "int8",

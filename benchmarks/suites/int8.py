@@ -6,47 +6,16 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import torch
-from onnxruntime import quantization
 
 import opswitch as osw
-from benchmarks import engines, exports, photographs
-from benchmarks.models import TorchResNet50
+from benchmarks import deployments, engines, photographs
 from benchmarks.timing import Figure, Result, against_fastest, interleave, require_agreement
 from examples.resnet import ResNet50, download
-from opswitch.operators.fused.int8 import largest_weight
 
 Classifier = Callable[[np.ndarray], np.ndarray]
 
 # Of the largest logit. Two int8 models round differently, and each is further from float32.
 _TOLERANCE = 0.2
-
-
-class _Batches(quantization.CalibrationDataReader):
-    def __init__(self, batches: Sequence[np.ndarray]) -> None:
-        self._rest = iter(batches)
-
-    def get_next(self) -> dict[str, np.ndarray] | None:
-        return next(({"images": batch} for batch in self._rest), None)
-
-
-def _onnx_runtime_int8(module: torch.nn.Module, batches: Sequence[np.ndarray]) -> Classifier:
-    """Unsigned activations and signed weights, as operators: its fastest format on x86."""
-    with tempfile.TemporaryDirectory() as folder:
-        model, small = Path(folder, "float32.onnx"), Path(folder, "int8.onnx")
-        exports.export(module, {"images": batches[0]}, model)
-        quantization.quant_pre_process(model, model, skip_symbolic_shape=True)
-        quantization.quantize_static(
-            model,
-            small,
-            _Batches(batches),
-            quant_format=quantization.QuantFormat.QOperator,
-            per_channel=True,
-            activation_type=quantization.QuantType.QUInt8,
-            # Its own advice for a CPU whose 16-bit sums would saturate.
-            reduce_range=largest_weight() < 127,
-        )
-        return engines.on_images(engines.onnx_runtime(small))
 
 
 def _logits(model: Classifier, crops: Sequence[np.ndarray]) -> np.ndarray:
@@ -55,11 +24,12 @@ def _logits(model: Classifier, crops: Sequence[np.ndarray]) -> np.ndarray:
 
 def run() -> Iterator[Result | Figure]:
     weights, _ = download()
-    calibration = photographs.crops(photographs.CALIBRATION, each=8, seed=0)
+    calibration = deployments.calibration_crops()
     scored = photographs.crops(photographs.SCORED, each=50, seed=2027)
     full = osw.compile(ResNet50(weights), fullgraph=True)
     small = osw.quantize(full, calibration)
-    peer = _onnx_runtime_int8(TorchResNet50(weights, torch.contiguous_format), calibration)
+    with tempfile.TemporaryDirectory() as folder:
+        peer = engines.on_images(engines.onnx_runtime(deployments.resnet_operators(Path(folder))))
     models = {"opswitch": small, "ONNX Runtime int8": peer}
 
     expected = _logits(full, scored)

@@ -1,9 +1,6 @@
 """Exported models beside the dedicated engines: at fixed shapes, at changing ones, and in int8."""
 
-import pickle
 import re
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -17,7 +14,17 @@ from tokenizers import Tokenizer
 
 import opswitch as osw
 from benchmarks import exports
-from benchmarks.engines import ENGINES, Engine, Feed, onnx_runtime
+from benchmarks.engines import (
+    ENGINES,
+    PEER,
+    TURNS,
+    Engine,
+    Feed,
+    of_model,
+    onnx_runtime,
+    peak_memory,
+    tokens,
+)
 from benchmarks.models import TorchResNet50
 from benchmarks.timing import (
     Figure,
@@ -31,35 +38,11 @@ from examples import embeddings, resnet
 from opswitch.kernels.llvm.jit import machine
 
 PIPER = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-PEER = "ONNX Runtime"
 RANDOM = np.random.default_rng(0)
-TURNS = {"rounds": 21, "burst": 0.08, "rest": 0.03}
-
-
-def _engine(model: osw.Compiled) -> Engine:
-    def run(feed: Feed) -> Sequence[np.ndarray]:
-        results = model(**feed)
-        return results if type(results) is tuple else [results]
-
-    return run
-
-
-def _tokens(ids: np.ndarray) -> Feed:
-    return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
-
-
-def _peak_memory(title: str, path: Path, feeds: Sequence[Feed]) -> Figure:
-    command, given = [sys.executable, "-m", "benchmarks.peak_memory"], pickle.dumps(feeds)
-    ours, theirs = (
-        int(subprocess.check_output([*command, name, path], input=given)) / 1024
-        for name in ("opswitch", "onnxruntime")
-    )
-    value = f"{ours:.0f} MiB, {ours / theirs:.2f} of {PEER}'s {theirs:.0f}; the goal is 1.2"
-    return Figure(f"{title}: peak memory", value)
 
 
 def _fixed(title: str, path: Path, feed: Feed, goal: float) -> Result:
-    ours = partial(_engine(osw.load_onnx(path, tune=True)), feed)
+    ours = partial(of_model(osw.load_onnx(path, tune=True)), feed)
     peers = {name: partial(load(path), feed) for name, load in ENGINES.items()}
     return race(f"{title}, tuned", ours, peers, goal, **TURNS)
 
@@ -71,7 +54,7 @@ def _changing(
     first: dict[str, list[float]] = {"opswitch": [], PEER: []}
     for _ in range(3):
         machine.compiled.cache_clear()
-        engines = _engine(osw.load_onnx(path)), onnx_runtime(path)
+        engines = of_model(osw.load_onnx(path)), onnx_runtime(path)
         for times, engine in zip(first.values(), engines, strict=True):
             times.append(seconds_each(partial(work, engine), 1))
     yield against_fastest(f"{title}, first pass", first, goals[0])
@@ -85,12 +68,12 @@ def _sentences() -> list[Feed]:
     found = {x for text in topics.values() for x in re.split(r"(?<=\.) ", " ".join(text.split()))}
     plain = sorted(each for each in found if re.fullmatch(r"[A-Z][\w ,;()-]{30,400}\.", each))
     encoded = tokenizer.compile().encode_batch(RANDOM.permutation(plain).tolist())
-    return [_tokens(np.trim_zeros(np.array(each.ids))[None]) for each in encoded]
+    return [tokens(np.trim_zeros(np.array(each.ids))[None]) for each in encoded]
 
 
 def _in_int8(path: Path) -> Iterator[Result | Figure]:
     full, sentences = osw.load_onnx(path), _sentences()
-    ours = _engine(osw.quantize(full, sentences[:32]))
+    ours = of_model(osw.quantize(full, sentences[:32]))
     theirs = onnx_runtime(Path(hf_hub_download(embeddings.REPOSITORY, "onnx/model_quantized.onnx")))
 
     def embedded(engine: Engine) -> np.ndarray:
@@ -98,13 +81,13 @@ def _in_int8(path: Path) -> Iterator[Result | Figure]:
         return means / np.linalg.norm(means, axis=1, keepdims=True)
 
     for name, engine in (("opswitch", ours), (PEER, theirs)):
-        cosines = (embedded(engine) * embedded(_engine(full))).sum(1)
+        cosines = (embedded(engine) * embedded(of_model(full))).sum(1)
         if cosines.mean() < 0.98:
             raise SystemExit(f"{name} in int8 is far from float32: the cosine is {cosines.mean()}")
         work = f"MiniLM, int8: cosine to float32 on 200 unseen sentences, {name}"
         yield Figure(work, f"{cosines.mean():.4f} on average, {cosines.min():.4f} at least")
     for length in (16, 128):
-        feed = _tokens(RANDOM.integers(1000, 20_000, (1, length)))
+        feed = tokens(RANDOM.integers(1000, 20_000, (1, length)))
         peers = {f"{PEER} int8": partial(theirs, feed)}
         yield race(
             f"MiniLM (1, {length}), int8", partial(ours, feed), peers, 1.0, tolerance=None, **TURNS
@@ -113,12 +96,12 @@ def _in_int8(path: Path) -> Iterator[Result | Figure]:
 
 def _minilm() -> Iterator[Result | Figure]:
     path = Path(hf_hub_download(embeddings.REPOSITORY, "onnx/model.onnx"))
-    mixed = [_tokens(RANDOM.integers(1000, 20_000, (1, n))) for n in RANDOM.integers(5, 101, 300)]
+    mixed = [tokens(RANDOM.integers(1000, 20_000, (1, n))) for n in RANDOM.integers(5, 101, 300)]
     title = "MiniLM, 300 sentences of 5 to 100 tokens"
     yield from _changing(title, path, lambda engine: [engine(x)[0] for x in mixed], (2.0, 1.0))
-    yield _peak_memory(title, path, mixed)
+    yield peak_memory(title, path, mixed)
     for shape, goal in {(1, 16): 1.0, (1, 128): 0.95, (8, 128): 0.95, (1, 512): 0.95}.items():
-        yield _fixed(f"MiniLM {shape}", path, _tokens(RANDOM.integers(1000, 20_000, shape)), goal)
+        yield _fixed(f"MiniLM {shape}", path, tokens(RANDOM.integers(1000, 20_000, shape)), goal)
     yield from _in_int8(path)
 
 
@@ -167,4 +150,4 @@ def run() -> Iterator[Result | Figure]:
         yield from _changing("distilgpt2, 64 tokens with its cache", gpt, _generated, (None, 1.0))
         rows = [_fixed(title, path, feed, 1.5) for title, (path, feed) in models.items()]
         yield from (*rows, geometric_mean("Those four, as a geometric mean", rows, 1.0))
-        yield from (_peak_memory(title, path, [feed]) for title, (path, feed) in models.items())
+        yield from (peak_memory(title, path, [feed]) for title, (path, feed) in models.items())
