@@ -1,15 +1,20 @@
-"""Rerun the project's speed goals, and write the table and the chart to build/bench."""
+"""Run the benchmarks, and write all their rows to build/bench."""
 
 import argparse
 import importlib
 import os
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from unittest.mock import patch
 
 from benchmarks import report
 from benchmarks.report import DOCS, ROOT, SUITES
 
 RESULTS = ROOT / "build" / "bench"
+# glibc hands large blocks back to the system, and JAX and PyTorch then spend most of a small step
+# on page faults. These suites run with that turned off, for all their contenders.
+WITH_KEPT_MEMORY = {"control", "formulas", "irregular", "loops", "pytorch", "training"}
+KEEP_MEMORY = {"MALLOC_TOP_PAD_": str(256 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 
 
 def run_suite(name: str) -> report.Section:
@@ -33,12 +38,15 @@ def main() -> None:
     worker = importlib.import_module("benchmarks.__main__").run_suite
     for name in arguments.suites or SUITES:
         # A process each, so that one suite's libraries and threads do not reach the next.
-        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        with (
+            patch.dict(os.environ, KEEP_MEMORY if name in WITH_KEPT_MEMORY else {}),
+            ProcessPoolExecutor(1, get_context("spawn")) as pool,
+        ):
             section = pool.submit(worker, name).result()
         report.update(RESULTS, {name: section})
         if arguments.publish:
             report.update(DOCS, {name: section})
-    print(f"The table and the chart are in {RESULTS}")
+    print(f"All rows are in {RESULTS}")
 
 
 if __name__ == "__main__":

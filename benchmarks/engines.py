@@ -4,6 +4,7 @@ import os
 import pickle
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -36,11 +37,13 @@ def tokens(ids: np.ndarray) -> Feed:
 
 def peak_memory(title: str, path: Path, feeds: Sequence[Feed]) -> Figure:
     command, given = [sys.executable, "-m", "benchmarks.peak_memory"], pickle.dumps(feeds)
-    ours, theirs = (
-        int(subprocess.check_output([*command, name, path], input=given)) / 1024
-        for name in ("opswitch", "onnxruntime")
-    )
-    value = f"{ours:.0f} MiB, {ours / theirs:.2f} of {PEER}'s {theirs:.0f}"
+    with tempfile.TemporaryDirectory() as kernels:
+        environment = {**os.environ, "OPSWITCH_CACHE_DIR": kernels, "OPSWITCH_DISK_CACHE": "1"}
+        first, ours, theirs = (
+            int(subprocess.check_output([*command, name, path], input=given, env=environment)) >> 10
+            for name in ("opswitch", "opswitch", "onnxruntime")
+        )
+    value = f"{ours} MiB, {ours / theirs:.2f} of {PEER}'s {theirs}; {first} when it compiles"
     return Figure(f"{title}: peak memory", value)
 
 

@@ -43,7 +43,6 @@ def race_mxnet(
     symbol: Path,
     params: Path | None,
     inputs: Mapping[str, np.ndarray],
-    goal: float,
     *,
     backends: Sequence[str],
     rounds: int,
@@ -72,4 +71,4 @@ def race_mxnet(
             for title, seconds in contenders.items():
                 time.sleep(REST)
                 times[title].append(seconds(calls))
-    return against_fastest(work, times, goal)
+    return against_fastest(work, times)

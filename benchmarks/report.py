@@ -1,7 +1,7 @@
-"""The benchmark's rows as a Markdown page and a chart.
+"""The benchmarks' rows as Markdown pages and a chart.
 
-The rows are kept in performance.json, so that a suite which has not run again keeps its own.
-After a change to `HEADLINES` or `TITLES`, `python -m benchmarks.report` rewrites the page in docs/.
+performance.json has every row, so that a suite which has not run again keeps its own. The manual
+shows those in `PAGE`. After a change to that, `python -m benchmarks.report` rewrites its page.
 """
 
 import json
@@ -16,7 +16,7 @@ from importlib import import_module, metadata
 from importlib.util import find_spec
 from pathlib import Path
 from string import ascii_uppercase
-from typing import NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
@@ -29,10 +29,9 @@ DOCS = ROOT / "docs"
 SUITES = [module.name for module in pkgutil.iter_modules([str(ROOT / "benchmarks" / "suites")])]
 
 
-class Headline(NamedTuple):
-    """Moves a suite's rows to the top of the page.
+class Shown(NamedTuple):
+    """A suite's rows whose lines start with `pattern`. A line reads "work | our time | peer ...".
 
-    `pattern` must match the start of a row's line, which reads "work | our time | peer ...".
     `name` replaces the work's name, for one that is unclear away from its suite.
     """
 
@@ -41,51 +40,65 @@ class Headline(NamedTuple):
     name: str = ""
 
 
-HEADLINES = (
-    Headline("formulas", r"These (\d+) formulas", r"\1 formulas as operators, geometric mean"),
-    Headline("formulas", r"These (\d+) gradients", r"Their gradients, geometric mean"),
-    Headline("irregular", r"These (\d+) irregular", r"\1 irregular operators, geometric mean"),
-    Headline("pytorch", r"These (\d+) operators", r"\1 operators inside PyTorch, with gradients"),
-    Headline(
-        "loops", r"These (\d+) programs", r"\1 NumPy programs beside JAX and Numba, geometric mean"
+#: By heading. The chart shows the races under the first.
+PAGE = {
+    "Overview": (
+        Shown("calls", ".*a user's operator", "A call of a user's operator on 16 floats"),
+        Shown("formulas", r"These (\d+) formulas", r"\1 formulas as operators"),
+        Shown("formulas", r"These \d+ gradients", "Their gradients"),
+        Shown("irregular", r"These (\d+) irr", r"\1 scatters, scans and sparse formulas"),
+        Shown("pytorch", r"These (\d+) op", r"\1 operators inside PyTorch, with gradients"),
+        Shown("unedited", r"(\d+) programs in the style", r"\1 unedited programs"),
+        Shown("loops", r"These (\d+) programs", r"\1 stencils and simulations, beside rewrites"),
+        Shown("control", r"These (\d+) ragged", r"\1 loops over ragged slices"),
+        Shown("networks", "ResNet-50, batch 1, (compiled|tuned)"),
+        Shown("lengths", "MiniLM .*: mean", "MiniLM from four threads, on new lengths"),
+        Shown("lengths", r"SmolLM2-135M, \d+ tokens"),
+        Shown("compiling", "MiniLM's first result", "MiniLM's first result in a new process"),
     ),
-    Headline("unedited", r"\d+ programs in the style"),
-    Headline("control", r"These (\d+) ragged", r"\1 ragged loops beside Numba, geometric mean"),
-    Headline("onnx_models", r"MiniLM \(1, 128\), tuned", "MiniLM, 128 tokens, tuned"),
-    Headline("lengths", r"MiniLM .*: mean", "MiniLM from four threads, on new lengths"),
-    Headline("lengths", r"SmolLM2-135M, \d+ tokens"),
-    Headline("networks", r"ResNet-50, batch 1, tuned"),
-    Headline("int8", r"ResNet-50, int8, batch 1 .* \| ONNX Runtime"),
-    Headline("checkpoints", r"BERT for questions", "BERT from an MXNet checkpoint"),
-    Headline("training", r"Matrix factorization"),
-    Headline("calls", r".*a user's operator", "A call of a user's operator on 16 floats"),
-)
-TITLES = {
-    "networks": "Networks in float32",
-    "onnx_models": "ONNX models",
-    "deployed": "Quantized, optimized and converted ONNX files",
-    "mobileface": "MobileFace, from MXNet checkpoints",
-    "checkpoints": "Published MXNet graphs",
-    "int8": "int8",
-    "training": "Training",
-    "formulas": "Users' formulas, on (1024, 1024) float32",
-    "irregular": "Scatters, scans and sparse values",
-    "pytorch": "Operators inside PyTorch, forward and backward",
-    "loops": "NumPy programs, compiled",
-    "control": "Loops with ragged slices, and gradients of loops",
-    "lengths": "Lengths that change with every call",
-    "unedited": "Unedited code, against the plain call",
-    "calls": "The cost of a call",
-    "compiling": "The time to start and to compile",
-    "unary": "Unary operators",
-    "reductions": "Reductions",
-    "sparse": "Sparse kernels",
-    "special_values": "Special values",
-    "neighbours": "Beside NumPy's BLAS",
+    "Operators": (
+        Shown("calls", "`ops.elemwise_add`"),
+        Shown("unary", "`(exp|square|erf)`|Any unary|Arrays full"),
+        Shown("reductions", r"`sum` of \(.* axis (-1|0)|`norm` of CSR with 400,000.* None"),
+        Shown("sparse", r"CSR x (dense|vector)|CSR \+ CSR|Dense to CSR|`sgd_update`"),
+        Shown(
+            "formulas", "`(gelu_by_tanh|rms_norm|snake|laplacian)` \\||.* later formula, the median"
+        ),
+        Shown("irregular", "`(segment_sum|edge_softmax)`, shuffled|`(bm25|histogram)`|The worst"),
+        Shown("pytorch", "Swish", "Swish of 64 elements inside PyTorch, with its gradient"),
+        Shown("neighbours", "oneDNN"),
+    ),
+    "NumPy code": (
+        Shown("unedited", "The worst of them, (`.*?`)", r"The worst unedited program, \1"),
+        Shown("unedited", "`poisson|`scipy|A window|ResNet-50"),
+        Shown("loops", "`(jacobi_1d|heat_2d|recursive_blur|black_scholes|kmeans)` "),
+        Shown("control", "`(lu|tridiagonal|time_warping)`|The gradient"),
+    ),
+    "Training": (
+        Shown("training", "Matrix fact|A step of an MLP|ResNet-18, .*, compiled"),
+        Shown("irregular", "A step of a graph"),
+    ),
+    "Models": (
+        Shown("networks", "ResNet-50, batch (1, call|16, )|MobileNetV2, batch 1, "),
+        Shown(
+            "onnx_models", r"MiniLM \(1, (16|128)\)|MiniLM, 300.*(pass|again)|(ViT|Piper).*tuned"
+        ),
+        Shown("int8", r".* \| ONNX Runtime int8 \d|.*top label"),
+        Shown("mobileface", "MobileFace V3"),
+        Shown("checkpoints", "BERT|SSD|LSTM language model, 35"),
+    ),
+    "Files from other tools": (Shown("deployed", "(?!.*peak memory)"),),
+    "Starting, and memory": (
+        Shown("compiling", "A new process|A derived|A training step of 5,000"),
+        Shown("networks", "ResNet-50, batch 1: loading"),
+        Shown("onnx_models", "(MiniLM|ResNet-50|Piper).*peak memory"),
+        Shown("lengths", "SmolLM2.*peak memory"),
+        Shown("deployed", ".*peak memory"),
+    ),
 }
 _PACKAGES = ("numpy", "scipy", "torch", "onnxruntime", "openvino", "jax", "numba")
-_RACE_COLUMNS = ["Work", "opswitch", "Peer", "Ratio", "Goal"]
-_BLANK_PAGE = "<!-- headlines -->\n<!-- end -->\n\n<!-- suites -->\n<!-- end -->\n"
+_COLUMNS = {"races": ["Work", "opswitch", "Peer", "Ratio"], "figures": ["Measure", "Value"]}
+_MARKERS = "<!-- figures -->", "<!-- end -->"
 
 
 class Section(TypedDict):
@@ -132,7 +145,6 @@ def cells(row: Result | Figure) -> list[str]:
         duration(row.ours),
         f"{row.peer} {duration(row.theirs)}{f' ({row.note})' if row.note else ''}",
         f"{row.ratio:.2f} ({low:.2f} to {high:.2f})",
-        "" if row.goal is None else f"{row.goal:.2f}, {'met' if row.met else '**missed**'}",
     ]
 
 
@@ -144,65 +156,49 @@ def section(rows: Sequence[Result | Figure]) -> Section:
     }
 
 
-def split(sections: Mapping[str, Section]) -> tuple[list[tuple[str, str]], dict[str, Section]]:
-    """The headline rows, each with its run, and the sections without them."""
-    top, rest = [], {suite: each.copy() for suite, each in sections.items()}
-    for suite, pattern, name in (each for each in HEADLINES if each.suite in rest):
-        rows, rest[suite]["races"] = rest[suite]["races"], []
-        for row in rows:
+def _chosen(shown: Sequence[Shown], sections: Mapping[str, Any], kind: str) -> list[list[str]]:
+    """The cells of the races or the figures, each with its run as the last."""
+    found = []
+    for suite, pattern, name in (each for each in shown if each.suite in sections):
+        for row in sections[suite][kind]:
             if match := re.match(pattern, row):
-                work, others = row.split(" | ", 1)
-                top.append((f"{match.expand(name) or work} | {others}", rest[suite]["run"]))
-            else:
-                rest[suite]["races"].append(row)
-    return top, rest
+                work, *others = row.split(" | ")
+                found.append([match.expand(name) or work, *others, sections[suite]["run"]])
+    return found
 
 
-def _table(columns: Sequence[str], rows: Sequence[str]) -> str:
-    lines = [" | ".join(columns), " | ".join(["---"] * len(columns)), *rows] if rows else []
-    return "\n".join(f"| {line} |" for line in lines)
-
-
-def _filled(page: str, marker: str, blocks: Sequence[str]) -> str:
-    """The page with these blocks between a marker and its end."""
-    before, start, rest = page.partition(f"<!-- {marker} -->")
-    _, end, after = rest.partition("<!-- end -->")
-    if not end:
-        raise ValueError(f"the page lacks <!-- {marker} --> or the <!-- end --> after it")
-    return before + "\n\n".join(filter(None, [start, *blocks, end])) + after
+def tables(page: Mapping[str, Sequence[Shown]], sections: Mapping[str, Section]) -> str:
+    """Each run is described once. If there are several, the rows name theirs by a letter."""
+    runs = dict.fromkeys(each["run"] for each in sections.values())
+    letters = dict(zip(runs, ascii_uppercase, strict=False)) if len(runs) > 1 else {}
+    blocks = ["\n".join(f"- Run {letters[run]}: {run}" if letters else run for run in runs)]
+    for title, shown in page.items():
+        blocks.append(f"## {title}")
+        for kind, columns in _COLUMNS.items():
+            head = [*columns, "Run"] if letters else columns
+            rows = [[*row, letters.get(run, "")] for *row, run in _chosen(shown, sections, kind)]
+            lines = [head, ["---"] * len(head), *rows] if rows else []
+            blocks.append("\n".join(f"| {' | '.join(line[: len(head)])} |" for line in lines))
+    return "\n\n".join(filter(None, blocks))
 
 
 def rendered(page: str, sections: Mapping[str, Section]) -> str:
-    """Each run is described once. If there are several, the rows name theirs by a letter."""
-    top, rest = split(sections)
-    runs = dict.fromkeys([*(run for _, run in top), *(each["run"] for each in rest.values())])
-    letters = dict(zip(runs, ascii_uppercase, strict=False)) if len(runs) > 1 else {}
-    rows = [f"{row} | {letters[run]}" if letters else row for row, run in top]
-    opening = [
-        "![Our time over the peer's](performance.svg)" * bool(top),
-        _table(_RACE_COLUMNS + ["Run"] * bool(letters), rows),
-        "\n".join(f"- Run {letters[run]}: {run}" if letters else run for run in runs),
-    ]
-    below = []
-    for suite in dict.fromkeys([*TITLES, *rest]):
-        if (each := rest.get(suite)) and (each["races"] or each["figures"]):
-            below += [
-                f"### {TITLES.get(suite, suite)}",
-                f"From run {letters[each['run']]}." if letters else "",
-                _table(_RACE_COLUMNS, each["races"]),
-                _table(["Measure", "Value"], each["figures"]),
-            ]
-    return _filled(_filled(page, "headlines", opening), "suites", below)
+    """The page with the manual's rows between its markers."""
+    before, start, rest = page.partition(_MARKERS[0])
+    _, end, after = rest.partition(_MARKERS[1])
+    if not end:
+        raise ValueError("the page lacks {} or the {} after it".format(*_MARKERS))
+    return f"{before}{start}\n\n{tables(PAGE, sections)}\n\n{end}{after}"
 
 
-def _chart(rows: Sequence[str], path: Path) -> None:
+def _chart(rows: Sequence[Sequence[str]], path: Path) -> None:
     # Imported here, since the tests run without matplotlib.
     import matplotlib.figure
 
     figure = matplotlib.figure.Figure((9, 1 + 0.42 * len(rows)), layout="constrained")
     axes, labels = figure.subplots(), []
     for place, row in enumerate(rows):
-        work, _, peer_and_time, spread, _ = row.replace("`", "").split(" | ")
+        work, _, peer_and_time, spread, _ = (cell.replace("`", "") for cell in row)
         peer = re.split(r" [\d.]+ [mµ]?s\b", peer_and_time)[0]
         labels.append(f"{work}\nagainst {peer}")
         # A ratio that rounds to zero has no place on a logarithmic axis.
@@ -231,10 +227,13 @@ def update(folder: Path, new: Mapping[str, Section]) -> None:
     sections = {suite: stored[suite] for suite in SUITES if suite in stored} | dict(new)
     written = json.dumps(sections, ensure_ascii=False, indent=1, sort_keys=True)
     data.write_text(f"{written}\n", "utf-8")
-    text = page.read_text("utf-8") if folder == DOCS else _BLANK_PAGE
-    page.write_text(rendered(text, sections), "utf-8")
-    if top := split(sections)[0]:
-        _chart([row for row, _ in top], folder / "performance.svg")
+    if folder != DOCS:
+        page.write_text(
+            tables({suite: [Shown(suite, "")] for suite in sections}, sections), "utf-8"
+        )
+        return
+    page.write_text(rendered(page.read_text("utf-8"), sections), "utf-8")
+    _chart(_chosen(next(iter(PAGE.values())), sections, "races"), folder / "performance.svg")
 
 
 if __name__ == "__main__":

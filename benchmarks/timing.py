@@ -1,4 +1,4 @@
-"""Interleaved timing, and the record of one measured goal."""
+"""Interleaved timing, and the record of one measurement."""
 
 import statistics
 import time
@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import numpy as np
 
 import opswitch as osw
-from opswitch.runtime.cpu import cpu_name
 
 Work = Callable[[], object]
 
@@ -22,16 +21,11 @@ class Result:
     ours: float
     theirs: float
     ratios: list[float]
-    goal: float | None = None
     note: str = ""
 
     @property
     def ratio(self) -> float:
         return statistics.median(self.ratios)
-
-    @property
-    def met(self) -> bool:
-        return self.goal is None or self.ratio <= self.goal
 
 
 @dataclass(frozen=True)
@@ -40,10 +34,6 @@ class Figure:
 
     work: str
     value: str
-
-
-def is_intel() -> bool:
-    return "Intel" in cpu_name()
 
 
 def seconds_each(work: Work, count: int) -> float:
@@ -75,23 +65,17 @@ def interleave(
     return times
 
 
-def against_fastest(
-    work: str, times: Mapping[str, list[float]], goal: float | None = None, allowance: float = 0.0
-) -> Result:
-    """Compare the first contender, ours, with the fastest of the others.
-
-    With an `allowance` in seconds, the goal is `goal` times the peer's time plus the allowance.
-    """
+def against_fastest(work: str, times: Mapping[str, list[float]]) -> Result:
+    """Compare the first contender, ours, with the fastest of the others."""
     (_, ours), *peers = times.items()
     peer, theirs = min(peers, key=lambda item: statistics.median(item[1]))
     ratios = [mine / other for mine, other in zip(ours, theirs, strict=True)]
     peer_time = statistics.median(theirs)
     others = [f"{name} {duration(statistics.median(t))}" for name, t in peers if name != peer]
-    limit = None if goal is None else goal + allowance / peer_time
-    return Result(work, peer, statistics.median(ours), peer_time, ratios, limit, ", ".join(others))
+    return Result(work, peer, statistics.median(ours), peer_time, ratios, ", ".join(others))
 
 
-def geometric_mean(work: str, rows: Sequence[Result], goal: float) -> Result:
+def geometric_mean(work: str, rows: Sequence[Result]) -> Result:
     """One row for several that were timed for the same number of rounds."""
     mean = statistics.geometric_mean
     peers = {row.peer for row in rows}
@@ -99,16 +83,14 @@ def geometric_mean(work: str, rows: Sequence[Result], goal: float) -> Result:
     ratios = [mean(each) for each in zip(*(sorted(row.ratios) for row in rows), strict=True)]
     ours, theirs = mean(row.ours for row in rows), mean(row.theirs for row in rows)
     peer = peers.pop() if len(peers) == 1 else "the fastest for each"
-    return Result(work, peer, ours, theirs, ratios, goal)
+    return Result(work, peer, ours, theirs, ratios)
 
 
 def race(
     work: str,
     ours: Work,
     peers: Mapping[str, Work],
-    goal: float | None = None,
     *,
-    allowance: float = 0.0,
     tolerance: float | None = 1e-3,
     rounds: int = 15,
     burst: float = 0.01,
@@ -118,7 +100,7 @@ def race(
     for name, peer in peers.items() if tolerance is not None else ():
         require_agreement(f"{work}, against {name}", ours(), peer(), tolerance)
     times = interleave({"opswitch": ours, **peers}, rounds, burst, rest)
-    return against_fastest(work, times, goal, allowance)
+    return against_fastest(work, times)
 
 
 def require_agreement(what: str, ours: object, theirs: object, tolerance: float = 1e-3) -> None:

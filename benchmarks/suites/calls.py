@@ -27,11 +27,9 @@ def run() -> Iterator[Result]:
         "`ops.elemwise_add` of 16 floats",
         lambda: ops.elemwise_add(x, y),
         {"`torch.add`": lambda: torch.add(a, b)},
-        goal=0.9,
     )
     yield race(
         "The same through a user's operator",
         lambda: users_add(x, y),
         {"`torch.library.custom_op`": lambda: torch_users_add(a, b)},
-        goal=0.15,
     )

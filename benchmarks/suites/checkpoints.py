@@ -33,7 +33,7 @@ def run() -> Iterator[Result | Figure]:
         if os.environ.get("MXNET_PYTHON") and symbol.exists():
             backends, rounds = [PLAIN, FUSED], 15 if calls > 1 else 5
             yield race_mxnet(
-                work, symbol, None, inputs, 1.0, backends=backends, rounds=rounds, calls=calls
+                work, symbol, None, inputs, backends=backends, rounds=rounds, calls=calls
             )
         else:
             yield Figure(work, f"not measured: set MXNET_GRAPHS to the folder of {symbol.name}")

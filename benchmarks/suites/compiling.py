@@ -82,16 +82,15 @@ def new_process() -> Result:
 
     work = "A new process that imports `ops` and makes two small calls"
     peers = {"importing SciPy": partial(python, "import scipy.sparse, scipy.special")}
-    return race(work, partial(python, FIRST_CALLS), peers, goal=1.9, tolerance=None, rounds=9)
+    return race(work, partial(python, FIRST_CALLS), peers, tolerance=None, rounds=9)
 
 
 def first_derived_call() -> Figure:
     calls = {"kept": "swish(x)", "compiled": "with osw.config(disk_cache=False): swish(x)"}
     kept, compiled = (float(np.median(x)) for x in restarts.seconds(DERIVED, calls).values())
-    verdict = f"goal 40 ms, {'met' if kept <= 0.04 else 'missed'}"
     return Figure(
         "A derived operator's first large call in a new process, after the import",
-        f"{duration(kept)} with kernels on disk ({verdict}), {duration(compiled)} without",
+        f"{duration(kept)} with kernels on disk, {duration(compiled)} without",
     )
 
 
@@ -106,7 +105,7 @@ feed = dict(input_ids=ids, attention_mask=np.ones_like(ids), token_type_ids=0 * 
     theirs = "import onnxruntime; onnxruntime.InferenceSession(path).run(None, feed)"
     work = "MiniLM's first result in a new process, with kernels on disk: import, load and call"
     return against_fastest(
-        work, restarts.seconds(start, {"opswitch": ours, "ONNX Runtime": theirs}), 5.0
+        work, restarts.seconds(start, {"opswitch": ours, "ONNX Runtime": theirs})
     )
 
 
@@ -116,9 +115,6 @@ def run() -> Iterator[Result | Figure]:
     yield first_derived_call()
     for title, case in (("A training step", training_step), ("Fused layers", inference)):
         first_call(*case(10))
-        for nodes, goal in ((1250, None), (5000, 2), (20_000, 10)):
+        for nodes in (1250, 5000, 20_000):
             seconds = float(np.median([first_call(*case(nodes)) for _ in range(3)]))
-            verdict = f" (goal {goal} s, {'met' if seconds < goal else 'missed'})" if goal else ""
-            yield Figure(
-                f"{title} of {nodes:,} nodes, to its first result", duration(seconds) + verdict
-            )
+            yield Figure(f"{title} of {nodes:,} nodes, to its first result", duration(seconds))

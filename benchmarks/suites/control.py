@@ -12,7 +12,7 @@ import numba
 import opswitch as osw
 from benchmarks.timing import Figure, Result, duration, geometric_mean, race, seconds_each
 from opswitch.kernels.llvm.jit import machine
-from tests.graph.control.programs import RAGGED, SIMULATIONS, burgers
+from tests.graph.control.programs import RAGGED, SIMULATIONS
 
 SIZE, STEPS = 200, 1000
 
@@ -44,7 +44,7 @@ def gradient(fn: Callable[..., Any]) -> Result:
     placed = [*map(jax.device_put, arguments)]
     peers = {"JAX's `scan`": lambda: jax.block_until_ready(scanned(*placed))[1]}
     work = f"The gradient of `{fn.__name__}`, {STEPS:,} steps"
-    return race(work, _gradient(fn, STEPS), peers, 1.0 if fn is burgers else 2.0)
+    return race(work, _gradient(fn, STEPS), peers)
 
 
 def first_gradient(fn: Callable[..., Any], steps: int) -> Figure:
@@ -52,15 +52,14 @@ def first_gradient(fn: Callable[..., Any], steps: int) -> Figure:
     with osw.config(disk_cache=False):
         call = _gradient(fn, steps)
         first, second = seconds_each(call, 1), seconds_each(call, 1)
-    value = (
-        f"{duration(first - second)}, {'within' if first - second < 2 else 'over'} the goal of 2 s"
+    return Figure(
+        f"Compiling the gradient of `{fn.__name__}`, {steps:,} steps", duration(first - second)
     )
-    return Figure(f"Compiling the gradient of `{fn.__name__}`, {steps:,} steps", value)
 
 
 def run() -> Iterator[Result | Figure]:
     rows = [ragged(fn) for fn in RAGGED]
     yield from rows
-    yield geometric_mean(f"These {len(rows)} ragged loops, geometric mean", rows, 2.0)
+    yield geometric_mean(f"These {len(rows)} ragged loops, geometric mean", rows)
     yield from map(gradient, SIMULATIONS)
     yield from (first_gradient(fn, steps) for fn in SIMULATIONS for steps in (STEPS, 100 * STEPS))

@@ -14,25 +14,24 @@ from benchmarks.formulas import FORMULAS, arguments, as_operator
 from benchmarks.timing import Figure, Result, duration, geometric_mean, race
 
 BRIEF = {"rounds": 9, "burst": 0.01, "rest": 0.005}
-FIRST_CALL_GOAL = 0.15
 
 
 def _against_jax(
-    work: str, ours: Callable[..., Any], theirs: Callable[..., Any], arrays: list[Any], goal: Any
+    work: str, ours: Callable[..., Any], theirs: Callable[..., Any], arrays: list[Any]
 ) -> Result:
     # Imported here, so that a process that times a first call does not load it.
     import jax
 
     jitted, placed = jax.jit(theirs), jax.device_put(arrays)
     peers = {"`jax.jit`": lambda: jax.block_until_ready(jitted(*placed))}
-    return race(work, partial(ours, *arrays), peers, goal, tolerance=1e-4, **BRIEF)
+    return race(work, partial(ours, *arrays), peers, tolerance=1e-4, **BRIEF)
 
 
 def forward(name: str) -> Result:
     import jax.numpy as jnp
 
     theirs = partial(FORMULAS[name], jnp)
-    return _against_jax(f"`{name}`", as_operator(name), theirs, arguments(name), goal=1.15)
+    return _against_jax(f"`{name}`", as_operator(name), theirs, arguments(name))
 
 
 def gradient(name: str) -> Result:
@@ -50,7 +49,7 @@ def gradient(name: str) -> Result:
     dy = np.random.default_rng(1).standard_normal(FORMULAS[name](np, *inputs).shape, np.float32)
     ours = osw.compile(both_ways(osw.vjp, as_operator(name)), fullgraph=True)
     theirs = both_ways(jax.vjp, partial(FORMULAS[name], jax.numpy))
-    return _against_jax(f"`{name}` and its gradient", ours, theirs, [dy, *inputs], goal=None)
+    return _against_jax(f"`{name}` and its gradient", ours, theirs, [dy, *inputs])
 
 
 def first_calls() -> dict[str, float]:
@@ -77,15 +76,14 @@ def _first_call_figures() -> Iterator[Figure]:
         ("First call of each later formula, the median", np.median([seconds[n] for n in later])),
         (f"First call of each later formula, the slowest: `{slowest}`", seconds[slowest]),
     ):
-        verdict = "met" if value <= FIRST_CALL_GOAL else "**missed**"
-        yield Figure(work, f"{duration(value)} (goal {FIRST_CALL_GOAL} s, {verdict})")
+        yield Figure(work, duration(value))
 
 
 def run() -> Iterator[Result | Figure]:
-    for measure, title, goal in ((forward, "formulas", 0.8), (gradient, "gradients", 0.9)):
+    for measure, title in ((forward, "formulas"), (gradient, "gradients")):
         rows = []
         for name in FORMULAS:
             rows.append(measure(name))
             yield rows[-1]
-        yield geometric_mean(f"These {len(rows)} {title}, geometric mean", rows, goal)
+        yield geometric_mean(f"These {len(rows)} {title}, geometric mean", rows)
     yield from _first_call_figures()

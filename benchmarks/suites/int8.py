@@ -49,6 +49,6 @@ def run() -> Iterator[Result | Figure]:
     times = interleave(
         {name: partial(model, image) for name, model in models.items()}, burst=0.05, rest=0.01
     )
-    for name, goal in (("our float32", 0.75), ("ONNX Runtime int8", 0.95)):
+    for name in ("our float32", "ONNX Runtime int8"):
         pair = {each: times[each] for each in ("opswitch", name)}
-        yield against_fastest("ResNet-50, int8, batch 1", pair, goal)
+        yield against_fastest("ResNet-50, int8, batch 1", pair)

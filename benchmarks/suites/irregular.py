@@ -30,7 +30,7 @@ def _against_peers(name: str, call: Call, order: str) -> Result:
         ours = osw.compile(partial(_with_gradient, ours), fullgraph=True)
     peers = {who: peer(*inputs, **call.attributes) for who, peer in PEERS[name].items()}
     work += f", {order}" * (name in ON_EDGES)
-    return race(work, partial(ours, *inputs, **call.attributes), peers, 2.0, **BRIEF)
+    return race(work, partial(ours, *inputs, **call.attributes), peers, **BRIEF)
 
 
 def _against_bodies() -> Result:
@@ -46,7 +46,7 @@ def _against_bodies() -> Result:
                 work = (
                     f"The worst against its own body, from 100 µs: `{name}` at {scale} of its size"
                 )
-                rows.append(race(work, ours, {"NumPy": body}, 1.05, rounds=7))
+                rows.append(race(work, ours, {"NumPy": body}, rounds=7))
     return max((x for x in rows if x.theirs >= SMALLEST_TIMED), key=lambda row: row.ratio)
 
 
@@ -58,7 +58,7 @@ def _graph_attention() -> Result:
     require_agreement("graph attention", *map(np.array, losses))
     work = "A step of a graph attention network, 20,000 nodes and 200,000 edges"
     ours = partial(graph_attention.step, layers, graph)
-    return race(work, ours, {"PyTorch": theirs}, 1.0, tolerance=None, **BRIEF)
+    return race(work, ours, {"PyTorch": theirs}, tolerance=None, **BRIEF)
 
 
 def run() -> Iterator[Result | Figure]:
@@ -68,6 +68,6 @@ def run() -> Iterator[Result | Figure]:
             if name in ON_EDGES or order == ORDERS[0]:
                 rows.append(_against_peers(name, call, order))
                 yield rows[-1]
-    yield geometric_mean(f"These {len(rows)} irregular operators, geometric mean", rows, 1.0)
+    yield geometric_mean(f"These {len(rows)} irregular operators, geometric mean", rows)
     yield _against_bodies()
     yield _graph_attention()

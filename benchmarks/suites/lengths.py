@@ -1,8 +1,5 @@
 """Models whose lengths change with every call: decoders in a new process, and a threaded server."""
 
-import pickle
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -15,11 +12,11 @@ from huggingface_hub import hf_hub_download
 
 import opswitch as osw
 from benchmarks import exports, restarts
-from benchmarks.engines import Engine, Feed, onnx_runtime
+from benchmarks.engines import PEER, Engine, Feed, onnx_runtime, peak_memory, tokens
 from benchmarks.timing import Figure, Result, against_fastest, race, seconds_each
 from examples import embeddings
 
-PEER, TOKENS = "ONNX Runtime", 270
+TOKENS = 270
 RANDOM = np.random.default_rng(0)
 GENERATING = """
 import numpy as np
@@ -46,21 +43,13 @@ def _decoder(title: str, path: Path, cache: list[str], heads: int) -> Iterator[R
     yield against_fastest(
         f"{work} in a new process: import, load and generate",
         restarts.seconds(start, works, rounds=3),
-        1.1,
     )
     exec(start, names := {})
     model, generated = osw.load_onnx(path), names["generated"]
     peers = {PEER: partial(generated, onnx_runtime(path))}
     ours = partial(generated, lambda feed: model(**feed))
-    yield race(f"{work}, again", ours, peers, 1.0, tolerance=0, rounds=3)
-    feeds = pickle.dumps([_token(cache, heads, length) for length in (0, 1, 2, 30, TOKENS)])
-    command = [sys.executable, "-m", "benchmarks.peak_memory"]
-    mine, theirs = (
-        int(subprocess.check_output([*command, name, path], input=feeds)) / 1024
-        for name in ("opswitch", "onnxruntime")
-    )
-    value = f"{mine:.0f} MiB, {mine / theirs:.2f} of {PEER}'s {theirs:.0f}; the goal is 1.3"
-    yield Figure(f"{title}: peak memory", value)
+    yield race(f"{work}, again", ours, peers, tolerance=0, rounds=3)
+    yield peak_memory(title, path, [_token(cache, heads, n) for n in (0, 1, 2, 30, TOKENS)])
 
 
 def _token(cache: list[str], heads: int, length: int) -> Feed:
@@ -69,8 +58,7 @@ def _token(cache: list[str], heads: int, length: int) -> Feed:
 
 
 def _sentence(length: int) -> Feed:
-    ids = RANDOM.integers(1000, 20_000, (1, length))
-    return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
+    return tokens(RANDOM.integers(1000, 20_000, (1, length)))
 
 
 def _latencies(engine: Engine, feeds: list[Feed]) -> list[float]:
@@ -89,12 +77,12 @@ def _server() -> Iterator[Result]:
         model, feeds = osw.load_onnx(path), [*map(_sentence, RANDOM.integers(5, 101, 300))]
         rounds["opswitch"].append(_latencies(lambda feed, model=model: model(**feed), feeds))
         rounds[PEER].append(_latencies(onnx_runtime(path), feeds))
-    for name, summary, goal in (
-        ("mean", np.mean, 0.85),
-        ("99th percentile", partial(np.percentile, q=99), 1.0),
+    for name, summary in (
+        ("mean", np.mean),
+        ("99th percentile", partial(np.percentile, q=99)),
     ):
         work = f"MiniLM from four threads, 300 sentences of 5 to 100 tokens, new lengths: {name}"
-        yield against_fastest(work, {who: [*map(summary, x)] for who, x in rounds.items()}, goal)
+        yield against_fastest(work, {who: [*map(summary, x)] for who, x in rounds.items()})
 
 
 def run() -> Iterator[Result | Figure]:

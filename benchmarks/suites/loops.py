@@ -44,12 +44,12 @@ def _on_jax(name: str) -> tuple[list[Any], Work]:
     return jax.tree.leaves(function(*placed)), lambda: jax.block_until_ready(function(*placed))
 
 
-def _race(work: str, contenders: dict[str, tuple[list[Any], Work]], goal: float) -> Result:
+def _race(work: str, contenders: dict[str, tuple[list[Any], Work]]) -> Result:
     (_, (ours, _)), *peers = contenders.items()
     for peer, (theirs, _) in peers:
         require_agreement(f"{work}, against {peer}", ours, theirs, 1e-4)
     times = interleave({who: again for who, (_, again) in contenders.items()}, **BRIEF)
-    return against_fastest(work, times, goal)
+    return against_fastest(work, times)
 
 
 def _against_numpy(name: str) -> dict[str, tuple[list[Any], Work]]:
@@ -58,19 +58,14 @@ def _against_numpy(name: str) -> dict[str, tuple[list[Any], Work]]:
 
 
 def generated(name: str) -> Result:
-    """With generated kernels, against the fastest peer that has the program."""
+    """Against the fastest peer that has the program."""
     contenders = _against_numpy(name)
     if name in WITH_PEERS:
         loops = getattr(numba_loops, name)
         contenders["JAX"] = _on_jax(name)
         contenders["Numba"] = _effects(name, numba.njit(loops))
         contenders["parallel Numba"] = _effects(name, numba.njit(loops, parallel=True))
-    return _race(f"`{name}`", contenders, 1.5 if name in WITH_PEERS else 1.1)
-
-
-def without_llvm(name: str) -> Result:
-    with osw.config(llvm=False):
-        return _race(f"`{name}`, with `llvm=False`", _against_numpy(name), 1.1)
+    return _race(f"`{name}`", contenders)
 
 
 def run() -> Iterator[Result]:
@@ -78,6 +73,5 @@ def run() -> Iterator[Result]:
     for name in WITH_PEERS:
         rows.append(generated(name))
         yield rows[-1]
-    yield geometric_mean(f"These {len(rows)} programs, geometric mean", rows, 1.0)
+    yield geometric_mean(f"These {len(rows)} programs, geometric mean", rows)
     yield from (generated(name) for name in PROGRAMS if name not in WITH_PEERS)
-    yield from map(without_llvm, PROGRAMS)

@@ -30,7 +30,7 @@ def _alternate(first_import: str) -> list:
         times = interleave(contenders, rounds=5, burst=0.04, rest=0.15)
         apart = [one + other for one, other in zip(times["ours"], times["blas"], strict=True)]
         work = f"{name} and `a @ a` in turns, `{first_import}` imported first"
-        rows.append(against_fastest(work, {"both": times["both"], "each alone": apart}, goal=3.0))
+        rows.append(against_fastest(work, {"both": times["both"], "each alone": apart}))
     return rows
 
 

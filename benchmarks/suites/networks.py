@@ -43,7 +43,7 @@ def _call_by_call(weights: dict[str, np.ndarray], images: np.ndarray) -> Result:
     }
     ours = partial(resnet.ResNet50(weights), images)
     with torch.inference_mode():
-        return race("ResNet-50, batch 1, call by call", ours, peers, 0.7, rounds=21, burst=0.1)
+        return race("ResNet-50, batch 1, call by call", ours, peers, rounds=21, burst=0.1)
 
 
 def _first_call(load: Callable[[], Network], images: np.ndarray) -> tuple[Network, float]:
@@ -58,9 +58,7 @@ def _compiled(
     network: Network,
     module: torch.nn.Module,
     images: np.ndarray,
-    goals: tuple[float | None, float],
 ) -> Iterator[Result | Figure]:
-    """`goals` are for the compiled network as it is, and tuned."""
     with tempfile.TemporaryDirectory() as folder:
         path = exports.export(module, {"images": images}, Path(folder, "network.onnx"))
         loaders = {
@@ -77,8 +75,8 @@ def _compiled(
         require_agreement(f"{title}, {name}", work(), works["ONNX Runtime"](), 1e-4)
     times = interleave(works, rounds=41 if len(images) == 1 else 9, burst=0.08, rest=REST)
     peers = {name: times[name] for name in engines.ENGINES}
-    for name, goal in zip(("compiled", "tuned"), goals, strict=True):
-        yield against_fastest(f"{title}, {name}", {name: times[name], **peers}, goal)
+    for name in ("compiled", "tuned"):
+        yield against_fastest(f"{title}, {name}", {name: times[name], **peers})
 
     first_calls = (f"{name} {duration(seconds)}" for name, (_, seconds) in loaded.items())
     yield Figure(f"{title}: loading and first call", ", ".join(first_calls))
@@ -117,10 +115,8 @@ def run() -> Iterator[Result | Figure]:
 
     network = resnet.ResNet50(weights)
     module = models.TorchResNet50(weights, torch.contiguous_format)
-    yield from _compiled("ResNet-50, batch 1", network, module, photograph, (1.0, 0.90))
+    yield from _compiled("ResNet-50, batch 1", network, module, photograph)
     batch = np.concatenate([np.roll(photograph, 7 * shift, axis=-1) for shift in range(16)])
-    yield from _compiled("ResNet-50, batch 16", network, module, batch, (None, 0.80))
+    yield from _compiled("ResNet-50, batch 16", network, module, batch)
     mobile = models.MobileNetV2()
-    yield from _compiled(
-        "MobileNetV2, batch 1", mobile.in_opswitch(), mobile, photograph, (None, 0.90)
-    )
+    yield from _compiled("MobileNetV2, batch 1", mobile.in_opswitch(), mobile, photograph)

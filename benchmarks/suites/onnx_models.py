@@ -41,15 +41,13 @@ PIPER = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.
 RANDOM = np.random.default_rng(0)
 
 
-def _fixed(title: str, path: Path, feed: Feed, goal: float) -> Result:
+def _fixed(title: str, path: Path, feed: Feed) -> Result:
     ours = partial(of_model(osw.load_onnx(path, tune=True)), feed)
     peers = {name: partial(load(path), feed) for name, load in ENGINES.items()}
-    return race(f"{title}, tuned", ours, peers, goal, **TURNS)
+    return race(f"{title}, tuned", ours, peers, **TURNS)
 
 
-def _changing(
-    title: str, path: Path, work: Callable[[Engine], object], goals: tuple[float | None, float]
-) -> Iterator[Result]:
+def _changing(title: str, path: Path, work: Callable[[Engine], object]) -> Iterator[Result]:
     """Each first pass is that of a model that was just loaded, and has every kernel to compile."""
     first: dict[str, list[float]] = {"opswitch": [], PEER: []}
     for _ in range(3):
@@ -57,9 +55,9 @@ def _changing(
         engines = of_model(osw.load_onnx(path)), onnx_runtime(path)
         for times, engine in zip(first.values(), engines, strict=True):
             times.append(seconds_each(partial(work, engine), 1))
-    yield against_fastest(f"{title}, first pass", first, goals[0])
+    yield against_fastest(f"{title}, first pass", first)
     ours, theirs = (partial(work, engine) for engine in engines)
-    yield race(f"{title}, again", ours, {PEER: theirs}, goals[1], tolerance=1e-4, rounds=5)
+    yield race(f"{title}, again", ours, {PEER: theirs}, tolerance=1e-4, rounds=5)
 
 
 def _sentences() -> list[Feed]:
@@ -90,7 +88,7 @@ def _in_int8(path: Path) -> Iterator[Result | Figure]:
         feed = tokens(RANDOM.integers(1000, 20_000, (1, length)))
         peers = {f"{PEER} int8": partial(theirs, feed)}
         yield race(
-            f"MiniLM (1, {length}), int8", partial(ours, feed), peers, 1.0, tolerance=None, **TURNS
+            f"MiniLM (1, {length}), int8", partial(ours, feed), peers, tolerance=None, **TURNS
         )
 
 
@@ -98,10 +96,10 @@ def _minilm() -> Iterator[Result | Figure]:
     path = Path(hf_hub_download(embeddings.REPOSITORY, "onnx/model.onnx"))
     mixed = [tokens(RANDOM.integers(1000, 20_000, (1, n))) for n in RANDOM.integers(5, 101, 300)]
     title = "MiniLM, 300 sentences of 5 to 100 tokens"
-    yield from _changing(title, path, lambda engine: [engine(x)[0] for x in mixed], (2.0, 1.0))
+    yield from _changing(title, path, lambda engine: [engine(x)[0] for x in mixed])
     yield peak_memory(title, path, mixed)
-    for shape, goal in {(1, 16): 1.0, (1, 128): 0.95, (8, 128): 0.95, (1, 512): 0.95}.items():
-        yield _fixed(f"MiniLM {shape}", path, tokens(RANDOM.integers(1000, 20_000, shape)), goal)
+    for shape in ((1, 16), (1, 128), (8, 128), (1, 512)):
+        yield _fixed(f"MiniLM {shape}", path, tokens(RANDOM.integers(1000, 20_000, shape)))
     yield from _in_int8(path)
 
 
@@ -147,7 +145,7 @@ def run() -> Iterator[Result | Figure]:
                 phonemes | {"scales": np.float32([0, 1, 0])},
             ),
         }
-        yield from _changing("distilgpt2, 64 tokens with its cache", gpt, _generated, (None, 1.0))
-        rows = [_fixed(title, path, feed, 1.5) for title, (path, feed) in models.items()]
-        yield from (*rows, geometric_mean("Those four, as a geometric mean", rows, 1.0))
+        yield from _changing("distilgpt2, 64 tokens with its cache", gpt, _generated)
+        rows = [_fixed(title, path, feed) for title, (path, feed) in models.items()]
+        yield from (*rows, geometric_mean("Those four, as a geometric mean", rows))
         yield from (peak_memory(title, path, [feed]) for title, (path, feed) in models.items())

@@ -74,11 +74,11 @@ def run() -> Iterator[Result]:
         if theirs := torch_operators.IRREGULAR.get(name):
             times[name] = _times(name, call.operator(), theirs, call.inputs, **call.attributes)
     yield from (against_fastest(f"`{name}`", each) for name, each in times.items())
-    for peer, goal in ((EAGER, 0.4), (COMPILED, 1.0)):
+    for peer in (EAGER, COMPILED):
         pairs = [{who: each[who] for who in ("opswitch", peer)} for each in times.values()]
         rows = [against_fastest("", each) for each in pairs]
-        yield geometric_mean(f"These {len(rows)} operators, geometric mean", rows, goal)
+        yield geometric_mean(f"These {len(rows)} operators, geometric mean", rows)
     small = [np.linspace(-2, 2, 64, dtype="f4")]
     ours = _step(osw.to_torch(osw.operator(_swish, derive=True)), small)
     peers = {"a hand-written `custom_op`": _step(_hand_wrapped(), small)}
-    yield race("Swish of 64 elements", ours, peers, 1.5)
+    yield race("Swish of 64 elements", ours, peers)

@@ -1,6 +1,5 @@
 """Reductions of dense arrays against NumPy, and of sparse ones against SciPy."""
 
-import statistics
 from collections.abc import Iterator
 from functools import partial
 
@@ -8,10 +7,8 @@ import numpy as np
 import scipy.sparse
 import scipy.sparse.linalg
 
-import opswitch as osw
-from benchmarks.timing import Figure, Result, Work, duration, interleave, race
+from benchmarks.timing import Result, race
 from opswitch import ops
-from opswitch.storage.tensors import as_tensor
 
 BRIEF = {"rounds": 7, "burst": 0.004}
 
@@ -28,21 +25,21 @@ def _dense() -> Iterator[Result]:
     # Values near 1 keep the products within range.
     x = np.random.default_rng(0).normal(1, 0.01, (64, 256, 256)).astype(np.float32)
 
-    def against_numpy(name: str, axis: tuple[int, ...] | int, goal: float) -> Result:
+    def against_numpy(name: str, axis: tuple[int, ...] | int) -> Result:
         ours, theirs = partial(getattr(ops, name), x, axis=axis), partial(PEERS[name], x, axis=axis)
         work = f"`{name}` of (64, 256, 256) float32 over axis {axis}"
-        return race(work, ours, {"NumPy": theirs}, goal, **BRIEF)
+        return race(work, ours, {"NumPy": theirs}, **BRIEF)
 
     for name in PEERS:
-        yield against_numpy(name, -1, 1 / 1.8 if name == "sum" else 1.1)
-    yield against_numpy("sum", 0, 0.7)
+        yield against_numpy(name, -1)
+    yield against_numpy("sum", 0)
     for name in PEERS:
         axes = [axis for axis in (0, 1, (0, 1), (0, 2)) if (name, axis) != ("sum", 0)]
-        others = (against_numpy(name, axis, 1.1) for axis in axes)
+        others = (against_numpy(name, axis) for axis in axes)
         yield max(others, key=lambda result: result.ratio)
 
 
-def _sparse(stored: int) -> Iterator[Result | Figure]:
+def _sparse(stored: int) -> Iterator[Result]:
     rng = np.random.default_rng(0)
     positions = rng.integers(20_000, size=(2, stored), dtype=np.int32)
     matrix = scipy.sparse.csr_array((rng.random(stored, np.float32), positions), (20_000, 20_000))
@@ -54,27 +51,8 @@ def _sparse(stored: int) -> Iterator[Result | Figure]:
                 f"`{name}` of CSR with {stored:,} values over axis {axis}",
                 partial(getattr(ops, name), matrix, axis=axis),
                 {"SciPy": partial(peer, axis=axis)},
-                goal=1.0,
                 **BRIEF,
             )
-    indices, name = matrix.indices.nbytes + matrix.indptr.nbytes, f"CSR with {stored:,} values"
-    yield _reading(f"Validating {name}", partial(as_tensor, matrix), indices)
-    yield _reading(f"`norm` of {name}", partial(ops.norm, matrix), indices + matrix.data.nbytes)
-
-
-def _reading(work: str, ours: Work, count: int) -> Figure:
-    """The rate at which `ours` reads its bytes, beside two plain reads of as many."""
-    plain = np.ones(count // 4, np.float32)
-    readers = {"": ours, "a generated `sum`": partial(ops.sum, plain), "NumPy's `max`": plain.max}
-    with osw.config(prefer="llvm"):
-        times = {
-            name: statistics.median(each) for name, each in interleave(readers, **BRIEF).items()
-        }
-    own, *others = (f"{name} {count / seconds / 1e9:.0f} GB/s" for name, seconds in times.items())
-    return Figure(
-        f"{work}, which reads {count / 1e6:.1f} MB",
-        f"{duration(times[''])},{own} ({', '.join(others)})",
-    )
 
 
 def _layer_norm() -> Result:
@@ -89,7 +67,7 @@ def _layer_norm() -> Result:
     return race("LayerNorm of (512, 768) float32", ours, {"NumPy": plain}, **BRIEF)
 
 
-def run() -> Iterator[Result | Figure]:
+def run() -> Iterator[Result]:
     yield from _dense()
     yield _layer_norm()
     yield from _sparse(400_000)

@@ -1,8 +1,6 @@
-"""The sparse kernels against SciPy, validation included, and at ten times the size."""
+"""The sparse kernels against SciPy, validation included."""
 
 import itertools
-import statistics
-import tracemalloc
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -10,15 +8,13 @@ import numpy as np
 from scipy import sparse
 
 import opswitch as osw
-from benchmarks.timing import Figure, Result, Work, interleave, race
+from benchmarks.timing import Result, Work, race
 from examples import logistic_regression
 from opswitch import ops
 
 SIDE, STORED, WIDTH = 20_000, 400_000, 64
 # For kernels with a dense operand or result of the sparse one's shape.
 SMALL_SIDE = 2_000
-
-PRODUCT_GOAL, GOAL = 0.33, 1.0
 
 
 class Case(NamedTuple):
@@ -111,47 +107,19 @@ def _cases(stored: int) -> list[Case]:
     return [case for make in (_csr_cases, _mixed_cases, _row_cases) for case in make(rng, stored)]
 
 
-def _seconds(work: Work) -> float:
-    return statistics.median(interleave({"": work}, rounds=3, burst=0.002)[""])
-
-
-def _peak_bytes(work: Work) -> int:
-    tracemalloc.start()
-    work()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return peak
-
-
-def _against_scipy(case: Case, goal: float) -> Result:
-    return race(case.work, case.ours, {"SciPy": case.peer}, goal, rounds=15, burst=0.005)
-
-
 def _training_steps(columns: int) -> Work:
     weights = np.zeros((columns, 1), np.float32)
     data = itertools.cycle(list(logistic_regression.batches(columns, 8)))
     return lambda: logistic_regression.train(weights, [next(data)])
 
 
-def run() -> Iterator[Result | Figure]:
-    product, *others = cases = _cases(STORED)
+def run() -> Iterator[Result]:
     with osw.config(fallback="error"):
-        yield _against_scipy(product, PRODUCT_GOAL)
-        for case in others:
-            yield _against_scipy(case, GOAL)
-        for small, large in zip(cases, _cases(10 * STORED), strict=True):
-            time, memory = (
-                measure(large.ours) / measure(small.ours) for measure in (_seconds, _peak_bytes)
-            )
-            theirs = _seconds(large.peer) / _seconds(small.peer)
-            yield Figure(
-                f"{small.work}, at ten times the stored values",
-                f"{time:.1f} times the time (SciPy {theirs:.1f}), {memory:.1f} times the memory",
-            )
+        for case in _cases(STORED):
+            yield race(case.work, case.ours, {"SciPy": case.peer}, rounds=15, burst=0.005)
     yield race(
         "A step of logistic regression, ten million columns",
         _training_steps(10**7),
         {"the same with a million": _training_steps(10**6)},
-        goal=1.2,
         tolerance=None,
     )

@@ -10,7 +10,6 @@ import opswitch as osw
 from benchmarks.timing import Result, race
 from opswitch import ops
 
-GOAL = 3.0
 # After a product, the threads of NumPy's BLAS spin for about this long and hold up oneDNN's.
 _BLAS_SPIN = 0.15
 _race = partial(race, tolerance=None, rounds=3, burst=0.004)
@@ -61,7 +60,7 @@ def run() -> Iterator[Result]:
             for name, work in (layers | products).items():
                 peers = {"NumPy": partial(_with_numpy, work, x)}
                 rest = _BLAS_SPIN if name in products else 0
-                yield _race(f"{name} of {what}", partial(work, x), peers, GOAL, rest=rest)
+                yield _race(f"{name} of {what}", partial(work, x), peers, rest=rest)
             time.sleep(_BLAS_SPIN)
 
     x, rows, matrix = _normal(*shape), _normal(64, 1024), _normal(1024, 1024)
@@ -72,4 +71,4 @@ def run() -> Iterator[Result]:
     }
     for name, (work_with, weight) in with_weights.items():
         usual = {"ordinary weights": work_with(weight)}
-        yield _race(f"{name} with subnormal weights", work_with(weight * 1e-39), usual, GOAL)
+        yield _race(f"{name} with subnormal weights", work_with(weight * 1e-39), usual)

@@ -23,19 +23,19 @@ def _joined(arrays: list[np.ndarray]) -> np.ndarray:
     return np.concatenate([np.ravel(each) for each in arrays])
 
 
-def _after_the_same_steps(work: str, steps: Mapping[str, Step], goal: float) -> Result:
+def _after_the_same_steps(work: str, steps: Mapping[str, Step]) -> Result:
     """The weights must agree after some steps, before any is timed."""
     ours, *others = ([step() for _ in range(CHECKED_STEPS)][-1] for step in steps.values())
     for theirs in others:
         require_agreement(work, _joined(ours), _joined(theirs), 1e-4)
-    return against_fastest(work, interleave(steps, rounds=9, burst=0.2, rest=0.05), goal)
+    return against_fastest(work, interleave(steps, rounds=9, burst=0.2, rest=0.05))
 
 
 def _factorizations() -> Iterator[Result | Figure]:
     work = "Matrix factorization, tables of 1M x 64, batch 4,096, lazy Adam"
     ours = training_steps.our_factorization(ROWS)
     peer = {"PyTorch with `SparseAdam`": training_steps.torch_factorization(ROWS)}
-    yield _after_the_same_steps(work, {"opswitch": ours, **peer}, 0.5)
+    yield _after_the_same_steps(work, {"opswitch": ours, **peer})
     del peer
     work = "Lazy Adam's step at ten times the rows"
     needed = 6 * 10 * ROWS * training_steps.FACTORS * 4
@@ -43,7 +43,7 @@ def _factorizations() -> Iterator[Result | Figure]:
         yield Figure(work, f"not run, as it needs {format_bytes(needed)}")
         return
     steps = {"opswitch": training_steps.our_factorization(10 * ROWS), "1M rows": ours}
-    yield against_fastest(work, interleave(steps, rounds=9, burst=0.2), goal=1.2)
+    yield against_fastest(work, interleave(steps, rounds=9, burst=0.2))
 
 
 def _perceptrons() -> Iterator[Result]:
@@ -54,7 +54,7 @@ def _perceptrons() -> Iterator[Result]:
             "PyTorch": training_steps.torch_perceptron(layers, batch),
         }
         work = f"A step of an MLP in NumPy, {'-'.join(map(str, layers))}, batch {batch}"
-        yield _after_the_same_steps(work, steps, 1.0)
+        yield _after_the_same_steps(work, steps)
 
 
 def _status_bytes(field: str) -> int:
@@ -97,8 +97,8 @@ def _resnet18() -> Iterator[Result | Figure]:
     steps = {name: make() for name, make in CONTENDERS.items()}
     yield _agreement(steps)
     eager, compiled, *peers = interleave(steps, rounds=5).items()
-    yield against_fastest(WORK, dict([eager, *peers]), goal=1.0)
-    yield against_fastest(f"{WORK}, compiled", dict([compiled, *peers]), goal=1.0)
+    yield against_fastest(WORK, dict([eager, *peers]))
+    yield against_fastest(f"{WORK}, compiled", dict([compiled, *peers]))
     for name in list(CONTENDERS)[:3]:
         # A process of its own, because a peak is never reset.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

@@ -25,7 +25,7 @@ from opswitch import Tensor, ops
 from opswitch.runtime.memory import format_bytes
 from tests.graph.compile.fields.catalog import PROGRAMS
 
-NEVER_SLOWER, SOLVER = 1.2, "poisson_jacobi"
+SOLVER = "poisson_jacobi"
 # OpenBLAS's threads spin for a tenth of a second after a product.
 BRIEF = {"rounds": 5, "burst": 0.02, "rest": 0.12}
 # A function takes a few calls to find its breaks, and to settle on what it leaves to Python.
@@ -34,31 +34,31 @@ WARM_CALLS = 10
 STAGES = (64, 3), (128, 4), (256, 6), (512, 3)
 
 
-def _against_plain(work: str, ours: Work, plain: Work, goal: float) -> Result:
+def _against_plain(work: str, ours: Work, plain: Work) -> Result:
     for _ in range(WARM_CALLS):
         ours()
         plain()
     times = interleave({"opswitch": ours, "the plain call": plain}, **BRIEF)
-    return against_fastest(work, times, goal)
+    return against_fastest(work, times)
 
 
-def _checked(work: str, function: Callable[..., Any], arguments: Sequence, goal: float) -> Result:
+def _checked(work: str, function: Callable[..., Any], arguments: Sequence) -> Result:
     ours, plain = partial(osw.compile(function), *arguments), partial(function, *arguments)
     require_agreement(work, ours(), plain())
-    return _against_plain(work, ours, plain, goal)
+    return _against_plain(work, ours, plain)
 
 
 def _program(name: str) -> Result:
     """Each contender has its own state. The tests compare their results and their writes."""
     (function, arguments), (plain, its_arguments) = PROGRAMS[name](), PROGRAMS[name]()
     ours = partial(osw.compile(function), *arguments)
-    return _against_plain(f"`{name}`", ours, partial(plain, *its_arguments), NEVER_SLOWER)
+    return _against_plain(f"`{name}`", ours, partial(plain, *its_arguments))
 
 
 def programs() -> Iterator[Result]:
     rows = [_program(name) for name in PROGRAMS]
     title = f"{len(rows)} programs in the style of their fields"
-    yield geometric_mean(f"{title}, geometric mean", rows, 0.45)
+    yield geometric_mean(f"{title}, geometric mean", rows)
     worst = max(rows, key=lambda row: row.ratio)
     yield replace(worst, work=f"The worst of them, {worst.work}")
 
@@ -78,7 +78,7 @@ def changing_offset() -> Result:
     work = "A window of 160,000 samples, at another offset on every call"
     ours, plain = sliding(osw.compile(_window_energy)), sliding(_window_energy)
     require_agreement(work, ours(), plain())
-    return _against_plain(work, ours, plain, NEVER_SLOWER)
+    return _against_plain(work, ours, plain)
 
 
 def _network(keep: Callable[[np.ndarray], np.ndarray]) -> Callable[[Tensor], Tensor]:
@@ -129,10 +129,10 @@ def checking_weights() -> Iterator[Result | Figure]:
 
 def run() -> Iterator[Result | Figure]:
     yield from programs()
-    yield _checked(f"`{SOLVER}`, a `while` solver on 400 x 400", *PROGRAMS[SOLVER](), 0.2)
+    yield _checked(f"`{SOLVER}`, a `while` solver on 400 x 400", *PROGRAMS[SOLVER]())
     scores = np.random.default_rng(0).standard_normal((512, 512))
-    for function, goal in ((special.logsumexp, 0.2), (special.softmax, 0.5)):
+    for function in (special.logsumexp, special.softmax):
         work = f"`scipy.special.{function.__name__}` of 512 x 512, by rows"
-        yield _checked(work, partial(function, axis=-1), [scores], goal)
+        yield _checked(work, partial(function, axis=-1), [scores])
     yield changing_offset()
     yield from checking_weights()
