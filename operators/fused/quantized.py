@@ -63,8 +63,8 @@ def _check_zero(data: Spec, zero: Spec | None) -> None:
 @convolution_sums.infer_shape
 def _convolution_shape(data: Spec, weight: Spec, zero: Spec | None, **attrs: Any) -> Spec:
     _check_zero(data, zero)
-    unnamed = dict.fromkeys(("kernel", "num_filter", "no_bias"))
-    return Spec(convolution_shape(*as_floats(data, weight), **unnamed, **attrs).shape, np.int32)
+    attrs |= dict.fromkeys(("kernel", "num_filter", "no_bias"))
+    return Spec(convolution_shape(*as_floats(data, weight), **attrs).shape, np.int32)
 
 
 def _dense_shape(data: Spec, weight: Spec, bias: None) -> Spec:
@@ -137,7 +137,7 @@ def _packed_gradient(
     return out_grad @ floats.astype(data.dtype), None, None, None
 
 
-_ZERO, _SCALES = np.array(9, np.uint8), np.float32([[0.5, 0.125]] * 5)
+_ZERO, _SCALES = np.array(9, np.uint8), np.array([[0.5, 0.125]] * 5, np.float32)
 convolution_sums.add_samples(
     Sample(ramp("uint8", 2, 4, 5, 5), ramp("int8", 4, 4, 3, 3), _ZERO, pad=1),
     Sample(ramp("int8", 1, 6, 7), ramp("int8", 4, 3, 2), stride=2, num_group=2),

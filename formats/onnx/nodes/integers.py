@@ -23,7 +23,7 @@ from opswitch.storage import Array, Tensor
 from opswitch.storage.casts import constant
 from opswitch.storage.constants import derived, is_constant
 
-_BITS = {f"{sign}int{bits}": bits for sign in ("", "u") for bits in (2, 4, 8)}
+_BITS: dict[str, Any] = {f"{sign}int{bits}": bits for sign in ("", "u") for bits in (2, 4, 8)}
 
 
 def laid_along(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:

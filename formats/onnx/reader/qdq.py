@@ -133,19 +133,13 @@ class _Joiner:
         ]
 
     def _undoes(self, quantizing: Operation, maker: Operation) -> bool:
-        (scale, zero), others = (
-            [*map(self._constants.get, _three_inputs(each)[1:])] for each in (quantizing, maker)
-        )
-        return (
-            all(each is not None for each in (scale, zero, *others))
-            and is_bytes(zero)
-            and _is_one_usual_scale(scale)
-            and not quantizing.attrs.get("precision")
-            and all(
-                x.dtype == y.dtype and np.array_equal(x, y)
-                for x, y in zip((scale, zero), others, strict=True)
-            )
-        )
+        numbers = *_three_inputs(quantizing)[1:], *_three_inputs(maker)[1:]
+        if quantizing.attrs.get("precision") or not self._constants.keys() >= set(numbers):
+            return False
+        scale, zero, *others = (self._constants[number] for number in numbers)
+        pairs = zip((scale, zero), others, strict=True)
+        are_same = all(x.dtype == y.dtype and np.array_equal(x, y) for x, y in pairs)
+        return are_same and is_bytes(zero) and _is_one_usual_scale(scale)
 
 
 def _is_one_usual_scale(scale: Any) -> bool:
