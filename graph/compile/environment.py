@@ -68,7 +68,8 @@ class _Walk:
             return make(*(self.copy_of(getattr(value, x), (*path, x)) for x in parts))
         if kind is partial:
             given = [self.copy_of(x, (*path, at)) for at, x in enumerate((value.func, *value.args))]
-            made = partial(given[0], *given[1:], **value.keywords)
+            named = {name: self.copy_of(x, (*path, name)) for name, x in value.keywords.items()}
+            made = partial(given[0], *given[1:], **named)
             vars(made).update(vars(value))
             return made
         if kind is FunctionType:

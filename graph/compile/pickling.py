@@ -11,6 +11,7 @@ from functools import lru_cache
 from types import FunctionType
 from typing import Any
 
+from opswitch.dispatch.keys import value_key
 from opswitch.graph.compile.environment import data_of, with_data
 from opswitch.graph.syntax.source import codes_in
 from opswitch.graph.tracing.arguments import Mode
@@ -68,7 +69,7 @@ def _received(
     fn = fn.carrier() if type(fn) is _Carried else fn
     is_fixed = all(type(x) in (int, float, bool, str, type(None)) for x in data.values())
     if is_fixed and type(fn) is FunctionType and not (owned or any(options) or _stores(fn)):
-        fixed: Any = tuple((at, type(x), x) for at, x in data.items())
+        fixed: Any = tuple((at, value_key(x), x) for at, x in data.items())
         return _shared(kind, fn, fixed, mode)
     return _rebuilt(kind, fn, data, mode, owned, options)
 

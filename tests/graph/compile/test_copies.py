@@ -3,6 +3,7 @@
 import copy
 import pickle
 import sys
+from functools import partial
 
 import cloudpickle
 import numpy as np
@@ -207,3 +208,34 @@ def test_the_classes_of_its_objects_have_the_senders_attributes_and_globals(tmp_
     assert wanted == twin(np.ones(1)) == through(pickle)(twin)(np.ones(1)) == 26
     assert model(np.ones(1)) == 2
     del sys.modules["layers_module"]
+
+
+HELPERS = """
+import numpy as np
+
+SIGN = 0.0
+
+def signed(x):
+    return np.copysign(x, SIGN)
+
+def through_helper(x, helper):
+    return helper(x)
+"""
+
+
+@pytest.mark.parametrize("is_keyword", [False, True])
+def test_each_pickle_has_the_very_number_that_was_sent(tmp_path, monkeypatch, is_keyword):
+    (tmp_path / "signs_module.py").write_text(HELPERS)
+    monkeypatch.syspath_prepend(tmp_path)
+    import signs_module
+
+    signed = signs_module.signed
+    model = osw.compile(
+        partial(signs_module.through_helper, helper=signed) if is_keyword else signed
+    )
+    positive = pickle.dumps(model)
+    signs_module.SIGN = -0.0
+    negative = pickle.dumps(model)
+    found = [pickle.loads(each)(np.ones(1))[0] for each in (positive, negative)]
+    del sys.modules["signs_module"]
+    assert found == [1, -1]
