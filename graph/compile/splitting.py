@@ -73,7 +73,7 @@ class Parts:
 
     def run(self, start: int, holder: FunctionType) -> int:
         """The count of statements that a graph has done."""
-        while runner := self._runner(start, holder):
+        while runner := self._runner(start):
             outcome = runner.run(Call(holder, (), {}))
             if type(outcome) is not Declined:
                 self.tally[0] += 1
@@ -85,7 +85,7 @@ class Parts:
             self._shorten(_numbers(runner), outcome.failure)
         return 0
 
-    def _runner(self, start: int, holder: FunctionType) -> Runner | None:
+    def _runner(self, start: int) -> Runner | None:
         if start not in self.runners:
             stop = self._stops.get(start, self.rewritten.statements[start].end)
             stop = min([stop, *(at for at in self.breaks if start <= at < stop)])
@@ -131,7 +131,7 @@ class Parts:
     ) -> Iterator[tuple[int, Runner]]:
         at = block.start
         while at < block.stop:
-            if runner := self._runner(at, holder):
+            if runner := self._runner(at):
                 built, match, *_ = runner.programs.find(Call(holder, (), {}, dry=True))
                 if isinstance(built, Failure):
                     self._shorten(_numbers(runner), built)

@@ -25,9 +25,6 @@ from opswitch.storage.casts import map_buffers
 from opswitch.storage.lengths import Fix
 from opswitch.storage.tensors import buffers, mark_written, may_overlap
 
-# What the objects of one bound step are taken to weigh.
-_STEP_BYTES = 4096
-
 
 class Program:
     """One graph for one set of layouts and settings. Threads each run it in a `Frame`.
@@ -78,13 +75,6 @@ class Program:
         return len({*direct, *self.memory.launched, *self.memory.skipped}) < len(
             self.schedule.steps
         )
-
-    @property
-    def nbytes(self) -> int:
-        """What it holds besides its arena and its constants."""
-        steps = self.schedule.steps
-        kernels = {step.plan: step.plan.prepared.nbytes for step in steps if step.plan.prepared}
-        return sum(kernels.values()) + len(steps) * _STEP_BYTES
 
     def dropped_by(self, start: int, stop: int) -> list[Slot]:
         if (found := self._dropped.get((start, stop))) is None:

@@ -9,14 +9,13 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from enum import Enum
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from types import BuiltinFunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 import optree
 
-from opswitch.dispatch.keys import fingerprint, value_key
 from opswitch.runtime.callers import package_of
 
 _NAMESPACE = "opswitch"
@@ -48,8 +47,6 @@ class Structure(NamedTuple):
     specs: tuple[optree.PyTreeSpec, ...]
     classes: tuple[type, ...]
     links: tuple[tuple[int, "int | _Held"], ...]
-    # To optree the keys 1, 1.0 and True are one.
-    odd_keys: tuple[object, ...]
 
 
 class _Held:
@@ -58,18 +55,8 @@ class _Held:
     def __init__(self, value: object) -> None:
         self.value = value
 
-    @cached_property
-    def key(self) -> object:
-        return id(self.value), fingerprint(self.value)
 
-    def __hash__(self) -> int:
-        return hash(self.key)
-
-    def __eq__(self, other: object) -> bool:
-        return type(other) is _Held and self.key == other.key
-
-
-def must_be_held(attribute: Any) -> bool:
+def _must_be_held(attribute: Any) -> bool:
     kind = type(attribute)
     if issubclass(kind, np.ndarray):
         return attribute.dtype.kind not in "biufc" or issubclass(kind, np.ma.MaskedArray)
@@ -99,7 +86,7 @@ def _allocator(kind: Any) -> Any:
     return next(x.__new__ for x in kind.__mro__ if type(x.__new__) is BuiltinFunctionType)
 
 
-def is_token(value: object) -> bool:
+def _is_token(value: object) -> bool:
     """An object that holds nothing may be there to be compared by identity, so it is not copied."""
     kind: Any = type(value)
     return is_record(value) and kind.__eq__ is object.__eq__ and not any(contents(value))
@@ -141,18 +128,15 @@ def flatten(
     tree: Any, stop: Callable[[Any], bool] | None = None, mutable: list[Any] | None = None
 ) -> tuple[list[Any], Structure]:
     """`stop` makes a leaf of a container. Those that can be changed are appended to `mutable`."""
-    odd_keys: list[object] = []
     closed: set[int] = set()
 
     def is_leaf(node: Any) -> bool:
         if stop and stop(node):
             closed.add(id(node))
             return True
-        if type(node) in _MUTABLE:
-            if mutable is not None and node is not state and node is not items:
-                mutable.append(node)
-            if isinstance(node, dict):
-                odd_keys.extend([value_key(key) for key in node if type(key) is not str])
+        is_contents = node is state or node is items
+        if mutable is not None and type(node) in _MUTABLE and not is_contents:
+            mutable.append(node)
         return False
 
     leaves, specs, links, numbers = list[Any](), [], list[tuple[int, Any]](), dict[int, int]()
@@ -165,19 +149,19 @@ def flatten(
         for leaf in found:
             if id(leaf) in closed:
                 leaves.append(leaf)
-            elif is_record(leaf) and not is_token(leaf):
+            elif is_record(leaf) and not _is_token(leaf):
                 if id(leaf) not in numbers:
                     numbers[id(leaf)] = len(numbers)
                     objects.append(leaf)
                 links.append((len(leaves) + len(links), numbers[id(leaf)]))
-            elif number and must_be_held(leaf):
+            elif number and _must_be_held(leaf):
                 links.append((len(leaves) + len(links), _Held(leaf)))
             else:
                 leaves.append(leaf)
     if mutable is not None:
-        mutable += [*objects[1:], *{id(x): x for x in leaves if is_token(x)}.values()]
+        mutable += [*objects[1:], *{id(x): x for x in leaves if _is_token(x)}.values()]
     classes = tuple(map(type, objects[1:]))
-    return leaves, Structure(tuple(specs), classes, tuple(links), tuple(odd_keys))
+    return leaves, Structure(tuple(specs), classes, tuple(links))
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:

@@ -74,7 +74,12 @@ def _as_numpy_writes_it(function: Callable[..., Any]) -> None:
 
 _function: Any
 for _function in (
-    *(np.ndim, np.result_type, np.can_cast, np.common_type, np.iscomplexobj, np.isrealobj),
+    np.ndim,
+    np.result_type,
+    np.can_cast,
+    np.common_type,
+    np.iscomplexobj,
+    np.isrealobj,
 ):
     _from_blanks(_function, _like_in_rank)
 for _function in (np.size, np.tril_indices_from, np.triu_indices_from, np.diag_indices_from):

@@ -339,7 +339,7 @@ class Sandbox(ABC):
         if id(real) not in self._copies:
             self.note(inside, place)
         self._load_cells(inside)
-        self.mark(inside, partial(self._marked, real))
+        self._mark_copy(inside, real)
         inside.__defaults__ = self._part(place, "__defaults__")
         inside.__kwdefaults__ = self._part(place, "__kwdefaults__")
         if not is_installed(real.__code__.co_filename):
@@ -373,11 +373,8 @@ class Sandbox(ABC):
             self._load_cells(inside)
         return inside
 
-    def _marked(self, real: FunctionType) -> CodeType:
-        return real.__code__
-
-    def mark(self, function: FunctionType, marked: Callable[[], CodeType]) -> None:
-        """Give a copy the code in which loops and branches can become regions, if they may."""
+    def _mark_copy(self, inside: FunctionType, real: FunctionType) -> None:
+        """Only the sandbox of a graph's trace makes regions."""
         return None
 
     def _load_cells(self, function: FunctionType) -> None:

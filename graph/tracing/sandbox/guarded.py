@@ -117,11 +117,12 @@ class GuardedSandbox(Sandbox):
         self.has_handlers |= _has_handlers(code)
         return super().with_code(place, code, is_loaded)
 
-    def _marked(self, real: FunctionType) -> CodeType:
-        is_users = not self.is_library(real.__code__.co_filename, real.__globals__.get("__name__"))
-        return marking.marked(real.__code__, real.__globals__, Hooks) if is_users else real.__code__
+    def _mark_copy(self, inside: FunctionType, real: FunctionType) -> None:
+        if not self.is_library(real.__code__.co_filename, real.__globals__.get("__name__")):
+            self.mark(inside, partial(marking.marked, real.__code__, real.__globals__, Hooks))
 
     def mark(self, function: FunctionType, marked: Callable[[], CodeType]) -> None:
+        """Give a copy the code in which loops and branches can become regions, if they may."""
         control, code = self.tracer.control, function.__code__
         is_wanted = control and (control.choices.marks_all or marking.has_loop(code))
         if is_wanted and marked().co_freevars == code.co_freevars:
