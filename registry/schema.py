@@ -13,7 +13,6 @@ import attrs
 
 from opswitch.registry.hints import Checker, checker_for, is_runtime
 from opswitch.runtime.errors import InvalidOption, InvalidType, RegistrationError, nearest
-from opswitch.runtime.locks import lazy
 
 RESERVED = ("out", "req")
 
@@ -91,19 +90,6 @@ class Schema:
                 f"{parameter.default!r}; put a `*` before it to make it an attribute"
             )
 
-    @lazy
-    def _record(self) -> type:
-        fields = {
-            name: attrs.field(
-                default=attrs.NOTHING if found.required else found.default,
-                converter=found.check if found.default is not None else _or_none(found),
-                alias=name,
-            )
-            for name, found in self.attributes.items()
-            if not found.runtime
-        }
-        return attrs.make_class("Attributes", fields, frozen=True, kw_only=True, eq=False)
-
     def input_name(self, position: int) -> str:
         if position < len(self.inputs):
             return self.inputs[position]
@@ -140,11 +126,16 @@ class Schema:
                     f"there is no attribute {name!r}; the attributes are: "
                     f"{', '.join(self.attributes) or 'none'}.{nearest(name, self.attributes)}"
                 )
+        values = {}
         for name, attribute in self.attributes.items():
-            if attribute.required and not attribute.runtime and name not in given:
+            if attribute.runtime:
+                continue
+            if attribute.required and name not in given:
                 raise _missing(attribute)
-        record = self._record(**{k: v for k, v in given.items() if k not in self.runtime})
-        return attrs.asdict(record, recurse=False)
+            value = given.get(name, attribute.default)
+            is_absent = value is None and attribute.default is None
+            values[name] = None if is_absent else attribute.check(value)
+        return values
 
     def runtime_attributes(self, given: Mapping[str, Any]) -> dict[str, Any]:
         values = {}
@@ -158,10 +149,6 @@ class Schema:
 
 def _missing(attribute: Attribute) -> InvalidType:
     return InvalidType(f"attribute {attribute.name!r} is required: {attribute.checker.accepts}")
-
-
-def _or_none(attribute: Attribute) -> Callable[[Any], Any]:
-    return lambda value: None if value is None else attribute.check(value)
 
 
 def _hint(parameter: Parameter, namespace: dict[str, Any]) -> Any:
