@@ -19,10 +19,9 @@ from opswitch.graph.tracing.arguments import Mode
 from opswitch.graph.tracing.sandbox.classes import allocated, can_copy
 from opswitch.graph.tracing.sandbox.entering import WRAPPERS
 from opswitch.graph.tracing.sandbox.following import package_of_function
-from opswitch.graph.tracing.sandbox.library import is_engines, takes_stand_ins
+from opswitch.graph.tracing.sandbox.library import is_engines, is_users_module, takes_stand_ins
 from opswitch.graph.tracing.sandbox.script import Path
 from opswitch.graph.tracing.sandbox.state import attributes_of, base_of, items_of
-from opswitch.runtime.callers import is_installed, package_of
 from opswitch.storage.constants import ConstantStore, array_of, handle_of
 
 Data = dict[Path, Any]
@@ -55,10 +54,7 @@ class _Walk:
         self._seen: set[tuple[int, str]] = set()
 
     def _is_users(self, module: object, path: str | None) -> bool:
-        package = package_of(module)
-        return package != "opswitch" and (
-            package == self._package or not is_installed(path or "<frozen")
-        )
+        return is_users_module(module, path or "<frozen", self._package)
 
     def copy_of(self, value: Any, path: Path, names: tuple[str, ...] = ()) -> Any:
         """`names` are those that the function which reached it mentions."""

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from functools import partial
-from types import CellType, CodeType, FunctionType, MethodType
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from opswitch.dispatch.settings import current_flags
@@ -17,9 +17,10 @@ from opswitch.graph.tracing.function import Failure, TracedFunction
 from opswitch.graph.tracing.recording import Body, Call
 from opswitch.graph.tracing.sandbox.following import package_of_function
 from opswitch.graph.tracing.sandbox.guarded import GuardedSandbox, Unknown
+from opswitch.graph.tracing.sandbox.library import is_users_module, unbound
 from opswitch.graph.tracing.sandbox.script import Place
 from opswitch.runtime.caches import Bounded
-from opswitch.runtime.callers import in_users_code, is_installed, package_of
+from opswitch.runtime.callers import in_users_code
 from opswitch.runtime.scoping import Assigned
 
 _MOST_FUNCTIONS = 256
@@ -175,43 +176,29 @@ class Splitter:
     def parts_of(self, function: FunctionType) -> Parts | None:
         code = function.__code__
         if (key := (code, code.co_filename)) not in self._parts:
-            package = package_of(function.__globals__.get("__name__"))
-            is_library = is_installed(code.co_filename) and package != self._package
-            source = (
-                None
-                if is_library or package == "opswitch"
-                else source_of(code, function.__globals__)
-            )
+            namespace = function.__globals__
+            is_users = is_users_module(namespace.get("__name__"), code.co_filename, self._package)
+            source = source_of(code, namespace) if is_users else None
             rewritten = source and Rewritten(code, source)
             self._parts[key] = Parts(self, rewritten) if rewritten and rewritten.driver else None
         return self._parts.find(key)
 
     def in_parts(self, function: Any) -> Any:
         """The same function with its driver's code, if it has one."""
-        kind = type(function)
-        if kind is MethodType:
-            return MethodType(self.in_parts(function.__func__), function.__self__)
-        if kind is partial:
-            return partial(self.in_parts(function.func), *function.args, **function.keywords)
-        if kind is not FunctionType:
-            call = inspect.getattr_static(kind, "__call__", None)
-            return (
-                MethodType(self.in_parts(call), function)
-                if type(call) is FunctionType
-                else function
-            )
-        if (parts := self.parts_of(function)) is None or (code := parts.rewritten.driver) is None:
+        inner, args, kwargs = _as_function(function)
+        parts = self.parts_of(inner) if type(inner) is FunctionType else None
+        if parts is None or (code := parts.rewritten.driver) is None:
             return function
-        cells = cells_of(function)
+        cells = cells_of(inner)
         closure = tuple([CellType(parts) if x == HOOKS else cells[x] for x in code.co_freevars])
-        made = FunctionType(code, function.__globals__, None, function.__defaults__, closure)
-        made.__kwdefaults__ = function.__kwdefaults__
-        return made
+        made = FunctionType(code, inner.__globals__, None, inner.__defaults__, closure)
+        made.__kwdefaults__ = inner.__kwdefaults__
+        return partial(made, *args, **kwargs) if args or kwargs else made
 
     def planned(self, call: Call) -> tuple[list[tuple[Runner, Built]], list[Break]]:
         """The programs and the breaks that a dry run finds, and those of the calls so far."""
         runners, breaks = dict[tuple[int, int], Runner](), list[Break]()
-        function, args, kwargs = _unwrapped(call.fn, call.args, call.kwargs)
+        function, args, kwargs = _as_function(call.fn, call.args, call.kwargs)
         if type(function) is FunctionType and (parts := self.parts_of(function)):
             bound = inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs)
             bound.apply_defaults()
@@ -238,16 +225,11 @@ class Splitter:
         return [(x, x.latest) for x in chosen if x.latest], list(dict.fromkeys(breaks))
 
 
-def _unwrapped(
-    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Any, Any, Any]:
-    if type(function) is partial:
-        return _unwrapped(function.func, (*function.args, *args), function.keywords | kwargs)
-    if type(function) is MethodType:
-        return _unwrapped(function.__func__, (function.__self__, *args), kwargs)
-    call = inspect.getattr_static(type(function), "__call__", None)
-    return (
-        (call, (function, *args), kwargs)
-        if type(call) is FunctionType
-        else (function, args, kwargs)
-    )
+def _as_function(function: Any, *given: Any) -> tuple[Any, Any, Any]:
+    """`unbound`, and then the `__call__` of an object that has one in Python."""
+    function, args, kwargs = unbound(function, *given)
+    if type(function) is not FunctionType:
+        call = inspect.getattr_static(type(function), "__call__", None)
+        if type(call) is FunctionType:
+            return call, (function, *args), kwargs
+    return function, args, kwargs

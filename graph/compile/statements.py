@@ -19,7 +19,15 @@ from opswitch.graph.syntax.exits import leaves_its_block, with_blocks, without_e
 from opswitch.graph.syntax.liveness import Liveness, Names
 from opswitch.graph.syntax.marking import READ_THE_FRAME, Marker
 from opswitch.graph.syntax.source import Source, codes_in, compiled_like, renamed
-from opswitch.graph.syntax.trees import LOOPS, SCOPES, bound_by, parsed, replaced, seen_by_others
+from opswitch.graph.syntax.trees import (
+    LOOPS,
+    SCOPES,
+    bound_by,
+    parameters_of,
+    parsed,
+    replaced,
+    seen_by_others,
+)
 from opswitch.graph.tracing.control.candidates import Hooks
 
 #: The driver's free variable that holds its `Parts`.
@@ -125,7 +133,7 @@ class Rewritten:
         self._declared = normalizer.declared
         self._shared = seen_by_others(whole).union(*self._declared.values(), code.co_freevars)
         assigned = {x.target.id for x in ast.walk(whole) if isinstance(x, ast.NamedExpr)}
-        names = bound_by(whole) | {x.arg for x in ast.walk(node.args) if isinstance(x, ast.arg)}
+        names = bound_by(whole) | parameters_of(node)
         if any(name.startswith("__") for name in names):
             return
         rebound = {name for x in ast.walk(whole) if isinstance(x, ast.Nonlocal) for name in x.names}

@@ -31,6 +31,7 @@ from opswitch.graph.syntax.trees import (
     LOOPS,
     SCOPES,
     bound_by,
+    parameters_of,
     parsed,
     replaced,
     seen_by_others,
@@ -124,7 +125,7 @@ class _Function:
 
     def _statement(self, node: Any) -> list[ast.stmt]:
         if isinstance(node, ast.FunctionDef) and can_mark(node):
-            names = {x.arg for x in ast.walk(node.args) if isinstance(x, ast.arg)}
+            names = parameters_of(node)
             outer = self._variables - names - bound_by(ast.Module(node.body, []))
             outer |= _declared(node, ast.Nonlocal)
             return [
@@ -171,7 +172,7 @@ def marked(code: CodeType, namespace: dict[str, object], hooks: object) -> CodeT
     found, source = code, None if code.co_flags & _ASYNC else source_of(code, namespace)
     if source and can_mark(node := source.node):
         marker, free = Marker(code.co_filename), {*code.co_freevars}
-        variables = {*code.co_varnames[: _parameter_count(code)], *code.co_cellvars, *free}
+        variables = {*parameters_of(node), *code.co_cellvars, *free}
         body = marker.function_body(source.body, variables, free)
         found = marker.linked(compiled_like(code, source, replaced(node, body=body)), hooks)
         inner = [(each.co_name, each.co_firstlineno, each.co_freevars) for each in codes_in(code)]
@@ -190,13 +191,6 @@ def unmarked(code: CodeType) -> CodeType:
 @lru_cache(maxsize=4096)
 def has_loop(code: CodeType) -> bool:
     return any(not _JUMPS_BACK.isdisjoint(each.co_code[::2]) for each in codes_in(code))
-
-
-def _parameter_count(code: CodeType) -> int:
-    starred = bool(code.co_flags & inspect.CO_VARARGS) + bool(
-        code.co_flags & inspect.CO_VARKEYWORDS
-    )
-    return code.co_argcount + code.co_kwonlyargcount + starred
 
 
 def can_mark(function: ast.AST) -> bool:

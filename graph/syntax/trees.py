@@ -101,3 +101,7 @@ def seen_by_others(body: ast.AST) -> set[str]:
     given = [x for each in calls for x in each.args]
     texts = [x.value for x in given if isinstance(x, ast.Constant) and type(x.value) is str]
     return names.union(*(re.findall(r"\w+", text) for text in texts))
+
+
+def parameters_of(function: ast.FunctionDef | ast.Lambda) -> set[str]:
+    return {each.arg for each in ast.iter_child_nodes(function.args) if isinstance(each, ast.arg)}

@@ -10,7 +10,7 @@ from opswitch.graph.tracing.known import KnownArray, is_real_array
 from opswitch.graph.tracing.sandbox import library
 from opswitch.graph.tracing.sandbox.classes import is_copy
 from opswitch.graph.tracing.sandbox.entering import WRAPPERS, Sandbox
-from opswitch.graph.tracing.sandbox.proxies import Foreign, Globals, Proxy
+from opswitch.graph.tracing.sandbox.proxies import Foreign, Proxy, is_copied_function
 from opswitch.graph.tracing.sandbox.state import UNREAD, base_of, items_of, refill
 from opswitch.graph.tracing.scalars import Number
 from opswitch.graph.tracing.values import Value
@@ -83,7 +83,7 @@ class Snapshot:
             )
             yield from (getattr(value, name) for name in names)
         elif kind is FunctionType:
-            if type(value.__globals__) is Globals:
+            if is_copied_function(value):
                 yield from (
                     value.__closure__,
                     value.__defaults__,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from types import MethodType
+from types import FunctionType
 from typing import Any
 
 from opswitch.dispatch import hooks
@@ -16,10 +16,10 @@ from opswitch.runtime.scoping import Assigned
 
 
 def package_of_function(function: Any) -> str:
-    while type(function) in (partial, MethodType):
-        function = getattr(function, "__wrapped__", None) or getattr(
-            function, "func" if type(function) is partial else "__func__"
-        )
+    """A transform's result counts as the function that the transform was given."""
+    function, args, _ = library.unbound(function)
+    if args and type(function) is FunctionType and library.takes_stand_ins(function):
+        return package_of_function(args[0])
     return package_of(getattr(function, "__module__", None))
 
 

@@ -26,7 +26,7 @@ from opswitch.graph.tracing.sandbox.entering import Sandbox
 from opswitch.graph.tracing.sandbox.guards import Guards
 from opswitch.graph.tracing.sandbox.history import MOST_LENGTHS, MOST_VALUES, Attempt, History
 from opswitch.graph.tracing.sandbox.leaving import Exporter
-from opswitch.graph.tracing.sandbox.proxies import Foreign, Globals, Proxy
+from opswitch.graph.tracing.sandbox.proxies import Foreign, Proxy, is_copied_function
 from opswitch.graph.tracing.sandbox.script import Equal, Place
 from opswitch.graph.tracing.sandbox.state import base_of
 from opswitch.graph.tracing.scalars import Number, concrete
@@ -369,11 +369,9 @@ class GuardedSandbox(Sandbox):
 
     def inside(self, function: Any) -> Any:
         """It may be one that the traced function has made, or one that the engine holds."""
-        found = function
-        while type(found) in (partial, MethodType):
-            found = found.func if type(found) is partial else found.__func__
-        is_made = type(found) is FunctionType and type(found.__globals__) is Globals
-        return function if is_made or is_stand_in(found) or is_copy(found) else self.fixed(function)
+        found = library.unbound(function)[0]
+        is_inside = is_copied_function(found) or is_stand_in(found) or is_copy(found)
+        return function if is_inside else self.fixed(function)
 
 
 def as_users_code(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -14,7 +14,7 @@ from opswitch.graph.tracing.known import KnownArray, is_real_array
 from opswitch.graph.tracing.sandbox import library
 from opswitch.graph.tracing.sandbox.classes import CopiedClass, allocated, is_copy, real_class
 from opswitch.graph.tracing.sandbox.entering import WRAPPERS, Sandbox
-from opswitch.graph.tracing.sandbox.proxies import Foreign, Globals, Proxy
+from opswitch.graph.tracing.sandbox.proxies import Foreign, Proxy, is_copied_function
 from opswitch.graph.tracing.sandbox.script import Place
 from opswitch.graph.tracing.sandbox.state import (
     CONTAINERS,
@@ -82,7 +82,7 @@ class Exporter(ABC):
         if kind in WRAPPERS:
             names, make = WRAPPERS[kind]
             return self.make(make, *(self(getattr(value, name)) for name in names))
-        if kind is FunctionType and type(value.__globals__) is Globals:
+        if is_copied_function(value):
             return self._function(value)
         if kind in (*CONTAINERS, SimpleNamespace, CellType) or is_copy(value) or _is_named(kind):
             return self._object(value)

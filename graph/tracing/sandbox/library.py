@@ -8,10 +8,10 @@ import collections
 import copy
 import dis
 import functools
-import inspect
 import math
 import re
 import sys
+from collections.abc import Mapping
 from enum import Enum
 from types import (
     BuiltinFunctionType,
@@ -20,6 +20,7 @@ from types import (
     FunctionType,
     GenericAlias,
     MethodDescriptorType,
+    MethodType,
     NoneType,
     NotImplementedType,
     SimpleNamespace,
@@ -64,10 +65,19 @@ def _module_of(value: Any) -> str:
     return str(getattr(value, "__module__", None) if callable(value) else type(value).__module__)
 
 
+def unbound(
+    function: Any, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] = {}
+) -> tuple[Any, tuple[Any, ...], Mapping[str, Any]]:
+    """The same call, of what is behind any partials and bound methods."""
+    if type(function) is functools.partial:
+        return unbound(function.func, (*function.args, *args), {**function.keywords, **kwargs})
+    if type(function) is MethodType:
+        return unbound(function.__func__, (function.__self__, *args), kwargs)
+    return function, args, kwargs
+
+
 def is_engines(function: Any) -> bool:
-    kind = type(function)
-    if kind is functools.partial or inspect.ismethod(function):
-        return is_engines(function.func if kind is functools.partial else function.__func__)
+    kind = type(function := unbound(function)[0])
     module = _module_of(function) if kind is FunctionType else kind.__module__
     return package_of(module) == "opswitch" and not is_stand_in(function)
 
@@ -166,3 +176,9 @@ def _reads_only(kind: type, method: FunctionType) -> bool:
     return not has_effects and all(
         x is kind or x is math or x is isinstance or id(x) in _TRANSPARENT_IDS for x in named
     )
+
+
+def is_users_module(module: object, path: str, traced_package: str) -> bool:
+    """The package of the traced function counts as the user's, even if it is installed."""
+    package = package_of(module)
+    return package != "opswitch" and (package == traced_package or not is_installed(path))

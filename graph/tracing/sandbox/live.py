@@ -19,7 +19,7 @@ from opswitch.graph.tracing.sandbox import library
 from opswitch.graph.tracing.sandbox.classes import allocated, is_copy
 from opswitch.graph.tracing.sandbox.entering import Sandbox
 from opswitch.graph.tracing.sandbox.leaving import Exporter
-from opswitch.graph.tracing.sandbox.proxies import Foreign, Globals
+from opswitch.graph.tracing.sandbox.proxies import Foreign, is_copied_function
 from opswitch.graph.tracing.sandbox.script import Place
 from opswitch.graph.tracing.sandbox.state import (
     Mirror,
@@ -67,7 +67,7 @@ class LiveSandbox(Sandbox):
     def enter(self, place: Place) -> Any:
         value = place.value
         is_inside = is_stand_in(value) or is_copy(value) or type(value) in (Number, Length)
-        if is_inside or (type(value) is FunctionType and type(value.__globals__) is Globals):
+        if is_inside or is_copied_function(value):
             return value
         # `except` and `raise` need the real ones.
         if issubclass(value if isinstance(value, type) else type(value), BaseException):

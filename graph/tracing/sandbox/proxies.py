@@ -225,3 +225,8 @@ class Module(Proxy):
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._globals[name] = value
+
+
+def is_copied_function(value: Any) -> bool:
+    """Whether it runs in a sandbox: it is a copy, or a copy has made it."""
+    return type(value) is FunctionType and type(value.__globals__) is Globals
