@@ -14,6 +14,7 @@ from opswitch.graph.ir import Node
 from opswitch.graph.regions import Block, region_of
 from opswitch.graph.tracing.hazards import counts, fails_midway, is_matrix_product, touched
 from opswitch.graph.tracing.recording import Recording
+from opswitch.graph.tracing.stand_ins import COMPARISONS
 from opswitch.operators.primitives.elementwise import numpy_elementwise
 from opswitch.operators.primitives.indexing import numpy_write, selected_shape
 from opswitch.operators.primitives.scans import numpy_accumulate, numpy_reduceat
@@ -36,18 +37,9 @@ _CACHED_BYTES = 1 << 18
 # Of each element of a scan or of `ufunc.at` on a vector, and of `ufunc.at` on any other array.
 _IN_ORDER, _SCATTERED = 1.2e-3, 5e-3
 _CHEAP = {
-    *(
-        np.add,
-        np.subtract,
-        np.multiply,
-        np.square,
-        np.negative,
-        np.absolute,
-        np.maximum,
-        np.minimum,
-    ),
-    *(np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal, np.invert),
-    *(np.bitwise_and, np.bitwise_or, np.logical_and, np.logical_or),
+    *(np.add, np.subtract, np.multiply, np.square, np.negative, np.absolute),
+    *(np.maximum, np.minimum, *COMPARISONS.values()),
+    *(np.invert, np.bitwise_and, np.bitwise_or, np.logical_and, np.logical_or),
 }
 # Of finding and starting a program, of one line of its guards, and of checking a byte.
 _START, _PER_GUARD, _PER_CHECKED_BYTE = 12, 0.03, 1e-4

@@ -12,6 +12,7 @@ from opswitch.dispatch import hooks
 from opswitch.graph.derivation.places import Placed, Places, is_transposition, results_of
 from opswitch.graph.ir import Node, Slot
 from opswitch.graph.passes.loops.forms import reduction_of, values_read
+from opswitch.graph.tracing.known import filled, zeros
 from opswitch.graph.tracing.replay import replay_nodes
 from opswitch.graph.tracing.tracer import labelled
 from opswitch.operators.arrays.dot import dot
@@ -32,7 +33,7 @@ from opswitch.operators.primitives.indexing import (
 )
 from opswitch.operators.primitives.structure import stored_rows
 from opswitch.runtime.locks import lazy
-from opswitch.storage import CSR, Shape, Tensor
+from opswitch.storage import CSR, Tensor
 
 _BLANK = np.zeros((), bool)
 # Outside a trace these run as their bodies, which takes a tenth of the time of a call.
@@ -67,11 +68,6 @@ def applied(node: Node, inputs: Sequence[Any], numbers: Sequence[Any]) -> list[T
 def _taken(array: Tensor, *indices: Tensor) -> Tensor:
     """A constant's own indexing would not take traced indices."""
     return numpy_gather(array, *indices, key=(ARRAY,) * len(indices))
-
-
-def _filled(shape: Shape, dtype: Any, value: float = 0) -> Tensor:
-    given = np.array(value, dtype) if value else None
-    return numpy_full_like(_BLANK, given, shape=shape, dtype=np.dtype(dtype), order="C")
 
 
 class Sampling:
@@ -193,7 +189,7 @@ class Sampling:
 
     def _by_columns(self, ufunc: np.ufunc, values: Tensor, length: int) -> Reduced:
         def scattered(function: np.ufunc, terms: Tensor, dtype: np.dtype[Any]) -> Tensor:
-            totals = _filled((length,), dtype, _start(function, dtype))
+            totals = filled((length,), np.array(_start(function, dtype), dtype))
             function.at(totals, self._structure[0], terms)
             return totals
 
@@ -210,7 +206,7 @@ class Sampling:
         table = self._by_rows(other, turns) if other.spec.ndim == 2 else self._dense[other]
         values, dtype = self._whole(source, is_transposed), node.outputs[0].spec.dtype
         values = values[:, None] if table.ndim == 2 else values
-        totals = _filled((source.spec.shape[1 - summed], *table.shape[1:]), _wide(dtype))
+        totals = zeros((source.spec.shape[1 - summed], *table.shape[1:]), _wide(dtype))
         terms = values * _taken(table, self._along(summed, is_transposed))
         np.add.at(totals, self._along(1 - summed, is_transposed), terms)
         return totals if is_left else totals.T

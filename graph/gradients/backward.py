@@ -19,7 +19,7 @@ from opswitch.graph.gradients.postponed import (
     in_structure,
 )
 from opswitch.graph.tracing.errors import add_line
-from opswitch.graph.tracing.known import filled
+from opswitch.graph.tracing.known import zeros
 from opswitch.graph.tracing.lowering.subscripts import combine_at
 from opswitch.graph.tracing.lowering.table import leaves_of
 from opswitch.graph.tracing.sandbox.following import followed
@@ -238,7 +238,7 @@ def _as_array(entry: Entry, position: int, result: Any) -> Tensor:
     value = entry.inputs[position]
     if result is not None and not isinstance(result, Placed):
         return _checked_result(entry, position, usable(result))
-    total = filled(value.shape, np.zeros((), value.dtype), "C")
+    total = zeros(value.shape, value.dtype)
     if result is not None:
         np.add.at(total, result.at, result.values)
     return total

@@ -81,6 +81,7 @@ def _reverse(tracer: Tracer, gradients: Gradients, entry: Entry, body: Region) -
 
 
 def _zeros(spec: Spec) -> Tensor:
+    """It reads no constant, for which a region that is already made would have no parameter."""
     return numpy_full_like(as_node(spec.dtype.type(0)), shape=spec.shape, dtype=spec.dtype)
 
 

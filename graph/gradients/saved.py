@@ -12,6 +12,7 @@ from opswitch.dispatch import hooks
 from opswitch.graph.gradients.backward import Entry
 from opswitch.graph.gradients.moves import moved_input
 from opswitch.graph.tracing.captures import same_contents
+from opswitch.graph.tracing.stand_ins import innermost
 from opswitch.graph.tracing.values import Value
 from opswitch.operators.arrays.dot import dot
 from opswitch.operators.arrays.embedding import embedding
@@ -205,13 +206,6 @@ def _only_shape(value: Tensor) -> Tensor:
     """For a large array, whose memory is then free once the function has dropped it."""
     is_large = type(value) is np.ndarray and value.dtype.kind == "f" and value.size >= _LARGE
     return np.broadcast_to(value.dtype.type(0), value.shape) if is_large else value
-
-
-def innermost(value: Tensor) -> Tensor:
-    """What a value stands for, through any number of tapes."""
-    while "primal" in getattr(value, "__dict__", ()):
-        value = value.primal
-    return value
 
 
 def _owner(value: Tensor) -> object:

@@ -13,7 +13,7 @@ from opswitch.dispatch.keys import snapshot
 from opswitch.dispatch.operator import definition_of
 from opswitch.dispatch.outputs import Destination, per_output
 from opswitch.graph.gradients.backward import Entry, Gradients, ValueId, View, usable
-from opswitch.graph.gradients.saved import Copies, SavedValues, innermost, overlap
+from opswitch.graph.gradients.saved import Copies, SavedValues, overlap
 from opswitch.graph.tracing.captures import Captures
 from opswitch.graph.tracing.errors import UNFOLLOWED_STORE, in_engine
 from opswitch.graph.tracing.lowering.matrices import is_matrix
@@ -22,6 +22,7 @@ from opswitch.graph.tracing.lowering.table import mapped
 from opswitch.graph.tracing.lowering.unlowered import changed_copy
 from opswitch.graph.tracing.sandbox.following import followed
 from opswitch.graph.tracing.scalars import as_attribute
+from opswitch.graph.tracing.stand_ins import innermost
 from opswitch.graph.tracing.tracer import GraphValue, reads_earlier_values, without_layout
 from opswitch.graph.tracing.values import Value
 from opswitch.operators.arrays.serving import row_for

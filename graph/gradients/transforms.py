@@ -17,7 +17,7 @@ from opswitch.graph.gradients.saved import memory_owners
 from opswitch.graph.gradients.tape import Tape, is_differentiable
 from opswitch.graph.tracing import trees
 from opswitch.graph.tracing.errors import in_engine, located
-from opswitch.graph.tracing.known import KnownArray, filled
+from opswitch.graph.tracing.known import KnownArray, zeros
 from opswitch.graph.tracing.lowering.matrices import as_kind, kind_of
 from opswitch.graph.tracing.lowering.subscripts import as_stored
 from opswitch.graph.tracing.lowering.unlowered import Deferred
@@ -378,10 +378,8 @@ def _all_floats(argument: Any, position: int) -> Any:
 
 
 def _zeros(spec: Spec) -> Tensor:
-    if spec.stype is DENSE and trace_for(()):
-        return filled(spec.shape, np.zeros((), spec.dtype), "C")
     if spec.stype is DENSE:
-        return np.zeros(spec.shape, spec.dtype)
+        return (zeros if trace_for(()) else np.zeros)(spec.shape, spec.dtype)
     if spec.stype is CSR:
         return sparse.csr_array((spec.shape[0], spec.shape[1]), dtype=spec.dtype)
     return RowSparse(np.zeros((0, *spec.shape[1:]), spec.dtype), [], spec.shape)

@@ -197,7 +197,11 @@ def _as_node(array: Any) -> Any:
     return numpy_astype(array)
 
 
-def filled(shape: Sequence[int], value: Any, order: Any) -> Any:
+def zeros(shape: Sequence[int], dtype: Any) -> Any:
+    return filled(shape, np.zeros((), dtype))
+
+
+def filled(shape: Sequence[int], value: Any, order: Any = "C") -> Any:
     """A new array of the graph that is being traced. `value` is an array with its dtype."""
     is_zero = type(value) is np.ndarray and not any(value.tobytes())
     like = np.zeros((), value.dtype)

@@ -9,21 +9,10 @@ import numpy as np
 from opswitch.graph.tracing.errors import binding, refused
 from opswitch.graph.tracing.flat import Flat
 from opswitch.graph.tracing.scalars import Lowered, plain
-from opswitch.graph.tracing.stand_ins import array_namespace
+from opswitch.graph.tracing.stand_ins import BINARY, COMPARISONS, UNARY, array_namespace
 from opswitch.runtime.callers import in_users_code
 from opswitch.runtime.errors import TracingError
 
-_BINARY = {
-    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide},
-    **{"floordiv": np.floor_divide, "mod": np.remainder, "pow": np.power, "matmul": np.matmul},
-    **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "divmod": np.divmod},
-    **{"lshift": np.left_shift, "rshift": np.right_shift},
-}
-_WITHOUT_REFLECTION = {
-    **{"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal},
-    **{"eq": np.equal, "ne": np.not_equal},
-    **{"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert},
-}
 # Each is the NumPy function of the same name, with the same parameters.
 _AS_FUNCTIONS = """argmax argmin argpartition argsort cumprod cumsum diagonal dot max mean min
 nonzero prod ravel repeat round searchsorted squeeze std sum swapaxes take trace var"""
@@ -244,12 +233,12 @@ def _logical(function: Any, ufunc: np.ufunc) -> Callable[..., Any]:
     return method
 
 
-for _name, _ufunc in _BINARY.items():
+for _name, _ufunc in (BINARY | {"divmod": np.divmod}).items():
     # `*` and `**` are not always their ufuncs.
     _symbol = _name if _name in ("mul", "pow") else ""
     for _form in ("", "r", "i"):
         setattr(ArrayMethods, f"__{_form}{_name}__", _operator(_ufunc, _symbol, _form))
-for _name, _ufunc in _WITHOUT_REFLECTION.items():
+for _name, _ufunc in (COMPARISONS | UNARY).items():
     setattr(ArrayMethods, f"__{_name}__", _operator(_ufunc, ""))
 for _name, _ufunc in {"any": np.logical_or, "all": np.logical_and}.items():
     setattr(ArrayMethods, _name, _logical(getattr(np, _name), _ufunc))

@@ -10,7 +10,7 @@ import numpy as np
 from opswitch.graph.ir import Argument
 from opswitch.graph.tracing import trees
 from opswitch.graph.tracing.errors import refused
-from opswitch.graph.tracing.stand_ins import StandIn, is_stand_in
+from opswitch.graph.tracing.stand_ins import COMPARISONS, StandIn, is_stand_in
 from opswitch.operators.primitives.indexing import numpy_view
 from opswitch.runtime.callers import in_users_code
 from opswitch.runtime.errors import InvalidValue
@@ -288,7 +288,7 @@ for _reflected in (False, True):
     _define("divmod", _baking(divmod), _reflected)
 for _name in ("neg", "pos", "abs"):
     _define(_name, _computing(getattr(operator, _name)))
-for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+for _name in COMPARISONS:
     _define(_name, _comparing(getattr(operator, _name)))
 _define("bool", _comparing(bool))
 for _name in ("invert", "index"):

@@ -11,8 +11,24 @@ import numpy as np
 
 from opswitch.runtime.callers import in_users_code
 
-_BINARY = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
-_OTHERS = "lt le gt ge eq ne neg pos abs invert getitem setitem delitem contains index"
+#: The ufuncs behind Python's operators, by the names that their special methods have.
+BINARY: dict[str, np.ufunc] = {
+    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide},
+    **{"floordiv": np.floor_divide, "mod": np.remainder, "pow": np.power, "matmul": np.matmul},
+    **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor},
+    **{"lshift": np.left_shift, "rshift": np.right_shift},
+}
+COMPARISONS: dict[str, np.ufunc] = {
+    **{"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal},
+    **{"eq": np.equal, "ne": np.not_equal},
+}
+UNARY: dict[str, np.ufunc] = {
+    "neg": np.negative,
+    "pos": np.positive,
+    "abs": np.absolute,
+    "invert": np.invert,
+}
+_OTHERS = ("getitem", "setitem", "delitem", "contains", "index")
 
 #: While a library treats stand-ins as lazy arrays, the traced arguments of its call.
 lazy_arguments: ContextVar[tuple[Any, ...]] = ContextVar("opswitch.lazy_arguments", default=())
@@ -43,6 +59,13 @@ def operand(value: Any) -> Any:
     return value.as_operand() if is_stand_in(value) else value
 
 
+def innermost(value: Any) -> Any:
+    """What a value stands for, through any number of tapes."""
+    while "primal" in getattr(value, "__dict__", ()):
+        value = value.primal
+    return value
+
+
 def array_namespace(api_version: str | None) -> ModuleType:
     """It is imported late, as it is built on the stand-ins. NumPy says which versions there are."""
     np.empty(0).__array_namespace__(api_version=api_version)  # type: ignore[arg-type]
@@ -55,9 +78,11 @@ def _reflected(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]
 
 #: Python's operators, by the names of their special methods.
 OPERATORS: dict[str, Callable[..., Any]] = {
-    **{f"__{x}__": getattr(operator, f"__{x}__") for x in f"{_BINARY} {_OTHERS}".split()},
-    **{f"__i{x}__": getattr(operator, f"__i{x}__") for x in _BINARY.split()},
-    **{f"__r{x}__": _reflected(getattr(operator, f"__{x}__")) for x in _BINARY.split()},
+    **{
+        f"__{x}__": getattr(operator, f"__{x}__") for x in (*BINARY, *COMPARISONS, *UNARY, *_OTHERS)
+    },
+    **{f"__i{x}__": getattr(operator, f"__i{x}__") for x in BINARY},
+    **{f"__r{x}__": _reflected(getattr(operator, f"__{x}__")) for x in BINARY},
     **{"__divmod__": divmod, "__rdivmod__": _reflected(divmod), "__round__": round},
 }
 #: The special methods that must give one of Python's own values.

@@ -9,7 +9,7 @@ import numpy as np
 
 from opswitch.dispatch.keys import value_key
 from opswitch.graph.tracing.control.snapshot import MISSING, Unrollable
-from opswitch.graph.tracing.known import KnownArray, filled
+from opswitch.graph.tracing.known import KnownArray, zeros
 from opswitch.graph.tracing.lowering import numbers
 from opswitch.graph.tracing.lowering.numbers import Scalar, kinds_of, storage_of
 from opswitch.graph.tracing.sandbox import library
@@ -138,8 +138,7 @@ Form = Same | OfNumber | OfArray | OfParts | OnceAssigned
 
 
 def _zeros(spec: Spec) -> Tensor:
-    zero = np.zeros((), spec.dtype)
-    return filled(spec.shape, zero, "C") if spec.ndim else zero[()]
+    return zeros(spec.shape, spec.dtype) if spec.ndim else spec.dtype.type(0)
 
 
 def _items(value: Any) -> list[Any]:

@@ -26,6 +26,12 @@ from opswitch.storage import Shape, Tensor
 from opswitch.storage.lengths import equal, example, is_free
 from opswitch.storage.spec import broadcast_shapes
 
+#: These write a file, or read NumPy's print options.
+WITH_EFFECTS = (
+    *(np.save, np.savez, np.savez_compressed, np.savetxt),
+    *(np.array_repr, np.array_str, np.array2string),
+)
+
 
 def _shape(given: Any) -> Shape:
     return tuple(
@@ -92,8 +98,7 @@ for _function in (
     _as_numpy_writes_it(_function)
 
 
-@lowers(np.shares_memory, np.may_share_memory, np.array_repr, np.array_str, np.array2string)
-@lowers(np.save, np.savez, np.savez_compressed, np.savetxt)
+@lowers(np.shares_memory, np.may_share_memory, *WITH_EFFECTS)
 def _needs_real_arrays(*_: Any, **__: Any) -> None:
     raise TracingError("it calls a NumPy function that needs real arrays")
 

@@ -19,7 +19,14 @@ from opswitch.graph.tracing.lowering import (  # noqa: F401 - each fills the tab
     unlowered,
 )
 from opswitch.graph.tracing.lowering.parameters import by_rule, with_out_by_name
-from opswitch.graph.tracing.lowering.table import LOWERINGS, as_mask, leaves_of, mapped, writable
+from opswitch.graph.tracing.lowering.table import (
+    LOWERINGS,
+    as_mask,
+    leaves_of,
+    mapped,
+    mapped_call,
+    writable,
+)
 from opswitch.graph.tracing.scalars import Lowered
 from opswitch.runtime.errors import InvalidType, TracingError
 
@@ -47,7 +54,7 @@ def lowered(value: hooks.Traced, function: Any, args: Any, kwargs: dict[str, Any
         def kept(leaf: Any) -> Any:
             return trace.kept(leaf) if type(leaf) is np.ndarray else leaf
 
-        args, kwargs = mapped(kept, args), {k: mapped(kept, v) for k, v in kwargs.items()}
+        args, kwargs = mapped_call(kept, args, kwargs)
     function, args = ufuncs.behind_operator(function, args)
     if out is None or out is ...:
         result = _result(function, args, kwargs)

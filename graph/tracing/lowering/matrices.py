@@ -16,6 +16,7 @@ from opswitch.graph.tracing.lowering.parameters import by_rule
 from opswitch.graph.tracing.lowering.table import as_array, scalar_if_0d
 from opswitch.graph.tracing.lowering.table import as_kind as as_kind
 from opswitch.graph.tracing.scalars import Number, computed, concrete, plain
+from opswitch.graph.tracing.stand_ins import innermost
 from opswitch.operators.arrays import reductions, unary
 from opswitch.operators.arrays.casting import cast, cast_storage
 from opswitch.operators.arrays.dot import dot
@@ -299,11 +300,9 @@ def constructed(
 
 def _part(array: Any, name: str) -> Any:
     """`data`, `indices`, `indptr` or `nnz`. They are SciPy's own for an array from outside."""
-    sandbox, real = getattr(array.recorder, "sandbox", None), array
+    sandbox, real = getattr(array.recorder, "sandbox", None), innermost(array)
     if sandbox and (found := sandbox.part_of(array, name)) is not None:
         return found
-    while "primal" in getattr(real, "__dict__", ()):
-        real = real.primal
     if isinstance(real, Traced) or _as_csr(array.kind) is not array.kind:
         raise refused(f"it reads the {name} of a sparse array whose structure only a run has")
     if name != "data":

@@ -20,6 +20,7 @@ import numpy as np
 from opswitch.dispatch import hooks
 from opswitch.graph.tracing.errors import in_engine, refused
 from opswitch.graph.tracing.scalars import Lowered, Number, plain, real_power
+from opswitch.graph.tracing.stand_ins import BINARY, COMPARISONS, UNARY
 from opswitch.operators.primitives.control import require
 from opswitch.operators.primitives.elementwise import apply, numpy_astype, numpy_number
 from opswitch.runtime import special
@@ -34,17 +35,9 @@ ALL_BITS, INDEX_BITS = 63, 47
 
 _BOOL, _INTEGER, _FLOAT = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float64)
 _EXACT_IN_FLOATS = 53
-_COMPARISONS: dict[Any, np.ufunc] = {
-    **{operator.lt: np.less, operator.le: np.less_equal, operator.eq: np.equal},
-    **{operator.gt: np.greater, operator.ge: np.greater_equal, operator.ne: np.not_equal},
-}
 _OPERATORS: dict[Any, np.ufunc] = {
-    **{operator.add: np.add, operator.sub: np.subtract, operator.mul: np.multiply},
-    **{operator.truediv: np.divide, operator.floordiv: np.floor_divide, operator.mod: np.remainder},
-    **{operator.neg: np.negative, operator.pos: np.positive, operator.abs: np.absolute},
-    **{operator.and_: np.bitwise_and, operator.or_: np.bitwise_or, operator.xor: np.bitwise_xor},
-    **{operator.lshift: np.left_shift, operator.rshift: np.right_shift, real_power: np.power},
-    **{operator.invert: np.invert, **_COMPARISONS},
+    real_power if name == "pow" else getattr(operator, f"__{name}__"): ufunc
+    for name, ufunc in (BINARY | COMPARISONS | UNARY).items()
 }
 _TO_INTEGER: dict[Any, np.ufunc] = {
     **{int: np.trunc, math.trunc: np.trunc, round: np.rint},
@@ -234,7 +227,7 @@ def _calculated(function: Any, operands: Sequence[Any]) -> Any:
         return number_of(Scalar(apply(ufunc, *map(Scalar.as_dtype, scalars, dtypes)), kinds))
     if not kinds | given <= set(KINDS):
         raise Scalar(None, kinds, sites=sites).refusal()
-    dtype = storage_of([*(given if function in _COMPARISONS else kinds), bool])
+    dtype = storage_of([*(given if ufunc in COMPARISONS.values() else kinds), bool])
     assert dtype is not None
     value, bits = _as_python_has_it(ufunc, scalars, dtype)
     return number_of(
@@ -297,7 +290,7 @@ def _as_python_has_it(
     values, bits = [converted(x.value, dtype) for x in scalars], [x.bits for x in scalars]
     if ufunc in (np.divide, np.floor_divide, np.remainder):
         _demand(values[1] != 0)
-    if ufunc in _COMPARISONS.values():
+    if ufunc in COMPARISONS.values():
         for each in scalars if dtype == _FLOAT else ():
             if each.value.dtype == _INTEGER and each.bits > _EXACT_IN_FLOATS:
                 _demand(abs(converted(each.value, _FLOAT)) < 2.0**_EXACT_IN_FLOATS)

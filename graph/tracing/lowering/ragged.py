@@ -14,6 +14,7 @@ from opswitch.graph.tracing.lowering.numbers import (
     scalar_of,
 )
 from opswitch.graph.tracing.scalars import Lowered
+from opswitch.graph.tracing.stand_ins import innermost
 from opswitch.operators.primitives.control import bind_length, require
 from opswitch.operators.primitives.elementwise import apply
 from opswitch.operators.primitives.indexing import SCALAR, WHOLE, Key, entries_by_axis, numpy_view
@@ -47,11 +48,9 @@ def _integer(value: Any) -> Tensor:
 def _bound(count: Tensor, usual: int) -> int:
     if not isinstance(count, Lowered):
         return int(count)
-    shapes, innermost = symbolic_shapes(), count
+    shapes = symbolic_shapes()
     assert shapes is not None
-    while "primal" in vars(innermost):
-        innermost = innermost.primal  # type: ignore[attr-defined]
-    length = shapes.ragged(innermost.slot, max(usual, 2))  # type: ignore[attr-defined]
+    length = shapes.ragged(innermost(count).slot, max(usual, 2))
     bind_length(count, length=length)
     return length  # type: ignore[return-value]
 

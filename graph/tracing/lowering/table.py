@@ -1,6 +1,6 @@
 """The table of lowerings, and what they share."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -44,6 +44,12 @@ def mapped(convert: Callable[[Any], Any], argument: Any) -> Any:
             mapped(convert, x) for x in argument
         )
     return convert(argument)
+
+
+def mapped_call(
+    convert: Callable[[Any], Any], args: Any, kwargs: Mapping[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    return mapped(convert, args), {name: mapped(convert, each) for name, each in kwargs.items()}
 
 
 def as_array(value: Any, dtype: Any = None) -> Tensor:

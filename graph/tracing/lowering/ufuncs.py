@@ -13,6 +13,7 @@ from opswitch.graph.tracing.lowering.ragged import fitted_together, in_region
 from opswitch.graph.tracing.lowering.subscripts import as_stored
 from opswitch.graph.tracing.lowering.table import as_array, as_mask, lowers, scalar_if_0d
 from opswitch.graph.tracing.scalars import Number, computed, is_unbounded, plain
+from opswitch.graph.tracing.stand_ins import COMPARISONS
 from opswitch.operators.primitives.elementwise import (
     NUMBER,
     Function,
@@ -24,7 +25,7 @@ from opswitch.storage import Tensor
 from opswitch.storage.lengths import lifted
 from opswitch.storage.spec import broadcast_shapes
 
-_COMPARISONS = (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal)
+_COMPARISONS = tuple(COMPARISONS.values())
 # What an array's `**` calls for these exponents. The square root differs from a power at -inf.
 _POWERS = {2: np.square, 0.5: np.sqrt, -1: np.reciprocal}
 

@@ -17,7 +17,7 @@ from opswitch.dispatch import hooks
 from opswitch.dispatch.keys import fingerprint
 from opswitch.graph.tracing.errors import at_line, in_engine, leave_to_python, refused
 from opswitch.graph.tracing.lowering.parameters import with_out_by_name
-from opswitch.graph.tracing.lowering.table import as_kind, leaves_of, mapped, writable
+from opswitch.graph.tracing.lowering.table import as_kind, leaves_of, mapped_call, writable
 from opswitch.graph.tracing.methods import ArrayMethods
 from opswitch.graph.tracing.scalars import concrete
 from opswitch.graph.tracing.stand_ins import operand
@@ -52,8 +52,7 @@ class _Pending:
 
     def replace(self, convert: Callable[[Any], Any]) -> None:
         function, args, kwargs = self.call
-        kwargs = {name: mapped(convert, each) for name, each in kwargs.items()}
-        self.call = NumPyCall(function, mapped(convert, args), kwargs)
+        self.call = NumPyCall(function, *mapped_call(convert, args, kwargs))
 
     def written(self, array: Tensor, operator: str) -> None:
         def preserved(leaf: Any) -> Any:
@@ -87,9 +86,7 @@ class _Pending:
             )
 
         calls = [
-            NumPyCall(
-                function, mapped(placed, args), {k: mapped(placed, v) for k, v in kwargs.items()}
-            )
+            NumPyCall(function, *mapped_call(placed, args, kwargs))
             for function, args, kwargs in (each.call for each in order.values())
         ]
         return calls, list(arrays.values())
@@ -112,8 +109,7 @@ class Deferred(ArrayMethods):
         self.shares, self._source = shares, users_line()
 
     def lower(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        given = {name: mapped(operand, each) for name, each in kwargs.items()}
-        return in_engine(with_deferred, function, mapped(operand, args), given)
+        return in_engine(with_deferred, function, *mapped_call(operand, args, kwargs))
 
     def refusal(self) -> TracingError:
         return refused(

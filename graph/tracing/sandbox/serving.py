@@ -6,9 +6,7 @@ import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from types import (
-    BuiltinFunctionType,
-)
+from types import BuiltinFunctionType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,6 +18,7 @@ from opswitch.dispatch.queries import invoke
 from opswitch.graph.tracing import array_api
 from opswitch.graph.tracing.errors import in_engine, refused
 from opswitch.graph.tracing.known import KnownArray, applied, traced_among
+from opswitch.graph.tracing.lowering.arrays import WITH_EFFECTS
 from opswitch.graph.tracing.lowering.matrices import constructed
 from opswitch.graph.tracing.lowering.numbers import calculated, is_run_time, kinds_of
 from opswitch.graph.tracing.lowering.ragged import in_region
@@ -49,15 +48,6 @@ _NUMPY_IDS = frozenset(map(id, [
     *(getattr(np, name) for name in _NUMPY.split()), np.fft.fftfreq, np.fft.rfftfreq,
     array_utils.normalize_axis_index, array_utils.normalize_axis_tuple, stride_tricks.as_strided,
 ]))  # fmt: skip
-_NUMPY_WITH_EFFECTS = (
-    np.save,
-    np.savez,
-    np.savez_compressed,
-    np.savetxt,
-    np.array2string,
-    np.array_repr,
-    np.array_str,
-)
 # Their results follow from their arguments, unless a parameter takes a random generator.
 _DETERMINISTIC = re.compile(
     r"numpy\.polynomial|scipy\.(?!sparse\.linalg|linalg\.interpolative|sparse\._matrix_io)"
@@ -77,7 +67,7 @@ def server_of(value: Any) -> Serve | None:
     if id(value) in _BY_ID:
         return _BY_ID[id(value)]
     if id(value) in _NUMPY_IDS or type(value) is type(np.sum):
-        return None if value in _NUMPY_WITH_EFFECTS else _numpy
+        return None if value in WITH_EFFECTS else _numpy
     if issubclass(type(value), Operator):
         return _operator
     if type(value) is BuiltinFunctionType and value.__module__ == "math":
