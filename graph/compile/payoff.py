@@ -12,9 +12,10 @@ import numpy as np
 from opswitch.graph.execution.program import Program
 from opswitch.graph.ir import Node
 from opswitch.graph.regions import Block, region_of
-from opswitch.graph.tracing.hazards import counts, fails_midway, is_matrix_product, touched
+from opswitch.graph.tracing.hazards import fails_midway
 from opswitch.graph.tracing.recording import Recording
 from opswitch.graph.tracing.stand_ins import COMPARISONS
+from opswitch.graph.tracing.work import counts, elements, is_dense, is_matrix_product, products
 from opswitch.operators.primitives.elementwise import numpy_elementwise
 from opswitch.operators.primitives.indexing import numpy_write, selected_shape
 from opswitch.operators.primitives.scans import numpy_accumulate, numpy_reduceat
@@ -71,16 +72,8 @@ class Payoff(NamedTuple):
     has_arrays: bool
 
 
-def _elements(node: Node) -> int:
-    slots = [x for x in touched(node) if x.spec.stype is DENSE]
-    return max((example(slot.spec).size for slot in slots), default=0)
-
-
-def _products(node: Node) -> int:
-    op, attributes = node.call
-    specs = [x and example(x.spec) for x in (*node.outputs[:1], *node.inputs)]
-    is_dense = all(x.stype is DENSE for x in specs if x)
-    return op.products(*specs, **attributes) if op.products and is_dense else 0
+def _dense_products(node: Node) -> int:
+    return products(node) if is_dense(node) else 0
 
 
 def _on_numpy(node: Node) -> float:
@@ -90,11 +83,11 @@ def _on_numpy(node: Node) -> float:
         return _NUMPY_CALL / 2
     if any(x.spec.stype is not DENSE for x in node.reads()):
         # How many values it stores is not known, so only the dense arrays count.
-        return _PLANNED_STEP + _SPARSE_PASSES * PER_ELEMENT * _elements(node)
-    is_layer = (products := _products(node)) and not is_matrix_product(node)
+        return _PLANNED_STEP + _SPARSE_PASSES * PER_ELEMENT * elements(node)
+    is_layer = (multiplications := _dense_products(node)) and not is_matrix_product(node)
     call = _LAYER_CALL if is_layer else _NUMPY_CALL
-    if products:
-        return call + on_numpy(Work(_elements(node), 1, products)).run
+    if multiplications:
+        return call + on_numpy(Work(elements(node), 1, multiplications)).run
     function, specs = (
         node.attrs.get("function"),
         [example(x.spec) for x in (*node.reads(), *node.outputs)],
@@ -103,7 +96,7 @@ def _on_numpy(node: Node) -> float:
         selected = math.prod(selected_shape(specs[0].shape, example(node.attrs["key"]), specs[2:]))
         return call + selected * (_IN_ORDER if specs[0].ndim == 1 else _SCATTERED)
     if node.op.operator in (numpy_accumulate, numpy_reduceat) or counts(node):
-        return call + _elements(node) * _IN_ORDER
+        return call + elements(node) * _IN_ORDER
     is_costly = node.op.operator is numpy_elementwise and function not in _CHEAP
     is_cached = all(x.nbytes <= _CACHED_BYTES for x in specs)
     passes = 0.7 if is_cached else max(x.dtype.itemsize for x in specs) / 4
@@ -111,13 +104,13 @@ def _on_numpy(node: Node) -> float:
     # NumPy starts its inner loop anew for each row, unless all the arrays are of one shape.
     shapes = {x.shape for x in specs if x.size > 1}
     width = max(shapes, key=math.prod)[-1] if len(shapes) > 1 else math.inf
-    return call + _elements(node) * (PER_ELEMENT * passes + _PER_ROW / width)
+    return call + elements(node) * (PER_ELEMENT * passes + _PER_ROW / width)
 
 
 def _of_block(block: Block) -> float:
     """A pass takes the longer arm of each fork. The steps on single numbers add up too."""
     own = sum(
-        _on_numpy(x) if region_of(x) or _elements(x) > 1 else _SCALAR_STEP for x in block.nodes
+        _on_numpy(x) if region_of(x) or elements(x) > 1 else _SCALAR_STEP for x in block.nodes
     )
     return own + max(map(_of_block, block.arms), default=0)
 
@@ -125,7 +118,7 @@ def _of_block(block: Block) -> float:
 def payoff(recording: Recording, program: Program) -> Payoff:
     nodes, form = recording.graph.nodes, recording.form
     # Python's own arithmetic with single numbers takes next to nothing.
-    on_arrays = [each for each in nodes if region_of(each) or _elements(each) > 1]
+    on_arrays = [each for each in nodes if region_of(each) or elements(each) > 1]
     plain, left = sum(map(_on_numpy, on_arrays)), list[Node]()
     ours = _START + _PER_GUARD * form.length + _PER_CHECKED_BYTE * form.checked_bytes
     for step in program.schedule.steps:
@@ -138,11 +131,11 @@ def payoff(recording: Recording, program: Program) -> Payoff:
             left.append(node)
         elif step.is_generated:
             ours += _LOOP_START + _PER_OPERAND * len(node.inputs)
-            ours += PER_ELEMENT * _elements(node) * max(1, len(node.members) / 3)
+            ours += PER_ELEMENT * elements(node) * max(1, len(node.members) / 3)
         else:
             ours += _NATIVE_SHARE * _on_numpy(node)
     written = [*filter(is_matrix_product, nodes)]
-    blas = [any(_products(x) >= _THREADED_PRODUCTS for x in each) for each in (written, left)]
+    blas = [any(_dense_products(x) >= _THREADED_PRODUCTS for x in each) for each in (written, left)]
     has_arrays = any(map(region_of, nodes)) or any(
         x.spec.ndim for node in nodes if not node.op.returns_view for x in node.reads()
     )
@@ -160,17 +153,17 @@ class Allowance:
     def __init__(self) -> None:
         self._builds, self._cost, self._time_per_element = float(_FREE_BUILDS), 1.0, 0.0
 
-    def built(self, time: float, calls: int, was_traced: bool, elements: int) -> None:
+    def built(self, time: float, calls: int, was_traced: bool, size: int) -> None:
         self._cost = _PER_BUILD + calls * (_PER_CALL_TRACED if was_traced else _PER_CALL_SHARED)
-        self._builds, self._time_per_element = self._builds - 1, time / elements
+        self._builds, self._time_per_element = self._builds - 1, time / size
 
     def ran(self, time: float, was_compiled: bool) -> None:
         if self._builds < _FREE_BUILDS:
             share = _EARNED_IF_COMPILED if was_compiled else _EARNED_IF_PLAIN
             self._builds += min(share * time / self._cost, 1)
 
-    def allows(self, elements: int) -> bool:
+    def allows(self, size: int) -> bool:
         """If it does not, the call is about to run as written."""
         if self._builds < 1:
-            self.ran(max(self._time_per_element * elements, _START), was_compiled=False)
+            self.ran(max(self._time_per_element * size, _START), was_compiled=False)
         return self._builds >= 1

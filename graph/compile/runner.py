@@ -18,8 +18,9 @@ from opswitch.graph.passes.regions.scripts import why_not_native
 from opswitch.graph.regions import region_of
 from opswitch.graph.tracing.arguments import Mode
 from opswitch.graph.tracing.function import Failure, TracedFunction, in_float32
-from opswitch.graph.tracing.hazards import counts, fails_midway, is_lasting
+from opswitch.graph.tracing.hazards import fails_midway, is_lasting
 from opswitch.graph.tracing.recording import Body, Call
+from opswitch.graph.tracing.work import counts
 from opswitch.operators.fused.loop_functions import NotFinite
 from opswitch.operators.primitives.control import Abandoned
 from opswitch.runtime.errors import OpswitchError

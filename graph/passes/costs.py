@@ -16,6 +16,7 @@ from opswitch.dispatch.environment import Setting
 from opswitch.dispatch.keys import value_key
 from opswitch.dispatch.settings import current_flags
 from opswitch.graph.ir import Graph, Node
+from opswitch.graph.tracing.work import products
 from opswitch.registry import backends
 from opswitch.registry.costs import Cost, Work, on_numpy
 from opswitch.registry.records import Kernel
@@ -113,11 +114,9 @@ class Costs:
         slots = *node.reads(), *node.outputs
         if not node.op.products:
             return Work(max(self.size(slot.spec.shape) for slot in slots))
-        result, *inputs = (x and x.spec for x in (node.outputs[0], *node.inputs))
-        products = example(node.op.products(result, *inputs, **node.attrs))
         weights = slots[1].spec.nbytes * (slots[1] in self._constants)
         elements = max(example(slot.spec.size) for slot in slots)
-        return Work(elements, 0, products, weights, self._is_cold)
+        return Work(elements, 0, products(node), weights, self._is_cold)
 
     def _price(self, cost: Cost, work: Work, repeats: int = 1) -> float:
         once = cost.compiling / repeats + cost.per_shape * (_SHAPES if symbolic_shapes() else 0)

@@ -8,12 +8,13 @@ import numpy as np
 from opswitch.graph.ir import Graph, Node, Slot
 from opswitch.graph.quantization.scales import Observed, Scale, spread
 from opswitch.graph.tracing.tracer import GraphValue, Tracer
+from opswitch.graph.tracing.work import products
 from opswitch.operators.fused.int8 import MAX_PRODUCTS
 from opswitch.operators.nn.nonlinearities import NONLINEARITIES
 from opswitch.registry.facts import Int8
 from opswitch.runtime.errors import DispatchError, Unsupported
 from opswitch.storage import DENSE, Array, Device, Spec
-from opswitch.storage.lengths import example, lengths_in
+from opswitch.storage.lengths import lengths_in
 from opswitch.storage.magnitude import is_moderate
 
 # A layer stays float32 if it has under this share of the model's products, so that int8 would save
@@ -201,11 +202,6 @@ class Int8Plan:
 
 def _per_channel(scale: Scale, slot: Slot) -> Array:
     return spread(scale.steps, math.prod(slot.spec.shape[1:2]))
-
-
-def products(layer: Node) -> int:
-    per_result = math.prod(named_inputs(layer)["weight"].spec.shape[1:])
-    return int(example(layer.outputs[0].spec.size * per_result))
 
 
 def _fitted(seen: Observed, slot: Slot) -> Observed:

@@ -13,10 +13,11 @@ from opswitch.graph.execution.schedule import Schedule, schedule
 from opswitch.graph.ir import Graph, Slot
 from opswitch.graph.quantization.naming import Calibration, by_slot, value_names
 from opswitch.graph.quantization.observers import Example
-from opswitch.graph.quantization.planning import Int8Plan, named_inputs, products
+from opswitch.graph.quantization.planning import Int8Plan, named_inputs
 from opswitch.graph.quantization.scales import Scale
 from opswitch.graph.tracing.function import TracedFunction
 from opswitch.graph.tracing.recording import Call
+from opswitch.graph.tracing.work import products
 from opswitch.storage import Array, Tensor
 
 # A value is fragile if it causes this many times more of the squared error than the average value

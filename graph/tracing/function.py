@@ -22,6 +22,7 @@ from opswitch.graph.tracing.sandbox.history import Attempt, History
 from opswitch.graph.tracing.sandbox.library import is_part_of_the_engine
 from opswitch.graph.tracing.sandbox.script import Path, Place
 from opswitch.graph.tracing.tracer import without_layout
+from opswitch.graph.tracing.work import weights_to_pack
 from opswitch.registry import plugins, table
 from opswitch.runtime import locks
 from opswitch.runtime.caches import Bounded
@@ -217,7 +218,7 @@ class TracedFunction:
             for at, path in enumerate(paths)
             if path and not (Place(None, "", path).is_argument or history.has_changed_often(path))
         }
-        weights = hazards.weights_to_pack(made.graph, outside.keys(), self.is_tuned)
+        weights = weights_to_pack(made.graph, outside.keys(), self.is_tuned)
         if not (packed := {outside[at] for at in weights}) <= history.frozen:
             history.frozen |= packed
             return attrs.evolve(attempt, inspect=None)

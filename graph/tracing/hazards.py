@@ -1,31 +1,24 @@
-"""What a trace's graph says of whether it may stand for the function, and of its weights."""
+"""What a trace's graph says of whether it may stand for the function."""
 
-from collections.abc import Container, Set
+from collections.abc import Container
 
 import attrs
 import numpy as np
 
 from opswitch.dispatch.settings import current_flags
-from opswitch.graph.ir import Graph, Node, Slot
+from opswitch.graph.ir import Graph, Node
 from opswitch.graph.regions import all_nodes
 from opswitch.graph.tracing.errors import refused
-from opswitch.operators.arrays.dot import batch_dot, dot
-from opswitch.operators.primitives.calls import numpy_call
+from opswitch.graph.tracing.work import touched
 from opswitch.operators.primitives.control import CONTROL, region
 from opswitch.operators.primitives.elementwise import numpy_elementwise, numpy_number
 from opswitch.operators.primitives.indexing import numpy_gather, numpy_view, numpy_write
-from opswitch.storage import DENSE
 from opswitch.storage.lengths import example, lengths_in
 
 # Past this many calls, a loop's body is compiled in place of the loop. Calls with fewer elements
 # than `_SMALL` gain too little to be worth unrolling even so far.
 _MOST_CALLS, _MOST_SMALL_CALLS, _SMALL = 20_000, 1_000, 400
 _MOST_REGIONS = 24
-# Checking a weight reads it once more. A product of NumPy's can afford that only if it uses each
-# element this often, or if the weight is small.
-_LEAST_USES, _SMALL_WEIGHT = 16, 1 << 18
-# Biases and statistics of up to this size are checked with the weights, so that they can be folded.
-_MOST_BYTES_BESIDE = 1 << 15
 
 
 class LongLoops:
@@ -45,12 +38,6 @@ class LongLoops:
         is_small = self._elements < _SMALL * count and not self._takes_small
         if count >= (_MOST_SMALL_CALLS if is_small else _MOST_CALLS):
             raise refused(f"its loop makes over {count:,} calls, which are too many to unroll")
-
-
-def touched(node: Node) -> list[Slot]:
-    """The slots whose sizes measure its work. Indexing touches only what it selects."""
-    read = node.inputs[1:] if node.op.operator in (numpy_write, numpy_gather) else node.inputs
-    return [slot for slot in (*read, *node.outputs) if slot]
 
 
 def stop_at(position: int, cause: str, node: Node, count: int) -> None:
@@ -129,36 +116,3 @@ def first_unsafe(
     if (is_observed or guesses) and (found := fails_midway(graph)):
         return found, f"{found.members[0]} may raise an error after an array has been changed"
     return None
-
-
-def counts(node: Node) -> bool:
-    """Whether it is `bincount` or `histogram` alone, which a loop can do as a scatter."""
-    calls = node.attrs["calls"] if node.op.operator is numpy_call else ()
-    return [call.function for call in calls] in ([np.bincount], [np.histogram])
-
-
-def is_matrix_product(node: Node) -> bool:
-    """Whether it may stand for `@`, which the plain call leaves to NumPy's BLAS."""
-    return node.op.operator in (dot, batch_dot)
-
-
-def weights_to_pack(graph: Graph, outside: Set[int], at_any_cost: bool) -> set[int]:
-    """Those of these inputs that are better made constants, and checked on each call."""
-    if not graph.written().isdisjoint(graph.inputs.values()):
-        return set()
-    found = set[int]()
-    for node in graph.nodes if outside else ():
-        op, attributes = node.call
-        if op.products and (weight := node.inputs[1]) and weight.spec.stype is DENSE:
-            specs = [x and x.spec for x in (node.outputs[0], *node.inputs)]
-            uses = example(op.products(*specs, **attributes)) / (example(weight.spec.size) or 1)
-            is_cheap = uses >= _LEAST_USES or example(weight.spec.nbytes) <= _SMALL_WEIGHT
-            is_worth_it = at_any_cost or is_cheap or not is_matrix_product(node)
-            sources = graph.sources([weight]).inputs.keys()
-            found |= sources if is_worth_it and sources <= outside else set()
-    small = (
-        at
-        for at in outside & graph.inputs.keys()
-        if example(graph.inputs[at].spec.nbytes) <= _MOST_BYTES_BESIDE
-    )
-    return found.union(small) if found else found

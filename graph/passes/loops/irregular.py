@@ -9,8 +9,8 @@ from opswitch.dispatch.settings import current_flags
 from opswitch.graph.ir import Graph, Node, Slot
 from opswitch.graph.passes.costs import Costs, is_plain
 from opswitch.graph.passes.loops import forms
-from opswitch.graph.tracing.hazards import counts
 from opswitch.graph.tracing.tracer import GraphValue, Tracer, labelled
+from opswitch.graph.tracing.work import counts
 from opswitch.operators.fused.loop import WORTH_COMPILING
 from opswitch.operators.primitives.calls import evaluated
 from opswitch.operators.primitives.elementwise import numpy_astype, numpy_full_like
