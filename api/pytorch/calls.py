@@ -14,7 +14,7 @@ from opswitch.dispatch.operator import Operator, definition_of
 from opswitch.dispatch.settings import current_flags, overriding
 from opswitch.graph.compile.compiled import Compiled
 from opswitch.graph.compile.pipeline import Pipeline
-from opswitch.graph.gradients.transforms import pulled_at_once
+from opswitch.graph.gradients.taping import pulled_at_once
 from opswitch.graph.ir import Graph
 from opswitch.graph.passes.costs import preferring
 from opswitch.graph.tracing.arguments import Mode, is_array
@@ -166,7 +166,7 @@ class Flat:
 
         # In PyTorch, a sparse tensor has a gradient at its stored places only.
         values = [arrays[at].data if stype(arrays[at]) is CSR else arrays[at] for at in wanted]
-        found = pulled_at_once(floats, values, arrays[count:])
+        found = pulled_at_once(floats, values, [True] * len(values), arrays[count:])
         return [_with_values(arrays[at], each) for at, each in zip(wanted, found, strict=True)]
 
 

@@ -7,7 +7,7 @@ from opswitch.dispatch.hooks import described, trace_for
 from opswitch.dispatch.keys import fingerprint, snapshot, value_key
 from opswitch.graph.compile.compiled import Compiled
 from opswitch.graph.derivation.stored import OnStored, fixed_spec, is_differentiated
-from opswitch.graph.gradients.transforms import gradients_of
+from opswitch.graph.gradients.taping import gradients_of
 from opswitch.graph.passes.regions.scripts import why_not_native
 from opswitch.graph.tracing.arguments import Mode
 from opswitch.graph.tracing.errors import at_line
@@ -205,14 +205,12 @@ class Body:
 
     def _pull(self, counts: _Static, *leaves: Any) -> list[Tensor]:
         count, wanted = counts.value
-        dy, arguments = leaves[:count], dict(enumerate(leaves[count:]))
-        chosen = [at for at, is_wanted in enumerate(wanted) if is_wanted]
 
-        def of_chosen(*followed: Tensor) -> Any:
-            result = self._call(*(arguments | dict(zip(chosen, followed, strict=True))).values())
+        def outputs(*arguments: Any) -> list[Tensor]:
+            result = self._call(*arguments)
             return list(result) if self._op.returns_tuple else [result]
 
-        return gradients_of(of_chosen, [arguments[at] for at in chosen], list(dy))
+        return gradients_of(outputs, leaves[count:], wanted, list(leaves[:count]))
 
 
 def _densified(value: Any) -> Any:

@@ -162,7 +162,7 @@ class _Reversal:
             for at, seed in ends:
                 if seed is not None and tape.owns(outputs[at]):
                     gradients.add(tape.node_of(outputs[at]), seed)
-            found = tape.pull_into(gradients, consume=True)
+            found = tape.pull(gradients, consume=True)
             earlier = [found.get(starts[at]) for at in self._floats]
             earlier = [
                 _zeros(self._specs[at]) if x is None else x

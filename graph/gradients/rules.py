@@ -9,9 +9,9 @@ import numpy as np
 import optree
 
 from opswitch.dispatch.hooks import described
+from opswitch.graph.gradients.formulas import PULLBACKS
 from opswitch.graph.gradients.moves import moved_back, moved_input, sources_of
-from opswitch.graph.gradients.pullbacks import PULLBACKS
-from opswitch.graph.gradients.transforms import pulled_at_once
+from opswitch.graph.gradients.taping import pulled_at_once
 from opswitch.graph.tracing.lowering.unlowered import changed_copy
 from opswitch.graph.tracing.tracer import without_layout
 from opswitch.operators.define.decompositions import DECOMPOSITIONS
@@ -113,13 +113,11 @@ def _by_pullback(
 def _pulled_back(
     function: Callable[..., Any], wanted: Sequence[bool], dy: Sequence[Tensor], *inputs: Tensor
 ) -> list[Tensor]:
-    def of_wanted(*chosen: Tensor) -> list[Any]:
-        rest = iter(chosen)
-        given = [next(rest) if w else x for x, w in zip(inputs, wanted, strict=True)]
-        return optree.tree_leaves(function(*given))
-
-    chosen = [x for x, w in zip(inputs, wanted, strict=True) if w]
-    found = iter(pulled_at_once(of_wanted, chosen, list(dy)))
+    found = iter(
+        pulled_at_once(
+            lambda *given: optree.tree_leaves(function(*given)), inputs, wanted, list(dy)
+        )
+    )
     return [next(found) if w else None for w in wanted]
 
 

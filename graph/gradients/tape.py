@@ -312,16 +312,8 @@ class Tape(hooks.Trace):
         else:
             _write_by_copy(target, inputs, calls)
 
-    def pull(
-        self, seeds: Sequence[tuple[ValueId, Tensor]], consume: bool = False
-    ) -> dict[ValueId, Tensor]:
+    def pull(self, gradients: Gradients, consume: bool) -> dict[ValueId, Tensor]:
         """The gradients that reach the followed arguments. `consume` frees entries as it goes."""
-        gradients = Gradients()
-        for node, seed in seeds:
-            gradients.add(node, seed)
-        return self.pull_into(gradients, consume)
-
-    def pull_into(self, gradients: Gradients, consume: bool) -> dict[ValueId, Tensor]:
         entries = self._entries.copy()
         if consume:
             self._entries = []

@@ -56,7 +56,11 @@ _TRANSPARENT_MODULES = ("itertools", "operator", "_operator", "_bisect", "_heapq
 _TYPING = ("typing", "numpy._typing", "numpy.typing")
 _EFFECTS = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "IMPORT_NAME")
 # These take stand-ins as they are.
-_TRANSFORMS = ("opswitch.graph.gradients.transforms", "opswitch.graph.compile.compiled")
+_TRANSFORMS = (
+    "opswitch.graph.gradients.transforms",
+    "opswitch.graph.gradients.pullback",
+    "opswitch.graph.compile.compiled",
+)
 
 
 def _module_of(value: Any) -> str:
