@@ -12,7 +12,9 @@ from opswitch.graph.compile.compiled import Compiled, owning
 from opswitch.runtime.errors import InvalidOption, nearest
 
 
-def add_checkpoint_options(parser: ArgumentParser) -> None:
+def add_model_arguments(parser: ArgumentParser, words_help: str, word: str = "ARGUMENT") -> None:
+    """Those that follow the model's own file."""
+    parser.add_argument("words", nargs="*", default=[], metavar=word, help=words_help)
     parser.add_argument(
         "--node",
         action="append",

@@ -8,21 +8,14 @@ Inputs are described as for `explain`. A name in place of a number leaves that l
 from argparse import ArgumentParser, Namespace
 
 from opswitch.cli import Report
-from opswitch.cli._checkpoints import add_checkpoint_options, open_checkpoint, specs_for
+from opswitch.cli._checkpoints import add_model_arguments, open_checkpoint, specs_for
 from opswitch.formats.onnx.entry import save_onnx
 from opswitch.runtime.errors import InvalidOption
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("symbol", metavar="SYMBOL", help="the -symbol.json file")
-    parser.add_argument(
-        "words",
-        nargs="*",
-        default=[],
-        metavar="ARGUMENT",
-        help="the .params file, and each input's shape",
-    )
-    add_checkpoint_options(parser)
+    add_model_arguments(parser, "the .params file, and each input's shape")
     parser.add_argument("-o", "--output", metavar="FILE", help="the .onnx file; required")
 
 

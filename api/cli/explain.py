@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from opswitch.cli import Report
-from opswitch.cli._checkpoints import add_checkpoint_options, open_checkpoint, specs_for
+from opswitch.cli._checkpoints import add_model_arguments, open_checkpoint, specs_for
 from opswitch.cli._summary import as_text, summary_of
 from opswitch.cli._words import parse_spec, parse_value, spec_data, split_named
 from opswitch.dispatch.queries import resolve
@@ -27,14 +27,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "target", metavar="OPERATOR|MODEL", help="a name, or an .onnx or -symbol.json file"
     )
-    parser.add_argument(
-        "words",
-        nargs="*",
-        default=[],
-        metavar="ARGUMENT",
-        help="inputs and NAME=VALUE attributes; for a model, any .params file and its inputs",
+    add_model_arguments(
+        parser, "inputs and NAME=VALUE attributes; for a model, any .params file and its inputs"
     )
-    add_checkpoint_options(parser)
 
 
 def run(arguments: Namespace) -> Report:

@@ -13,7 +13,7 @@ import numpy as np
 
 from opswitch.cli import Report
 from opswitch.cli._arrays import as_arrays, load_archive, load_array, save
-from opswitch.cli._checkpoints import add_checkpoint_options, open_checkpoint
+from opswitch.cli._checkpoints import add_model_arguments, open_checkpoint
 from opswitch.runtime.errors import InvalidOption, InvalidValue
 from opswitch.storage import Array
 
@@ -22,14 +22,11 @@ _SHOWN_IN_FULL = 20
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="an .onnx or -symbol.json file")
-    parser.add_argument(
-        "files",
-        nargs="*",
-        default=[],
-        metavar="FILE",
-        help="any .params file, and [NAME=]PATH.npy for each input or an .npz file of them",
+    add_model_arguments(
+        parser,
+        "any .params file, and [NAME=]PATH.npy for each input or an .npz file of them",
+        "FILE",
     )
-    add_checkpoint_options(parser)
     parser.add_argument(
         "-o",
         "--output",
@@ -44,7 +41,7 @@ def run(arguments: Namespace) -> Report:
     path: Path | None = arguments.output
     if path is not None and path.suffix.lower() not in (".npy", ".npz"):
         raise InvalidOption(f"--output must end in .npy or .npz, got {str(path)!r}")
-    archives = [word for word in arguments.files if _is_archive(word)]
+    archives = [word for word in arguments.words if _is_archive(word)]
     if len(archives) > 1:
         raise InvalidOption(f"one .npz file can hold the inputs, got {archives}")
     if (tune := arguments.tune) is not None and not Path(tune).expanduser().is_file():
@@ -52,7 +49,7 @@ def run(arguments: Namespace) -> Report:
     arrays = load_archive(archives[0]) if archives else {}
     model, files = open_checkpoint(
         arguments.model,
-        [word for word in arguments.files if word not in archives],
+        [word for word in arguments.words if word not in archives],
         arguments.node,
         tune or False,
         archived=dict.fromkeys(arrays, "".join(archives)),

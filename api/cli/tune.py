@@ -10,19 +10,12 @@ load_onnx(..., tune="tuned.json"), or the same for load_mxnet.
 from argparse import ArgumentParser, Namespace
 
 from opswitch.cli import Report
-from opswitch.cli._checkpoints import add_checkpoint_options, open_checkpoint, specs_for
+from opswitch.cli._checkpoints import add_model_arguments, open_checkpoint, specs_for
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="an .onnx or -symbol.json file")
-    parser.add_argument(
-        "words",
-        nargs="*",
-        default=[],
-        metavar="ARGUMENT",
-        help="any .params file, and each input's shape",
-    )
-    add_checkpoint_options(parser)
+    add_model_arguments(parser, "any .params file, and each input's shape")
     parser.add_argument("-o", "--output", metavar="FILE", help="save the choices in this JSON file")
 
 
