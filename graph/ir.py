@@ -1,7 +1,7 @@
 """`Graph`: a function of operator calls as an immutable value."""
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from contextlib import suppress
 from hashlib import blake2b
 from types import MappingProxyType
@@ -337,17 +337,13 @@ class Graph:
         nodes = [node.key(keys) for node in self.nodes]
         return *nodes, *(keys[slot] for slot in self.outputs), fingerprint(self.numbers)
 
-    def sources(self, slots: Iterable[Slot]) -> "Graph":
-        """The part on which the contents of these slots depend, if nothing is written."""
-        nodes = tuple(node for node in self.nodes if not node.has_effects)
-        needed, kept = set(slots), []
-        for node in reversed(nodes):
-            if not needed.isdisjoint(node.outputs):
+    def inputs_behind(self, slot: Slot) -> list[int]:
+        """The positions of those on which its contents depend, if nothing is written."""
+        needed = {slot}
+        for node in reversed(self.nodes):
+            if not (node.has_effects or needed.isdisjoint(node.outputs)):
                 needed.update(node.reads())
-                kept.append(node)
-        inputs = {at: slot for at, slot in self.inputs.items() if slot in needed}
-        constants = {slot: array for slot, array in self.constants.items() if slot in needed}
-        return Graph(inputs, constants, tuple(reversed(kept)), ())
+        return [at for at, each in self.inputs.items() if each in needed]
 
     def pruned(self) -> "Graph":
         """Without the nodes and constants that neither an output nor an effect depends on."""

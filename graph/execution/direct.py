@@ -146,14 +146,13 @@ class _Source:
         return f"{self._global(function)}({', '.join([*map(self._operand, operands), *more])})"
 
     def _expression(self, step: Scheduled) -> str:
-        node, op = step.node, step.node.op
+        node, op, runtime = step.node, step.node.op, []
+        if node.runtime:
+            runtime.append(f"**{self._global(runtime_of)}({self._global(node)}, values)")
         if step.has_free_attributes:
             op, attributes = node.call
             given = f"**values[{self._global(FIX)}]({self._global(dict(attributes))})"
-            more = [f"**{self._global(runtime_of)}({self._global(node)}, values)"] * bool(
-                node.runtime
-            )
-            return self._call(node, partial(_blamed_body, op), node.inputs, given, *more)
+            return self._call(node, partial(_blamed_body, op), node.inputs, given, *runtime)
         if step.ufunc:
             out = node.into[0][0] or self._memory.recycled.get(node.outputs[0])
             return self._call(node, *step.ufunc, *([f"out={self._operand(out)}"] if out else []))
@@ -164,9 +163,6 @@ class _Source:
             return f"{self._subscript(node)} = {self._operand(node.inputs[1])}"
         op, attributes = node.call
         body = partial(op.body if op.primitive else partial(_blamed_body, op), **attributes)
-        runtime = [f"**{self._global(runtime_of)}({self._global(node)}, values)"] * bool(
-            node.runtime
-        )
         return self._call(node, body, node.inputs, *runtime)
 
     def _subscript(self, node: Node) -> str:

@@ -23,8 +23,9 @@ from opswitch.graph.gradients.tape import Tape, is_differentiable
 from opswitch.graph.tracing import trees
 from opswitch.graph.tracing.errors import located
 from opswitch.graph.tracing.known import KnownArray
-from opswitch.graph.tracing.lowering.matrices import as_kind, kind_of
+from opswitch.graph.tracing.lowering.matrices import kind_of
 from opswitch.graph.tracing.lowering.subscripts import as_stored
+from opswitch.graph.tracing.lowering.table import as_kind
 from opswitch.graph.tracing.lowering.unlowered import Deferred
 from opswitch.graph.tracing.sandbox.live import replace_stored, stored_in
 from opswitch.graph.tracing.stand_ins import is_stand_in

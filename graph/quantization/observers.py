@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 
 from opswitch.dispatch.settings import config
-from opswitch.graph.compile.programs import Built, Programs
+from opswitch.graph.compile.programs import Programs
 from opswitch.graph.execution.schedule import Schedule, schedule
 from opswitch.graph.ir import Graph, Slot
 from opswitch.graph.passes.folding import ConstantFolding
@@ -60,10 +60,9 @@ class Observer:
         example = Example(*self._function.parameters.checked(args, kwargs))
         if keep and len(self.examples) < _MOST_KEPT:
             self.examples.append(example.copy())
-        built, match, leaves, _ = self._programs.find(Call(self._function.fn, *example))
-        assert isinstance(built, Built)
-        graph = built.program.schedule.graph
-        results = dict(zip(graph.outputs, built.program.run(match.given, leaves), strict=True))
+        found = self._programs.find(Call(self._function.fn, *example))
+        graph = found.program.schedule.graph
+        results = dict(zip(graph.outputs, found.run(), strict=True))
         seen: dict[Slot, Observed] = {}
         for node in graph.nodes:
             if node.op.operator is int8_statistics and (slot := node.inputs[0]):

@@ -8,7 +8,7 @@ import numpy as np
 
 from opswitch.dispatch import hooks
 from opswitch.graph.compile.pipeline import Pipeline, applied
-from opswitch.graph.compile.programs import Built, Programs
+from opswitch.graph.compile.programs import Programs
 from opswitch.graph.execution.schedule import Schedule, schedule
 from opswitch.graph.ir import Graph, Slot
 from opswitch.graph.quantization.naming import Calibration, by_slot, value_names
@@ -92,10 +92,8 @@ class _Trial:
         return [np.concatenate(parts, axis=None, dtype=np.float64) for parts in outputs]
 
     def _run(self, example: Example, rounded: Sequence[str]) -> list[Array]:
-        built, _, leaves, _ = self._programs.find(Call(self._fn, *example.copy()))
-        assert isinstance(built, Built)
-        program = built.program
-        steps = program.schedule.steps
+        found = self._programs.find(Call(self._fn, *example.copy()))
+        steps = found.program.schedule.steps
 
         def visit(position: int, inputs: list[Tensor], _: object) -> None:
             for slot, array in zip(steps[position].node.inputs, inputs, strict=True):
@@ -103,5 +101,5 @@ class _Trial:
                 if scale and name in rounded and array.flags.writeable:
                     scale.round(array)
 
-        results = program.run(leaves, leaves, visit)
+        results = found.program.run(found.leaves, found.leaves, visit)
         return [each for each in results if type(each) is np.ndarray and each.dtype.kind == "f"]

@@ -142,7 +142,7 @@ def attempted(body: Body, call: Call, mode: Mode, history: History, attempt: Att
     given = [each and each.value for each in sandbox.leaves]
     history.overwritten |= sandbox.guards.overlapping([given[at] for at in changed])
     leaves = [whole.inputs[at].spec if at in whole.inputs else x for at, x in enumerate(given)]
-    wanted = [[*whole.sources([slot]).inputs] for slot in tracer.wanted] if error else []
+    wanted = [*map(whole.inputs_behind, tracer.wanted)] if error else []
     match = Match(form, given, sandbox.guards.values)
     control = tracer.control
     sandbox.close()

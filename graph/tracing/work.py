@@ -64,7 +64,7 @@ def weights_to_pack(graph: Graph, outside: Set[int], at_any_cost: bool) -> set[i
             uses = products(node) / (example(weight.spec.size) or 1)
             is_cheap = uses >= _LEAST_USES or example(weight.spec.nbytes) <= _SMALL_WEIGHT
             is_worth_it = at_any_cost or is_cheap or not is_matrix_product(node)
-            sources = graph.sources([weight]).inputs.keys()
+            sources = set(graph.inputs_behind(weight))
             found |= sources if is_worth_it and sources <= outside else set()
     small = (
         at

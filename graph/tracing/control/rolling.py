@@ -202,9 +202,8 @@ class Roller:
         except Unrollable:
             if binding not in self._names or self._names[binding] in self.site.read_first:
                 raise
-        if not (assigned := [x for x in values if x is not before and x is not MISSING]):
-            raise Unrollable(f"it deletes {name}")
-        if any(x is MISSING for x in values) and before is not MISSING:
+        assigned = [x for x in values if x is not before and x is not MISSING]
+        if not assigned or (any(x is MISSING for x in values) and before is not MISSING):
             raise Unrollable(f"it deletes {name}")
         form = form_of(assigned, self, name, varies=True)
         if type(form) is Same:

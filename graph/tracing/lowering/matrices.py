@@ -13,8 +13,7 @@ from opswitch.dispatch.operator import definition_of
 from opswitch.graph.tracing.errors import leave_to_python, refused
 from opswitch.graph.tracing.lowering.matmul import matmul
 from opswitch.graph.tracing.lowering.parameters import by_rule
-from opswitch.graph.tracing.lowering.table import as_array, scalar_if_0d
-from opswitch.graph.tracing.lowering.table import as_kind as as_kind
+from opswitch.graph.tracing.lowering.table import as_array, as_kind, scalar_if_0d
 from opswitch.graph.tracing.scalars import Number, computed, concrete, plain
 from opswitch.graph.tracing.stand_ins import innermost
 from opswitch.operators.arrays import reductions, unary
