@@ -28,7 +28,7 @@ from opswitch.graph.syntax.trees import (
     replaced,
     seen_by_others,
 )
-from opswitch.graph.tracing.control.candidates import Hooks
+from opswitch.graph.tracing.control.marks import Hooks
 
 #: The driver's free variable that holds its `Parts`.
 HOOKS = "_opswitch"

@@ -1,12 +1,10 @@
-"""The hooks that a marked function calls, and the choice of the statements that become regions.
+"""The choice of the statements that become regions.
 
 Tracing has no effects, so a choice is made by trying: an attempt that finds that it should have
 chosen otherwise notes that, and is refused. The next one starts from the notes.
 """
 
-import builtins
 import itertools
-import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Set
 from functools import partial
@@ -16,18 +14,15 @@ from typing import TYPE_CHECKING, Any
 import attrs
 import numpy as np
 
-from opswitch.dispatch import hooks
 from opswitch.graph.syntax.marking import Site
 from opswitch.graph.tracing.control import counting
 from opswitch.graph.tracing.control.counting import Counted, as_index
 from opswitch.graph.tracing.control.rolling import MOST_PATHS, TOO_MANY_PATHS, Outcome, Roller
 from opswitch.graph.tracing.control.snapshot import Unrollable
 from opswitch.graph.tracing.errors import cause_of, first_refusal, in_engine, refused
-from opswitch.graph.tracing.lowering import numbers
-from opswitch.graph.tracing.lowering.numbers import is_run_time, kinds_of
-from opswitch.graph.tracing.scalars import Lowered, Number, plain
+from opswitch.graph.tracing.lowering.numbers import is_run_time
+from opswitch.graph.tracing.scalars import Number, plain
 from opswitch.operators.primitives.control import require
-from opswitch.runtime.callers import in_users_code
 from opswitch.storage import Tensor
 from opswitch.storage.lengths import is_free
 
@@ -321,59 +316,3 @@ def _trips(count: Any) -> int:
     if count is None or is_run_time(count):
         return _WHILE_TRIPS if count is None else _INNER_TRIPS
     return count if type(count) is int else max(int(plain(count)), _GROWING_TRIPS)
-
-
-def _control() -> Control | None:
-    """A function that has left the trace, or that NumPy calls on real arrays, runs as written."""
-    return getattr(hooks.trace_for(()), "control", None) if in_users_code.get() else None
-
-
-def _is_unknown(value: Any) -> bool:
-    return kinds_of(value) is not None and (isinstance(value, Lowered) or is_run_time(value))
-
-
-def _converted(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    control = _control()
-    is_traced = len(args) == 1 and not kwargs and _is_unknown(args[0])
-    if control and is_traced and (control.tracer.explorations or is_run_time(args[0])):
-        return numbers.calculated(function, *args)
-    return function(*args, **kwargs)
-
-
-def _extreme(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if kwargs or len(args) < 2 or not (all(map(kinds_of, args)) and any(map(_is_unknown, args))):
-        return function(*args, **kwargs)
-    best, *others = args
-    for each in others:
-        is_better = (operator.gt if function is max else operator.lt)(each, best)
-        if _is_unknown(is_better):
-            best = in_engine(numbers.chosen, is_better, each, best)
-        elif is_better:
-            best = each
-    return best
-
-
-class Hooks:
-    """What the marks in a function call."""
-
-    @staticmethod
-    def enter(site: Site, holder: FunctionType, iterable: Any) -> Iterable[Run]:
-        if control := _control():
-            return control.runs(site, holder, iterable)
-        return [Run(None, site, itertools.repeat(None) if site.kind == "while" else iterable)]
-
-    @staticmethod
-    def counting(function: Any) -> Any:
-        return partial(counting.counting, function) if _control() else function
-
-    @staticmethod
-    def built_in(function: Any) -> Any:
-        if function is float or function is int:
-            return partial(_converted, function)
-        is_extreme = function is builtins.min or function is builtins.max
-        return partial(_extreme, function) if is_extreme and _control() else function
-
-    @staticmethod
-    def raising() -> None:
-        if control := _control():
-            control.raising()

@@ -15,7 +15,8 @@ from opswitch.graph.syntax import marking
 from opswitch.graph.syntax.source import codes_in
 from opswitch.graph.tracing.arguments import Mode, array_class, is_array, validated
 from opswitch.graph.tracing.captures import digest
-from opswitch.graph.tracing.control.candidates import Control, Hooks
+from opswitch.graph.tracing.control.candidates import Control
+from opswitch.graph.tracing.control.marks import Hooks
 from opswitch.graph.tracing.errors import at_line, line_of, refused
 from opswitch.graph.tracing.known import KnownArray, traced_among
 from opswitch.graph.tracing.lowering.matrices import kind_of
