@@ -126,6 +126,11 @@ class Node:
         return self.op.guesses_shapes or not (self.op.shape_rule or self.op.built_in)
 
     @property
+    def raises_float_errors(self) -> bool:
+        """Whether a `numpy.errstate` block inside the traced function asks for that."""
+        return "raise" in (self.errstate or {}).values()
+
+    @property
     def takes_arguments(self) -> bool:
         """Whether a `Runtime` attribute changes from call to call."""
         return any(isinstance(value, Argument) for value in self.runtime.values())

@@ -157,6 +157,8 @@ def _unfit(node: Node) -> str | None:
         return f"{node.name} is not pure"
     if node.has_effects:
         return f"{node.name} changes an array in place"
+    if node.raises_float_errors:
+        return f"np.errstate asks for the errors of {node.name}"
     if len(node.outputs) > 1:
         return f"{node.name} has several outputs"
     return f"an attribute of {node.name} changes between calls" if node.takes_arguments else None

@@ -50,7 +50,7 @@ def may_fail(node: Node) -> bool:
     op = node.op
     if op.operator in CONTROL:
         return False
-    if not op.built_in or "calls" in node.attrs or "raise" in (node.errstate or {}).values():
+    if not op.built_in or "calls" in node.attrs or node.raises_float_errors:
         return True
     has_integers = [x.spec.dtype.kind in "iu" for x in node.inputs if x]
     if op.operator is numpy_number:

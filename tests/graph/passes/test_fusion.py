@@ -191,3 +191,16 @@ def test_a_rewrite_that_changes_the_shape_is_named():
     osw.fusion(ops.sin, ops.cos)(lambda sin, cos: ops.flatten(sin.inputs[0]))
     with pytest.raises(osw.OpswitchError, match=f"{__file__}.*must be float32\\[2, 16, 5, 5\\]"):
         one_graph(lambda x: ops.cos(ops.sin(x)))(X)
+
+
+def test_calls_whose_errstate_raises_are_not_fused():
+    weight = osw.constant(np.ones((64, 64), np.float32))
+    bias = osw.constant(np.full(64, 3e38, np.float32))
+
+    def layer(x):
+        with np.errstate(over="raise"):
+            return ops.relu(ops.fully_connected(x, weight) + bias)
+
+    for function in (layer, osw.compile(layer, fullgraph=True)):
+        with pytest.raises(FloatingPointError):
+            function(np.full((64, 64), 4e36, np.float32))
