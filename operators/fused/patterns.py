@@ -62,11 +62,13 @@ def _unbounded_weights(layer: Match) -> str | None:
 
 
 def _unbounded_scale(norm: Match) -> str | None:
+    """Weights that were scaled to infinities of both signs would sum to NaN."""
     _, gamma, _, _, variance = norm.constants
+    gamma = np.ones(()) if norm.attrs["fix_gamma"] else gamma
     if gamma is None or variance is None:
-        return None if norm.attrs["eps"] > 0 else "with eps=0 its scale may be infinite"
+        return "its scale is not a constant, and may be infinite"
     with np.errstate(all="ignore"):
-        scale = channel_scale(gamma, variance, norm.attrs["eps"], norm.attrs["fix_gamma"])
+        scale = channel_scale(gamma, variance, norm.attrs["eps"], fix_gamma=False)
     return None if (np.abs(scale) < _MAX_FOLDED_SCALE).all() else "its scale is NaN or huge"
 
 

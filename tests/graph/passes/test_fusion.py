@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -153,11 +155,31 @@ def test_an_addend_is_overwritten_only_when_nothing_needs_it_again():
 
 
 def test_weights_that_are_arguments_are_folded_on_each_call():
-    fast = one_graph(lambda x, w, *rest: ops.relu(ops.batch_norm(ops.convolution(x, w), *rest)))
-    assert fast.plan(X, W, *STATISTICS).steps[-1].ops == ("Convolution", "BatchNorm", "relu")
+    statistics = [*map(osw.constant, STATISTICS)]
+    fast = one_graph(lambda x, w: ops.relu(ops.batch_norm(ops.convolution(x, w), *statistics)))
+    assert fast.plan(X, W).steps[-1].ops == ("Convolution", "BatchNorm", "relu")
     for w in (W, -W):
         wanted = np.maximum(norm(reference("Convolution", X, w)), 0)
-        assert_close(fast(X, w, *STATISTICS), wanted)
+        assert_close(fast(X, w), wanted)
+
+
+@pytest.mark.parametrize("layer", [conv, partial(ops.fully_connected, weight=normal(16, 400))])
+@pytest.mark.parametrize(("position", "value"), [(0, np.inf), (3, -0.25)])
+def test_a_scale_that_is_an_argument_may_be_infinite(layer, position, value):
+    def block(x, given):
+        statistics = [given if at == position else each for at, each in enumerate(STATISTICS)]
+        return ops.batch_norm(layer(x), *statistics, eps=0.25)
+
+    given = STATISTICS[position].copy()
+    given[0] = value
+    assert "its scale is not a constant" in steps(block, X, given)[0].note
+
+
+def test_a_fixed_gamma_need_not_be_a_constant():
+    def block(x, gamma):
+        return ops.batch_norm(conv(x), gamma, *STATISTICS[1:], fix_gamma=True)
+
+    assert steps(block, X, C * np.inf)[-1].ops == ("Convolution", "BatchNorm")
 
 
 def test_a_floor_and_a_ceiling_join_a_layer_as_one_clip():
