@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import numpy as np
 
+from opswitch.formats.mxnet.nodes.table import reads
 from opswitch.operators.arrays import reductions, reshaping
 from opswitch.operators.arrays.casting import with_dtype
 from opswitch.operators.arrays.concat import PartCount
@@ -33,22 +35,29 @@ def with_an_axis(array: Tensor) -> Tensor:
     return array if array.ndim else reshaping.reshape(array, shape=1)
 
 
+@reads("squeeze")
 def squeeze(data: Tensor, *, axis: Axes = None) -> Tensor:
     return with_an_axis(reshaping.squeeze(data, axis=axis))
 
 
+@reads(
+    "_copy", "identity", "BlockGrad", "stop_gradient", "_CrossDeviceCopy", "MakeLoss", "make_loss"
+)
 def identity(data: Tensor) -> Tensor:
     return data
 
 
+@reads("Cast", "cast")
 def cast(data: Tensor, *, dtype: DTypeName) -> Tensor:
     return as_dtype(data, dtype)
 
 
+@reads("amp_cast")
 def amp_cast(data: Tensor, *, dtype: DTypeName) -> Tensor:
     return as_dtype(data, dtype) if data.dtype.kind == "f" else data
 
 
+@reads("amp_multicast")
 def amp_multicast(*data: Tensor, num_outputs: PartCount, cast_narrow: bool = False) -> Tensor:
     """Only float16 and float32 take part."""
     checks.implied("num_outputs", num_outputs, len(data))
@@ -56,6 +65,7 @@ def amp_multicast(*data: Tensor, num_outputs: PartCount, cast_narrow: bool = Fal
     return tuple(as_dtype(each, dtypes[-1]) if each.dtype in dtypes else each for each in data)
 
 
+@reads("Reshape", "reshape")
 def reshape(
     data: Tensor,
     *,
@@ -71,12 +81,18 @@ def reshape(
     return reshaping.reshape(data, shape=[0, *codes[1:]] if keep_highest else codes)
 
 
+@reads("_full")
 def full(*, shape: Sequence[OpenLength], value: float, dtype: DTypeName = "float32") -> Tensor:
     shape = [max(length, 1) for length in shape]
     require_memory(Spec(shape, np.float64))
     return as_dtype(np.full(shape or 1, value), dtype)
 
 
+reads("_ones")(partial(full, value=1.0))
+reads("_zeros")(partial(full, value=0.0))
+
+
+@reads("_arange")
 def arange(
     *,
     start: Finite,
@@ -104,6 +120,11 @@ def reduce(
     return with_an_axis(as_dtype(result, data.dtype))
 
 
+for _name in ("max", "mean", "min", "prod", "sum"):
+    reads(_name)(partial(reduce, getattr(reductions, _name)))
+
+
+@reads("norm")
 def norm(
     data: Tensor,
     *,
@@ -116,6 +137,7 @@ def norm(
     return with_an_axis(as_dtype(result, out_dtype))
 
 
+@reads("argmax")
 def argmax(data: Tensor, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
     result = reductions.argmax(data, axis=axis, keepdims=keepdims)
     return with_an_axis(as_dtype(result, data.dtype))

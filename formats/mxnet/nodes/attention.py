@@ -1,27 +1,28 @@
 """The matrix products of attention layers."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from opswitch.formats.mxnet.nodes.table import replaceable
 from opswitch.operators.arrays.binary import elemwise_add
 from opswitch.operators.arrays.dot import batch_dot, dot
 from opswitch.operators.arrays.scalar import div_scalar, mul_scalar
 from opswitch.operators.define import checks
 from opswitch.operators.define.checks import Positive
 from opswitch.operators.define.signatures import attributes_of
-from opswitch.registry.records import Attrs, Function
 from opswitch.runtime.errors import InvalidValue
 from opswitch.storage import Tensor
 
 
+@replaceable("_contrib_div_sqrt_dim")
 def _div_sqrt_dim(data: Tensor) -> Tensor:
     checks.rank("data", data, 1)
     return div_scalar(data, scalar=math.sqrt(data.shape[-1]))
 
 
+@replaceable("_linalg_gemm2", "linalg_gemm2")
 def _gemm2(
     a: Tensor,
     b: Tensor,
@@ -42,6 +43,7 @@ def _gemm2(
     return product if axis == a.ndim - 2 else np.moveaxis(product, -2, axis)
 
 
+@replaceable("_linalg_gemm", "linalg_gemm")
 @attributes_of(_gemm2)
 def _gemm(a: Tensor, b: Tensor, c: Tensor, *, beta: float = 1.0, **attrs: Any) -> Tensor:
     return elemwise_add(_gemm2(a, b, **attrs), mul_scalar(c, scalar=beta))
@@ -69,30 +71,21 @@ def _mixed(attention: Tensor, values: Tensor, heads: int) -> Tensor:
     return result.reshape(steps, stacked // heads, heads * depth)
 
 
+@replaceable("_contrib_interleaved_matmul_selfatt_qk")
 def _self_scores(queries_keys_values: Tensor, *, heads: Positive) -> Tensor:
     return _scores(*(_heads(queries_keys_values, heads, 3, part) for part in (0, 1)))
 
 
+@replaceable("_contrib_interleaved_matmul_selfatt_valatt")
 def _self_mixed(queries_keys_values: Tensor, attention: Tensor, *, heads: Positive) -> Tensor:
     return _mixed(attention, _heads(queries_keys_values, heads, 3, 2), heads)
 
 
+@replaceable("_contrib_interleaved_matmul_encdec_qk")
 def _cross_scores(queries: Tensor, keys_values: Tensor, *, heads: Positive) -> Tensor:
     return _scores(_heads(queries, heads, 1, 0), _heads(keys_values, heads, 2, 0))
 
 
+@replaceable("_contrib_interleaved_matmul_encdec_valatt")
 def _cross_mixed(keys_values: Tensor, attention: Tensor, *, heads: Positive) -> Tensor:
     return _mixed(attention, _heads(keys_values, heads, 2, 1), heads)
-
-
-TRANSLATIONS: dict[str, Function] = {
-    "_contrib_div_sqrt_dim": _div_sqrt_dim,
-    "_contrib_interleaved_matmul_encdec_qk": _cross_scores,
-    "_contrib_interleaved_matmul_encdec_valatt": _cross_mixed,
-    "_contrib_interleaved_matmul_selfatt_qk": _self_scores,
-    "_contrib_interleaved_matmul_selfatt_valatt": _self_mixed,
-    "_linalg_gemm": _gemm,
-    "_linalg_gemm2": _gemm2,
-}
-SPELLINGS = {"_linalg_gemm": "linalg_gemm", "_linalg_gemm2": "linalg_gemm2"}
-OUTPUT_COUNTS: dict[str, Callable[[Attrs], int]] = {}

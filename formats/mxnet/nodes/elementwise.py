@@ -1,13 +1,13 @@
 """Comparisons and other element-wise functions. Each result has the dtype of the first input."""
 
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
 from opswitch.formats.mxnet.nodes.arrays import as_dtype
+from opswitch.formats.mxnet.nodes.table import replaceable
 from opswitch.operators.define import checks
-from opswitch.registry.records import Attrs, Function
+from opswitch.registry.records import Function
 from opswitch.runtime.errors import InvalidValue
 from opswitch.storage import Tensor
 
@@ -48,7 +48,6 @@ _BINARY: dict[str, Function] = {
     **{"logical_and": np.logical_and, "logical_or": np.logical_or, "logical_xor": np.logical_xor},
     **{"mod": _remainder, "hypot": np.hypot},
 }
-_WITH_SCALAR = _BINARY | {"rmod": _reversed_remainder}
 
 
 def _binary(function: Function, lhs: Tensor, rhs: Tensor) -> Tensor:
@@ -70,6 +69,7 @@ def _unary(function: Function, data: Tensor) -> Tensor:
     return as_dtype(function(as_dtype(data, checks.floating(data.dtype))), data.dtype)
 
 
+@replaceable("where")
 def _where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     """A condition with one axis chooses whole rows."""
     checks.shape("y", y, x.shape, "like 'x'")
@@ -82,6 +82,7 @@ def _where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return np.where(condition != 0, x, y)
 
 
+@replaceable("smooth_l1")
 @checks.quiet
 def _smooth_l1(data: Tensor, *, scalar: checks.Finite = 1.0) -> Tensor:
     steepness, size = scalar * scalar, np.abs(data)
@@ -90,17 +91,10 @@ def _smooth_l1(data: Tensor, *, scalar: checks.Finite = 1.0) -> Tensor:
     return as_dtype(result, data.dtype)
 
 
-TRANSLATIONS: dict[str, Function] = {
-    **{f"broadcast_{name}": partial(_binary, each) for name, each in _BINARY.items()},
-    **{f"_{name}_scalar": partial(_with_scalar, each) for name, each in _WITH_SCALAR.items()},
-    **{name: partial(_unary, each) for name, each in _UNARY.items()},
-    "smooth_l1": _smooth_l1,
-    "where": _where,
-}
-SPELLINGS = {
-    **{f"broadcast_{name}": f"_{name} _{name.title()}" for name in _BINARY},
-    **{f"_{name}_scalar": f"_{name.title().replace('_', '')}Scalar" for name in _BINARY},
-    "_copy": "_contrib_gradientmultiplier",
-    "_rmod_scalar": "_RModScalar",
-}
-OUTPUT_COUNTS: dict[str, Callable[[Attrs], int]] = {}
+for _name, _function in _UNARY.items():
+    replaceable(_name)(partial(_unary, _function))
+for _name, _function in _BINARY.items():
+    replaceable(f"broadcast_{_name}", f"_{_name}", f"_{_name.title()}")(partial(_binary, _function))
+    _older = f"_{_name.title().replace('_', '')}Scalar"
+    replaceable(f"_{_name}_scalar", _older)(partial(_with_scalar, _function))
+replaceable("_rmod_scalar", "_RModScalar")(partial(_with_scalar, _reversed_remainder))

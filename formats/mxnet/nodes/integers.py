@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from opswitch.formats.mxnet.nodes import arrays
+from opswitch.formats.mxnet.nodes.table import reads
 from opswitch.operators.arrays import binary, power, scalar, unary
 from opswitch.registry.records import Function
 from opswitch.storage import Tensor
@@ -28,6 +29,7 @@ def _binary(op: Function, lhs: Tensor, rhs: Tensor) -> Tensor:
     return _truncated(op(lhs, rhs), lhs, rhs)
 
 
+@reads("clip")
 def _clip(data: Tensor, *, a_min: int | float, a_max: int | float) -> Tensor:
     return _truncated(scalar.clip(data, a_min=a_min, a_max=a_max), data)
 
@@ -40,17 +42,13 @@ def _with_scalar(op: Function, data: Tensor, *, scalar: int | float, is_int: boo
     return _truncated(op(data, scalar=np.array(int(scalar)).astype(data.dtype).item()), data)
 
 
-def _named(adapt: Callable[..., Tensor], *ops: Any) -> dict[str, Function]:
-    return {op.name: partial(adapt, op) for op in ops}
+def _adapted(adapt: Callable[..., Tensor], *ops: Any) -> None:
+    for op in ops:
+        reads(op.name)(partial(adapt, op))
 
 
-#: The operators whose results for integers are not NumPy's.
-ARITHMETIC: dict[str, Function] = {
-    **_named(_unary, *(row.op for row in unary.TABLE.values())),
-    **_named(_binary, binary.elemwise_div, binary.broadcast_div, power.broadcast_power),
-    **_named(_with_scalar, scalar.plus_scalar, scalar.minus_scalar, scalar.rminus_scalar),
-    **_named(_with_scalar, scalar.mul_scalar, scalar.div_scalar, scalar.rdiv_scalar),
-    **_named(_with_scalar, scalar.maximum_scalar, scalar.minimum_scalar),
-    **_named(_with_scalar, power.power_scalar, power.rpower_scalar),
-    "clip": _clip,
-}
+_adapted(_unary, *(row.op for row in unary.TABLE.values()))
+_adapted(_binary, binary.elemwise_div, binary.broadcast_div, power.broadcast_power)
+_adapted(_with_scalar, *scalar.SHIFTS, scalar.mul_scalar, scalar.div_scalar, scalar.rdiv_scalar)
+_adapted(_with_scalar, scalar.maximum_scalar, scalar.minimum_scalar)
+_adapted(_with_scalar, power.power_scalar, power.rpower_scalar)

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 
-from opswitch.formats.mxnet.nodes.arrays import DTypeName, as_dtype
+from opswitch.formats.mxnet.nodes.arrays import DTypeName, as_dtype, identity
+from opswitch.formats.mxnet.nodes.table import reads
 from opswitch.operators.arrays import indexing, scalar, unary
 from opswitch.operators.arrays.reshaping import flatten, reshape
 from opswitch.operators.arrays.slicing import pad as zero_pad
@@ -75,11 +76,13 @@ def _filters(
     """The attributes that Convolution and Deconvolution share."""
 
 
+@reads("Convolution", "Convolution_v1")
 @attributes_of(_filters)
 def convolution(data: Tensor, weight: Tensor, bias: Tensor | None = None, **attrs: Any) -> Tensor:
     return _weighted(convolutions.convolution, data, weight, bias, **attrs)
 
 
+@reads("Deconvolution")
 @attributes_of(_filters)
 def deconvolution(
     data: Tensor,
@@ -95,6 +98,7 @@ def deconvolution(
     return _weighted(convolutions.deconvolution, data, weight, bias, no_bias=no_bias, **attrs)
 
 
+@reads("FullyConnected")
 def fully_connected(
     data: Tensor,
     weight: Tensor,
@@ -108,6 +112,7 @@ def fully_connected(
     return _weighted(_fully_connected, data, weight, bias, None, **attrs)
 
 
+@reads("BatchNorm", "BatchNorm_v1", "CuDNNBatchNorm", "_contrib_SyncBatchNorm")
 def batch_norm(
     data: Tensor,
     gamma: Tensor,
@@ -129,6 +134,7 @@ def batch_norm(
     return result, moving_mean, unary.rsqrt(scalar.plus_scalar(moving_var, scalar=eps))
 
 
+@reads("LayerNorm")
 def layer_norm(
     data: Tensor,
     gamma: Tensor,
@@ -143,12 +149,14 @@ def layer_norm(
     return (result, *moments(data, (axis,), eps)[1:]) if output_mean_var else result
 
 
+@reads("LeakyReLU")
 @attributes_of(activation.leaky_relu)
 def leaky_relu(data: Tensor, gamma: Tensor | None = None, **attrs: Any) -> Tensor:
     data = data if gamma is None else as_dtype(data, gamma.dtype)
     return activation.leaky_relu(data, gamma, **attrs)
 
 
+@reads("Embedding")
 def embedding(
     data: Tensor,
     weight: Tensor,
@@ -160,6 +168,7 @@ def embedding(
     return indexing.take(weight, data)
 
 
+@reads("Pooling")
 def pooling(
     data: Tensor,
     *,
@@ -182,6 +191,7 @@ def pooling(
     return _to_layout(result, layout)
 
 
+@reads("Pooling_v1")
 def pooling_v1(
     data: Tensor,
     *,
@@ -206,6 +216,7 @@ def pooling_v1(
     return scalar.div_scalar(result, scalar=math.prod(kernel)) if overhangs else result
 
 
+@reads("UpSampling")
 @attributes_of(upsampling.up_sampling)
 def up_sampling(*data: Tensor, **attrs: Any) -> Tensor:
     if attrs["sample_type"] == "bilinear" and len(data) == 2 and data[1].ndim == 4:
@@ -216,6 +227,7 @@ def up_sampling(*data: Tensor, **attrs: Any) -> Tensor:
     return upsampling.up_sampling(*data, **attrs | {"num_filter": 0, "num_args": None})
 
 
+@reads("Dropout")
 def dropout(
     data: Tensor, *, p: float = 0.5, mode: Literal["training"] = "training", axes: Any = ()
 ) -> Tensor:
@@ -236,11 +248,13 @@ def _normalized(
     return as_dtype(result, dtype)
 
 
+@reads("log_softmax")
 @attributes_of(_normalized)
 def log_softmax(data: Tensor, *, use_length: NoLengths = False, **attrs: Any) -> Tensor:
     return _normalized(softmaxes.log_softmax, data, **attrs)
 
 
+@reads("softmax")
 @attributes_of(_normalized)
 def softmax(
     data: Tensor, length: Tensor | None = None, *, use_length: bool | None = False, **attrs: Any
@@ -258,10 +272,12 @@ def softmax(
     return np.where(is_kept, weights, 0)
 
 
+@reads("SoftmaxActivation")
 def softmax_activation(data: Tensor, *, mode: heads.SoftmaxMode = "instance") -> Tensor:
     return softmaxes.softmax(data, axis=heads.softmax_axis(mode))
 
 
+@reads("SoftmaxOutput", "Softmax", is_loss_head=True)
 def softmax_output(
     data: Tensor, *, multi_output: bool = False, preserve_shape: bool = False
 ) -> Tensor:
@@ -271,5 +287,10 @@ def softmax_output(
     return reshape(softmaxes.softmax(flatten(data)), shape=data.shape)
 
 
+@reads("LogisticRegressionOutput", is_loss_head=True)
 def logistic_output(data: Tensor) -> Tensor:
     return activation.activation(data, act_type="sigmoid")
+
+
+for _name in ("LinearRegressionOutput", "MAERegressionOutput", "SVMOutput"):
+    reads(_name, is_loss_head=True)(identity)

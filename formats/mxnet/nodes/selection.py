@@ -1,18 +1,18 @@
 """Ranking and indexing. MXNet holds positions in floats, whose fraction is dropped."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
 
 from opswitch.formats.mxnet.nodes.arrays import DTypeName, argmax, as_dtype, with_an_axis
+from opswitch.formats.mxnet.nodes.table import replaceable
 from opswitch.operators.define import checks
 from opswitch.operators.define.checks import Positive, with_axis
 from opswitch.operators.numpy.operands import arange, grid_of
 from opswitch.operators.primitives.elementwise import numpy_full_like
 from opswitch.operators.primitives.indexing import ARRAY, numpy_gather
 from opswitch.operators.primitives.ordering import top_positions
-from opswitch.registry.records import Attrs, Function
 from opswitch.runtime.errors import InvalidValue
 from opswitch.storage import Spec, Tensor
 from opswitch.storage.spec import require_memory
@@ -23,6 +23,7 @@ def _along(data: Tensor, axis: int | None) -> tuple[Tensor, int]:
     return (data.reshape(-1), 0) if axis is None else (data, checks.axis("axis", axis, data.ndim))
 
 
+@replaceable("topk", outputs=lambda attrs: 2 if attrs["ret_typ"] == "both" else 1)
 def _topk(
     data: Tensor,
     *,
@@ -45,16 +46,19 @@ def _topk(
     return {"value": values, "indices": indices, "both": (values, indices)}[ret_typ]
 
 
+@replaceable("sort")
 def _sort(data: Tensor, *, axis: int | None = -1, is_ascend: bool = True) -> Tensor:
     return _topk(data, axis=axis, k=0, ret_typ="value", is_ascend=is_ascend)
 
 
+@replaceable("argsort")
 def _argsort(
     data: Tensor, *, axis: int | None = -1, is_ascend: bool = True, dtype: DTypeName = "float32"
 ) -> Tensor:
     return _topk(data, axis=axis, k=0, is_ascend=is_ascend, dtype=dtype)
 
 
+@replaceable("argmin")
 def _argmin(data: Tensor, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
     rows, at = _along(data, axis)
     kept = (1,) * data.ndim if axis is None else with_axis(data.shape, at, 1)
@@ -63,6 +67,7 @@ def _argmin(data: Tensor, *, axis: int | None = None, keepdims: bool = False) ->
     return with_an_axis(as_dtype(positions, data.dtype))
 
 
+@replaceable("pick", "choose_element_0index")
 def _pick(
     data: Tensor,
     index: Tensor,
@@ -81,10 +86,12 @@ def _pick(
     return result if keepdims else with_an_axis(result.reshape(dropped))
 
 
+@replaceable("batch_take")
 def _batch_take(a: Tensor, indices: Tensor) -> Tensor:
     return _pick(a.reshape(indices.size, -1), indices.reshape(-1)).reshape(indices.shape)
 
 
+@replaceable("gather_nd")
 def _gather_nd(data: Tensor, indices: Tensor) -> Tensor:
     """The first axis of `indices` holds the coordinates."""
     checks.rank("indices", indices, 1)
@@ -93,6 +100,7 @@ def _gather_nd(data: Tensor, indices: Tensor) -> Tensor:
     return with_an_axis(numpy_gather(data, *coordinates, key=(*[ARRAY] * len(coordinates), ...)))
 
 
+@replaceable("scatter_nd")
 def _scatter_nd(data: Tensor, indices: Tensor, *, shape: Sequence[Positive]) -> Tensor:
     checks.rank("indices", indices, 2)
     require_memory(Spec(shape, data.dtype))
@@ -102,10 +110,12 @@ def _scatter_nd(data: Tensor, indices: Tensor, *, shape: Sequence[Positive]) -> 
     return result
 
 
+@replaceable("argmax_channel")
 def _argmax_channel(data: Tensor) -> Tensor:
     return argmax(data, axis=-1)
 
 
+@replaceable("one_hot")
 def _one_hot(
     indices: Tensor,
     *,
@@ -117,21 +127,3 @@ def _one_hot(
     require_memory(Spec((*indices.shape, depth), np.int64))
     is_hot = as_dtype(indices, "int64")[..., None] == arange(depth)
     return as_dtype(np.where(is_hot, on_value, off_value), dtype)
-
-
-TRANSLATIONS: dict[str, Function] = {
-    "argmax_channel": _argmax_channel,
-    "argmin": _argmin,
-    "argsort": _argsort,
-    "batch_take": _batch_take,
-    "gather_nd": _gather_nd,
-    "one_hot": _one_hot,
-    "pick": _pick,
-    "scatter_nd": _scatter_nd,
-    "sort": _sort,
-    "topk": _topk,
-}
-SPELLINGS = {"pick": "choose_element_0index"}
-OUTPUT_COUNTS: dict[str, Callable[[Attrs], int]] = {
-    "topk": lambda attrs: 2 if attrs["ret_typ"] == "both" else 1
-}

@@ -1,6 +1,6 @@
 """`RNN`, and the operators for a batch of sequences of different lengths."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from math import prod
 from typing import Annotated, Any, Literal
@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 
 from opswitch.formats.mxnet.nodes.arrays import as_dtype
+from opswitch.formats.mxnet.nodes.table import replaceable
 from opswitch.operators.define import checks
 from opswitch.operators.define.checks import Positive
 from opswitch.operators.nn.recurrent import recurrent
@@ -15,7 +16,6 @@ from opswitch.operators.nn.softmax import softmax
 from opswitch.operators.numpy.operands import arange
 from opswitch.operators.primitives.indexing import ARRAY, numpy_gather, numpy_view
 from opswitch.registry.hints import Must
-from opswitch.registry.records import Attrs, Function
 from opswitch.runtime.errors import InvalidOption, InvalidValue
 from opswitch.storage import Shape, Tensor
 
@@ -33,6 +33,9 @@ _CELLS: dict[str, tuple[Any, list[int]]] = {
 }
 
 
+@replaceable(
+    "RNN", outputs=lambda attrs: 1 + attrs["state_outputs"] * (1 + (attrs["mode"] == "lstm"))
+)
 def _rnn(
     data: Tensor,
     parameters: Tensor,
@@ -133,6 +136,7 @@ def _lengths(data: Tensor, lengths: Tensor | None, is_used: bool, axis: int) -> 
     return as_dtype(lengths, "int64")
 
 
+@replaceable("SequenceMask")
 def _sequence_mask(
     data: Tensor,
     sequence_length: Tensor | None = None,
@@ -150,6 +154,7 @@ def _sequence_mask(
     return np.where(is_kept[(..., *[None] * (data.ndim - 2))], data, filler)
 
 
+@replaceable("SequenceLast")
 def _sequence_last(
     data: Tensor,
     sequence_length: Tensor | None = None,
@@ -163,6 +168,7 @@ def _sequence_last(
     return numpy_gather(data, *(index[::-1] if axis else index), key=(ARRAY, ARRAY))
 
 
+@replaceable("SequenceReverse")
 def _sequence_reverse(
     data: Tensor,
     sequence_length: Tensor | None = None,
@@ -177,19 +183,7 @@ def _sequence_reverse(
     return numpy_gather(data, sources, arange(data.shape[1]), key=(ARRAY, ARRAY))
 
 
+@replaceable("WarpCTC", is_loss_head=True)
 def _warp_ctc(data: Tensor) -> Tensor:
     """The loss head of a plugin with which speech and text recognisers were trained."""
     return softmax(data)
-
-
-TRANSLATIONS: dict[str, Function] = {
-    "RNN": _rnn,
-    "SequenceLast": _sequence_last,
-    "SequenceMask": _sequence_mask,
-    "SequenceReverse": _sequence_reverse,
-    "WarpCTC": _warp_ctc,
-}
-SPELLINGS = {"Concat": "_rnn_param_concat", "Embedding": "_contrib_SparseEmbedding"}
-OUTPUT_COUNTS: dict[str, Callable[[Attrs], int]] = {
-    "RNN": lambda attrs: 1 + attrs["state_outputs"] * (1 + (attrs["mode"] == "lstm"))
-}

@@ -1,13 +1,14 @@
 """Operators that read or change a shape, written so that a trace can leave its lengths free."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Annotated
 
 import numpy as np
 
 from opswitch.formats.mxnet.nodes.arrays import DTypeName, as_dtype
+from opswitch.formats.mxnet.nodes.table import replaceable
 from opswitch.graph.tracing.lowering.subscripts import as_stored
 from opswitch.operators.arrays.concat import slice_channel
 from opswitch.operators.arrays.repeating import Length
@@ -16,18 +17,19 @@ from opswitch.operators.define import checks
 from opswitch.operators.define.checks import Finite, Positive
 from opswitch.operators.numpy.operands import along, arange
 from opswitch.registry.hints import Must
-from opswitch.registry.records import Attrs, Function
 from opswitch.storage import Spec, Tensor
 from opswitch.storage.spec import require_memory
 
 _INT64 = np.dtype(np.int64)
 
 
+@replaceable("_eye")
 def _eye(*, N: Positive, M: Length = 0, k: int = 0, dtype: DTypeName = "float32") -> Tensor:
     require_memory(Spec((N, M or N), np.float64))
     return as_dtype(np.eye(N, M or N, k), dtype)
 
 
+@replaceable("_linspace")
 def _linspace(
     *,
     start: Finite,
@@ -40,15 +42,18 @@ def _linspace(
     return as_dtype(np.linspace(start, stop, num, endpoint), dtype)
 
 
+@replaceable("shape_array")
 def _shape_array(data: Tensor) -> Tensor:
     checks.rank("data", data, 1)
     return np.stack([as_stored(length, _INT64) for length in data.shape])
 
 
+@replaceable("size_array")
 def _size_array(data: Tensor) -> Tensor:
     return as_stored(data.size, _INT64)[None]
 
 
+@replaceable("_contrib_arange_like")
 def arange_like(
     data: Tensor,
     *,
@@ -64,6 +69,7 @@ def arange_like(
     return as_dtype((counts if repeat == 1 else counts // repeat) * step + start, data.dtype)
 
 
+@replaceable("_split_v2", outputs=lambda attrs: attrs["sections"] or len(attrs["indices"]))
 def _split(
     data: Tensor,
     *,
@@ -78,17 +84,3 @@ def _split(
     checks.axis("axis", axis, data.ndim)
     parts = [along(data, axis, slice(*ends)) for ends in pairwise((*indices, None))]
     return tuple(squeeze(each, axis=axis) if squeeze_axis else each for each in parts)
-
-
-TRANSLATIONS: dict[str, Function] = {
-    "_contrib_arange_like": arange_like,
-    "_eye": _eye,
-    "_linspace": _linspace,
-    "_split_v2": _split,
-    "shape_array": _shape_array,
-    "size_array": _size_array,
-}
-SPELLINGS: dict[str, str] = {}
-OUTPUT_COUNTS: dict[str, Callable[[Attrs], int]] = {
-    "_split_v2": lambda attrs: attrs["sections"] or len(attrs["indices"])
-}

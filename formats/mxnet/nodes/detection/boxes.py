@@ -16,6 +16,7 @@ from opswitch.formats.mxnet.nodes.detection.geometry import (
     ranks,
     rows_at,
 )
+from opswitch.formats.mxnet.nodes.table import replaceable
 from opswitch.operators.numpy.operands import arange
 from opswitch.operators.vision.boxes import match, overlaps, suppress
 from opswitch.runtime.errors import InvalidOption
@@ -24,6 +25,7 @@ from opswitch.storage import Tensor
 Format = Literal["corner", "center"]
 
 
+@replaceable("_contrib_box_nms", "_contrib_box_non_maximum_suppression")
 def box_nms(
     data: Tensor,
     *,
@@ -75,12 +77,14 @@ def _check_columns(width: int, coord_start: int, score_index: int, id_index: int
         )
 
 
+@replaceable("_contrib_box_iou")
 def box_iou(lhs: Tensor, rhs: Tensor, *, format: Format = "corner") -> Tensor:
     lhs = as_corners(floats("lhs", lhs, "boxes", 4, leading=True), format)
     rhs = as_corners(floats("rhs", rhs, "boxes", 4, leading=True), format)
     return overlaps(lhs[(..., *[None] * (rhs.ndim - 1), slice(None))], rhs)
 
 
+@replaceable("_contrib_box_decode")
 def box_decode(
     data: Tensor,
     anchors: Tensor,
@@ -99,6 +103,7 @@ def box_decode(
     return decoded(offsets, centred(anchors, format), clip if clip > 0 else None)
 
 
+@replaceable("_contrib_box_encode", outputs=lambda _: 2)
 def box_encode(
     samples: Tensor, matches: Tensor, anchors: Tensor, refs: Tensor, means: Tensor, stds: Tensor
 ) -> Tensor:
@@ -113,6 +118,7 @@ def box_encode(
     return np.where(is_matched, offsets, 0), mask
 
 
+@replaceable("_contrib_bipartite_matching", outputs=lambda _: 2)
 def bipartite_matching(
     data: Tensor, *, threshold: float, is_ascend: bool = False, topk: int = -1
 ) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from opswitch.formats.mxnet.nodes.detection.geometry import floats
+from opswitch.formats.mxnet.nodes.table import replaceable
 from opswitch.formats.sampling import deformable_convolution, sampled
 from opswitch.operators.define.checks import Positive
 from opswitch.operators.define.signatures import attributes_of
@@ -64,6 +65,7 @@ def _with_a_hard_edge(images: Tensor, places: Sequence[Tensor], mode: str) -> Te
     return np.where(is_inside[..., None], sampled(images, places, mode), 0)
 
 
+@replaceable("_contrib_DeformableConvolution")
 @attributes_of(_convolved)
 def convolution(
     data: Tensor, offset: Tensor, weight: Tensor, bias: Tensor | None = None, **attrs: Any
@@ -71,6 +73,7 @@ def convolution(
     return _convolved(_with_a_hard_edge, data, offset, None, weight, bias, **attrs)
 
 
+@replaceable("_contrib_ModulatedDeformableConvolution")
 @attributes_of(_convolved)
 def modulated_convolution(
     data: Tensor, offset: Tensor, mask: Tensor, weight: Tensor, bias: Tensor | None = None,

@@ -14,6 +14,7 @@ from opswitch.formats.mxnet.nodes.detection.geometry import (
     ranks,
     rows_at,
 )
+from opswitch.formats.mxnet.nodes.table import replaceable
 from opswitch.operators.define.checks import Finite, Fraction
 from opswitch.operators.nn.softmax import softmax
 from opswitch.operators.numpy.operands import arange
@@ -27,6 +28,7 @@ _VARIANCES = 0.1, 0.1, 0.2, 0.2
 _LEAST_OVERLAP = 1e-6
 
 
+@replaceable("_contrib_MultiBoxPrior", "MultiBoxPrior", "_npx_multibox_prior")
 def prior(
     data: Tensor,
     *,
@@ -52,6 +54,7 @@ def prior(
     return np.clip(anchors, 0, 1) if clip else anchors
 
 
+@replaceable("_contrib_MultiBoxDetection", "MultiBoxDetection", "_npx_multibox_detection")
 def detection(
     cls_prob: Tensor,
     loc_pred: Tensor,
@@ -99,6 +102,9 @@ def detection(
     return np.where(arange(count)[:, None] < is_valid.sum(1)[:, None, None], in_turn, -1)
 
 
+@replaceable(
+    "_contrib_MultiBoxTarget", "MultiBoxTarget", "_npx_multibox_target", outputs=lambda _: 3
+)
 def target(
     anchor: Tensor,
     label: Tensor,

@@ -13,13 +13,17 @@ from opswitch.formats.mxnet.nodes.detection.geometry import (
     on_a_grid,
     rows_at,
 )
+from opswitch.formats.mxnet.nodes.table import replaceable
 from opswitch.operators.define.checks import Positive
 from opswitch.operators.numpy.operands import arange
 from opswitch.operators.vision.boxes import suppress
 from opswitch.storage import Array, Spec, Tensor
 from opswitch.storage.spec import require_memory
 
+_NAMES = "_contrib_Proposal", "Proposal", "_contrib_MultiProposal", "MultiProposal"
 
+
+@replaceable(*_NAMES, outputs=lambda attrs: 1 + attrs["output_score"])
 def proposal(
     cls_prob: Tensor,
     bbox_pred: Tensor,

@@ -6,6 +6,7 @@ import numpy as np
 
 from opswitch.formats.mxnet.nodes.arrays import as_dtype
 from opswitch.formats.mxnet.nodes.detection.geometry import floats
+from opswitch.formats.mxnet.nodes.table import replaceable
 from opswitch.operators.define.checks import NotNegative, Positive
 from opswitch.operators.primitives.indexing import ARRAY, numpy_gather
 from opswitch.operators.vision import boxes
@@ -25,6 +26,7 @@ def _inputs(data: Tensor, rois: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return data, np.where(has_image, rois[:, 1:], _FAR_OUTSIDE), images
 
 
+@replaceable("ROIPooling", "_npx_roi_pooling")
 def roi_pooling(
     data: Tensor,
     rois: Tensor,
@@ -35,6 +37,7 @@ def roi_pooling(
     return boxes.roi_pool(*_inputs(data, rois), size=pooled_size, scale=spatial_scale)
 
 
+@replaceable("_contrib_ROIAlign", "ROIAlign")
 def roi_align(
     data: Tensor,
     rois: Tensor,
@@ -58,6 +61,7 @@ def roi_align(
     return own.reshape(count, channels // cells, *pooled_size)
 
 
+@replaceable("_contrib_PSROIPooling", "PSROIPooling")
 def position_sensitive_pooling(
     data: Tensor,
     rois: Tensor,
