@@ -24,7 +24,8 @@ from opswitch.operators.primitives.reduction import numpy_reduce
 from opswitch.runtime.errors import TracingError
 from opswitch.runtime.locks import lazy
 from opswitch.storage import DENSE, Array, Spec, Tensor
-from opswitch.storage.lengths import Fix, Length, SymbolicShapes, is_ragged, lengths_in, replaced
+from opswitch.storage.lengths import Fix, Length, is_ragged, lengths_in, replaced
+from opswitch.storage.symbolic import SymbolicShapes
 
 
 @attrs.frozen(eq=False)

@@ -3,22 +3,24 @@
 A `Length` is a polynomial in the free lengths, and acts as its value in the call that is traced.
 Whatever code learns of that value becomes a *guard*, which other calls must pass to share the
 trace. A comparison learns little. Any use as a plain integer, such as `range(n)`, learns all.
+The guards are kept in `symbolic.py`.
 """
 
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from opswitch.runtime.callers import in_users_code, users_line
+from opswitch.runtime.callers import in_users_code
 from opswitch.runtime.errors import TracingError
 from opswitch.runtime.scoping import Assigned
+
+if TYPE_CHECKING:
+    from opswitch.storage.symbolic import SymbolicShapes
 
 # Pairs of a product of atoms, by their numbers, and its coefficient.
 Terms = tuple[tuple[tuple[int, ...], int], ...]
@@ -26,140 +28,11 @@ Terms = tuple[tuple[tuple[int, ...], int], ...]
 Fix = Callable[[Any], Any]
 Reason = Literal["result", "path", "emptiness", "guess"]
 
-_in_use: ContextVar["SymbolicShapes | None"] = ContextVar("opswitch.symbolic_shapes", default=None)
+current_shapes: ContextVar["SymbolicShapes | None"] = ContextVar(
+    "opswitch.symbolic_shapes", default=None
+)
 #: Makes a `Length` a number of the graph that is being traced, for arithmetic with floats.
 as_number: ContextVar[Callable[["Length"], Any]] = ContextVar("opswitch.as_number", default=int)
-
-
-class Atom(NamedTuple):
-    """A free or a ragged length, or else `function` of two earlier ones. None is under `least`."""
-
-    function: Callable[[int, int], int] | None
-    operands: tuple[Any, ...]
-    least: float
-    is_ragged: bool = False
-
-
-class Guard(NamedTuple):
-    """`holds` tests other lengths. `source` is the user's line that needs it.
-
-    reason: a "result" depends on it, or only the "path" that the engine takes. Or the engine has
-        found no "emptiness", or has made a "guess", which is tested by running a NumPy function.
-    edges: values of a free length at which the answer is likely to change.
-    test: the same in Python, on the values of the atoms, unless it is a guess.
-    """
-
-    holds: Callable[[Fix], bool]
-    source: str
-    reason: Reason
-    edges: Sequence[int]
-    test: str | None
-
-
-class SymbolicShapes:
-    """The free lengths of one trace, which are its first atoms, and its guards."""
-
-    _may_fix = True
-
-    def __init__(self, values: Sequence[int]) -> None:
-        self.values, self.atoms = list(values), [Atom(None, (), 1)] * len(values)
-        self.lengths = [Length(self, (((at,), 1),)) for at in range(len(values))]
-        self.guards: dict[object, Guard] = {}
-        self._made: dict[object, Length] = {}
-
-    def in_use(self) -> Assigned["SymbolicShapes | None"]:
-        """Outside this block its lengths are plain integers."""
-        return Assigned(_in_use, self)
-
-    def at(self, lengths: Sequence[Any], functions: Mapping[Any, Any] | None = None) -> Fix:
-        """`lengths` may be free ones of other shapes, or a library's with its own `functions`."""
-        values, functions = list(lengths), functions or _WITHOUT_GUARDS
-        fix = self.with_atoms(values)
-        for function, operands, *_ in self.atoms[len(values) :]:
-            values.append(functions.get(function, function)(*fix(operands)) if function else 0)
-        return fix
-
-    def with_atoms(self, values: Sequence[int]) -> Fix:
-        def value(length: Length) -> int:
-            return _evaluated(length.terms, values) if length.shapes is self else length.value
-
-        return partial(replaced, value)
-
-    def evaluator(self, wanted: Sequence[Any] = ()) -> Callable[[Sequence[int]], Any]:
-        """From free lengths to the values of all atoms and then of `wanted`, if the guards hold."""
-        count, names = len(self.lengths), [f"a{at}" for at in range(len(self.atoms))]
-        lines = [f"{', '.join(names[:count])}, = lengths"]
-        for name, (function, operands, *_) in zip(names[count:], self.atoms[count:], strict=True):
-            text = _SPELLED[function].format(*map(_spelled, operands)) if function else "0"
-            lines.append(f"{name} = {text}")
-        tests = [each.test for each in self.guards.values() if each.test]
-        lines.append(f"if not ({' and '.join(['min(lengths) > 0', *tests])}): return None")
-        lines.append(f"return {', '.join([*names, *map(_spelled, wanted)])},")
-        source = (
-            "\n  ".join(["def run(lengths):\n try:", *lines]) + "\n except ZeroDivisionError: pass"
-        )
-        exec(compile(source, "<opswitch lengths>", "exec"), namespace := dict[str, Any]())
-        run, guesses = namespace.pop("run"), [x for x in self.guards.values() if not x.test]
-
-        def checked(lengths: Sequence[int]) -> Any:
-            found = run(lengths)
-            return (
-                found if found and all(x.holds(self.with_atoms(found)) for x in guesses) else None
-            )
-
-        return checked if guesses else run
-
-    def guard(
-        self, key: object, holds: Callable[[Fix], bool], reason: Reason, edges: Sequence[int] = (),
-        test: str | None = None,
-    ) -> None:  # fmt: skip
-        if key not in self.guards:
-            self.guards[key] = Guard(holds, users_line(), reason, edges, test)
-
-    @contextmanager
-    def fixing_none(self) -> Iterator[None]:
-        """Code in the block that needs a length as a number fails, and leaves no guard."""
-        guards, self._may_fix = dict(self.guards), False
-        try:
-            yield
-        except Exception:
-            self.guards = guards
-            raise
-        finally:
-            self._may_fix = True
-
-    def fix(self, length: "Length") -> int:
-        _require_no_ragged(length)
-        if not self._may_fix:
-            raise TracingError("it needs a free length as a number")
-        value = length.value
-        self.guard(
-            length.terms,
-            lambda fix: fix(length) == value,
-            "result",
-            test=f"{_spelled(length)} == {value}",
-        )
-        return value
-
-    def atom(self, function: Callable[[int, int], int], a: Any, b: Any, least: float) -> "Length":
-        _require_no_ragged(a, b)
-        value = function(example(a), example(b))
-        return self._new((function, _terms(a), _terms(b)), Atom(function, (a, b), least), value)
-
-    def ragged(self, key: object, usual: int) -> "Length":
-        """A length inside a loop or a branch, of which no guard can learn anything."""
-        return self._new(key, Atom(None, (), 0, is_ragged=True), usual)
-
-    def _new(self, key: object, atom: Atom, value: int) -> "Length":
-        if key not in self._made:
-            self.values.append(value)
-            self.atoms.append(atom)
-            self._made[key] = Length(self, (((len(self.atoms) - 1,), 1),))
-        return self._made[key]
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A region's ragged lengths travel with it, and need only their atoms."""
-        return {"values": self.values, "atoms": [x._replace(operands=()) for x in self.atoms]}
 
 
 class Length:
@@ -167,8 +40,8 @@ class Length:
 
     __slots__ = ("shapes", "terms", "value")
 
-    def __init__(self, shapes: SymbolicShapes, terms: Terms) -> None:
-        self.shapes, self.terms, self.value = shapes, terms, _evaluated(terms, shapes.values)
+    def __init__(self, shapes: "SymbolicShapes", terms: Terms) -> None:
+        self.shapes, self.terms, self.value = shapes, terms, value_of_terms(terms, shapes.values)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -176,7 +49,7 @@ class Length:
 
     def evaluated(self, ragged: Mapping[int, int]) -> int:
         """With these values for its ragged atoms."""
-        return _evaluated(self.terms, ragged) if is_ragged(self) else self.value
+        return value_of_terms(self.terms, ragged) if is_ragged(self) else self.value
 
     def __index__(self) -> int:
         return self.shapes.fix(self)
@@ -217,7 +90,7 @@ class Length:
 
 
 def is_free(value: object) -> bool:
-    return type(value) is Length and value.shapes is _in_use.get()
+    return type(value) is Length and value.shapes is current_shapes.get()
 
 
 def is_ragged(value: Any) -> bool:
@@ -226,13 +99,13 @@ def is_ragged(value: Any) -> bool:
     )
 
 
-def _require_no_ragged(*values: Any) -> None:
+def require_no_ragged(*values: Any) -> None:
     if any(map(is_ragged, values)):
         raise TracingError("it needs the length of an array whose length changes in a loop")
 
 
-def symbolic_shapes() -> SymbolicShapes | None:
-    return _in_use.get()
+def symbolic_shapes() -> "SymbolicShapes | None":
+    return current_shapes.get()
 
 
 def as_length(value: Any) -> int:
@@ -295,11 +168,7 @@ def larger(a: Any, b: Any) -> int:
     return (a - b).shapes.atom(max, a, b, max(_least(a), _least(b)))  # type: ignore[no-any-return]
 
 
-_WITHOUT_GUARDS: dict[Any, Any] = {min: smaller, max: larger}
-_SPELLED: dict[Any, str] = {min: "min({}, {})", max: "max({}, {})", operator.floordiv: "{} // {}"}
-
-
-def _evaluated(terms: Terms, values: Sequence[int] | Mapping[int, int]) -> int:
+def value_of_terms(terms: Terms, values: Sequence[int] | Mapping[int, int]) -> int:
     total = 0
     for atoms, product in terms:
         for at in atoms:
@@ -308,14 +177,7 @@ def _evaluated(terms: Terms, values: Sequence[int] | Mapping[int, int]) -> int:
     return total
 
 
-def _spelled(value: Any) -> str:
-    products = (
-        " * ".join([str(factor), *(f"a{at}" for at in atoms)]) for atoms, factor in _terms(value)
-    )
-    return f"({' + '.join(products)})"
-
-
-def _terms(value: Any) -> Terms:
+def terms_of(value: Any) -> Terms:
     return value.terms if type(value) is Length else (((), int(value)),)
 
 
@@ -323,7 +185,7 @@ def _sum(terms: Iterable[tuple[tuple[int, ...], int]]) -> Any:
     total: Counter[tuple[int, ...]] = Counter()
     for atoms, factor in terms:
         total[atoms] += factor
-    kept, shapes = tuple(sorted(each for each in total.items() if each[1])), _in_use.get()
+    kept, shapes = tuple(sorted(each for each in total.items() if each[1])), current_shapes.get()
     return Length(shapes, kept) if shapes and any(atoms for atoms, _ in kept) else total[()]
 
 
@@ -350,26 +212,19 @@ def _compared(difference: Length, relation: Callable[[int, int], bool], reason: 
     is_certain = low > 0 or high < 0 or (relation is operator.ge and low >= 0)
     if not is_certain and is_ragged(difference):
         if relation is operator.ge or reason == "result":
-            _require_no_ragged(difference)
+            require_no_ragged(difference)
         return False
     if not is_certain and (reason != "path" or answer or relation is operator.ge):
-        test = f"{_spelled(difference)} {'>=' if relation is operator.ge else '=='} 0"
-        difference.shapes.guard(
-            (difference.terms, relation, reason),
-            lambda fix: bool(relation(fix(difference), 0)) == answer,
-            reason,
-            [abs(dict(difference.terms).get((), 0) // factor) for _, factor in difference.terms],
-            test if answer else f"not {test}",
-        )
+        difference.shapes.guard_comparison(difference, relation, answer, reason)
     return answer
 
 
 def _add(a: Any, b: Any) -> Any:
-    return _sum(_terms(a) + _terms(b))
+    return _sum(terms_of(a) + terms_of(b))
 
 
 def _mul(a: Any, b: Any) -> Any:
-    return _sum((tuple(sorted(x + y)), m * n) for x, m in _terms(a) for y, n in _terms(b))
+    return _sum((tuple(sorted(x + y)), m * n) for x, m in terms_of(a) for y, n in terms_of(b))
 
 
 def _neg(a: Any) -> Any:
@@ -382,11 +237,11 @@ def _sub(a: Any, b: Any) -> Any:
 
 def _floordiv(a: Any, b: Any) -> Any:
     """Long division of the polynomials. The quotient of what remains is a new atom."""
-    shapes, quotient, rest = _in_use.get(), 0, 0
+    shapes, quotient, rest = current_shapes.get(), 0, 0
     assert shapes is not None
     if not b:
         raise ZeroDivisionError("integer division or modulo by zero")
-    by_atoms, by_factor = max(_terms(b), key=_rank)
+    by_atoms, by_factor = max(terms_of(b), key=_rank)
     while type(a) is Length:
         atoms, factor = max(a.terms, key=_rank)
         left = Counter(atoms)

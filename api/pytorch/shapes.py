@@ -11,7 +11,8 @@ from opswitch.pytorch.calls import Flat
 from opswitch.pytorch.tensors import TORCH_DTYPES, dtype_of, memory_format
 from opswitch.runtime.errors import InvalidType
 from opswitch.storage import CSR, Spec
-from opswitch.storage.lengths import SymbolicShapes, example, is_free
+from opswitch.storage.lengths import example, is_free
+from opswitch.storage.symbolic import SymbolicShapes
 
 _SYMBOLIC: dict[Any, Any] = {min: torch.sym_min, max: torch.sym_max}
 

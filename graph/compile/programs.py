@@ -28,8 +28,8 @@ from opswitch.registry import plugins, table
 from opswitch.runtime.caches import Bounded
 from opswitch.runtime.errors import OpswitchError
 from opswitch.storage import Spec, layout
-from opswitch.storage.lengths import SymbolicShapes
 from opswitch.storage.spec import spec_in_order
+from opswitch.storage.symbolic import SymbolicShapes
 from opswitch.storage.tensors import spec_of
 
 # A program that asks the dispatcher on each call makes way for one that is bound to its lengths,

@@ -20,7 +20,8 @@ from opswitch.graph.tracing.recording import Call, Match, Recording
 from opswitch.graph.tracing.tracer import without_layout
 from opswitch.runtime.caches import Bounded
 from opswitch.storage import DENSE, Device, Spec
-from opswitch.storage.lengths import Length, SymbolicShapes, example
+from opswitch.storage.lengths import Length, example
+from opswitch.storage.symbolic import SymbolicShapes
 from opswitch.storage.tensors import spec_of
 
 _MOST_TRACES = 8

@@ -23,8 +23,9 @@ from opswitch.runtime.native import Launched
 from opswitch.storage import DENSE, Device, Spec
 from opswitch.storage.constants import derived, is_constant
 from opswitch.storage.layout import address_of, row_major
-from opswitch.storage.lengths import SymbolicShapes, example, lengths_in
+from opswitch.storage.lengths import example, lengths_in
 from opswitch.storage.spec import spec_in_order, zeros_like_spec
+from opswitch.storage.symbolic import SymbolicShapes
 from opswitch.storage.tensors import spec_of
 
 # Given a node and the dispatcher's plan for it, the plan to run. Tuning may pick another.

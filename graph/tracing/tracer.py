@@ -32,7 +32,8 @@ from opswitch.runtime.callers import users_line
 from opswitch.runtime.errors import GradientError, LimitError, TracingError
 from opswitch.runtime.scoping import Assigned
 from opswitch.storage import Array, Spec, Tensor
-from opswitch.storage.lengths import Length, SymbolicShapes, as_number, is_ragged, symbolic_shapes
+from opswitch.storage.lengths import Length, as_number, is_ragged, symbolic_shapes
+from opswitch.storage.symbolic import SymbolicShapes
 from opswitch.storage.tensors import spec_of
 
 MAX_NODES = 100_000

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from opswitch.operators.primitives.indexing import slice_length
 from opswitch.runtime.callers import in_users_code
 from opswitch.runtime.scoping import Assigned
-from opswitch.storage.lengths import SymbolicShapes, equal, larger, smaller
+from opswitch.storage.lengths import equal, larger, smaller
+from opswitch.storage.symbolic import SymbolicShapes
 
 FUNCTIONS = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod]
 EXPRESSIONS = st.recursive(

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from opswitch.graph.tracing.errors import at_line
 from opswitch.runtime.errors import TracingError
 from opswitch.storage import Spec
-from opswitch.storage.lengths import Guard, SymbolicShapes
+from opswitch.storage.symbolic import Guard, SymbolicShapes
 
 T = TypeVar("T")
 
