@@ -1,60 +1,41 @@
 """Writing a `Graph`'s nodes in order. ONNX has no views and no writes, so this follows both."""
 
 import copy
-import logging
 import operator
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, FunctionProto, helper, numpy_helper
+from onnx import FunctionProto
 
 from opswitch.formats.onnx import annotations
-from opswitch.formats.onnx.writer import (  # noqa: F401 - each fills the table
-    arrays,
-    boxes,
-    int8,
-    layers,
-    normalization,
-    numpy_steps,
-    pooling,
-    quantized,
-    resizing,
-)
+from opswitch.formats.onnx.writer import arrays
 from opswitch.formats.onnx.writer.builder import (
-    OPSET,
-    RULES,
     Builder,
     NoForm,
     Rewritten,
     Wire,
     element_type,
-    is_always_empty,
 )
+from opswitch.formats.onnx.writer.calls import CallWriter
 from opswitch.formats.onnx.writer.elementwise import applied
 from opswitch.formats.onnx.writer.regions import RegionWriter
 from opswitch.formats.onnx.writer.uses import Use, uses_in
 from opswitch.graph.ir import Argument, Graph, Node, Slot, value_of
 from opswitch.graph.passes.loops.forms import masked_term
-from opswitch.graph.passes.writes import without_needless_writes
 from opswitch.graph.regions import Region, region_of
 from opswitch.graph.tracing.errors import at_line
-from opswitch.graph.tracing.recording import graph_of
-from opswitch.graph.tracing.sandbox.following import followed
 from opswitch.graph.tracing.scalars import real_power
 from opswitch.operators.primitives.calls import numpy_write_call
 from opswitch.operators.primitives.control import CONTROL, bind_length, require
 from opswitch.operators.primitives.indexing import ARRAY, WHOLE, numpy_write, selected_shape
 from opswitch.registry.records import Call
-from opswitch.runtime.errors import OpswitchError, TracingError, Unsupported
+from opswitch.runtime.errors import TracingError, Unsupported
 from opswitch.storage import DENSE, Spec
 from opswitch.storage.casts import to_dense
 from opswitch.storage.lengths import Length, example
-
-logger = logging.getLogger("opswitch.onnx")
 
 _UFUNCS: dict[Any, np.ufunc] = {
     **{operator.add: np.add, operator.sub: np.subtract, operator.mul: np.multiply},
@@ -72,6 +53,7 @@ class GraphWriter:
         self._w, self._graph, self._functions, self._annotates = w, graph, functions, annotates
         self._owners, self._arguments = graph.owners(), list[Any]()
         self._uses = uses_in(graph)
+        self._calls = CallWriter(w, functions, partial(GraphWriter, functions=functions))
         self._wires: dict[Slot, Wire] = {}
         # For each view: the node that takes it, its other inputs, and its place among the outputs.
         self._views: dict[Slot, tuple[Node, list[Wire | None], int]] = {}
@@ -118,7 +100,7 @@ class GraphWriter:
         if isinstance(value := self._number(number), Wire):
             return value
         dtype = np.asarray(example(value)).dtype
-        return self._wire(self._w.cast(value, dtype), Spec((), dtype))
+        return self._calls.wire(self._w.cast(value, dtype), Spec((), dtype))
 
     def read(self, slot: Slot) -> Wire:
         if slot in self._graph.constants and slot not in self._wires:
@@ -138,7 +120,7 @@ class GraphWriter:
         if node.op.operator is numpy_write:
             return self._assign(node.written[0], *inputs[1:], **node.attrs)  # type: ignore[arg-type]
         if node.op.operator is numpy_write_call:
-            new = self._wire(
+            new = self._calls.wire(
                 Rewritten(partial(_through_a_mask, node), inputs), node.written[0].spec
             )
             return self._assign(node.written[0], new, key=(...,), function=None)
@@ -184,7 +166,7 @@ class GraphWriter:
         self._wires.update(zip(node.outputs, wires, strict=True))
 
     def _call(self, node: Node, inputs: Sequence[Wire | None]) -> list[Wire]:
-        w, specs, start = self._w, [slot.spec for slot in node.outputs], len(self._w.nodes)
+        w, start = self._w, len(self._w.nodes)
         runtime = {name: self._number(x) for name, x in node.runtime.items()}
         attrs = {**node.attrs, **runtime}
         if not node.op.primitive and Wire in map(type, attrs.values()):
@@ -192,15 +174,7 @@ class GraphWriter:
         if any(slot.spec.dtype.kind == "c" for slot in (*node.reads(), *node.outputs)):
             raise NoForm("ONNX computes nothing with complex numbers")
         w.use = self._uses[node.outputs[0]]
-        if all(is_always_empty(spec.shape) for spec in specs):
-            found: Any = [w.expand(np.zeros((), spec.dtype), spec.shape) for spec in specs]
-        elif node.op.built_in:
-            found = self._built_in(node, inputs, attrs)
-        elif node.op.derived and node.op.pure:
-            found = self._derived(node, inputs, attrs)
-        else:
-            found = self._in_own_domain(node, inputs, attrs)
-        results = [self._wire(each, spec) for each, spec in zip(found, specs, strict=True)]
+        results = self._calls.write(node, inputs, attrs)
         slots = *node.reads(), *node.outputs
         if self._annotates and all(slot.spec.stype is DENSE for slot in slots):
             # Each result needs a name that only this call makes.
@@ -210,80 +184,6 @@ class GraphWriter:
             op, written = node.original
             annotations.annotate(w.nodes[-1], node, Call(op, {**written, **runtime}), names)
         return results
-
-    def _wire(self, found: Any, spec: Spec) -> Wire:
-        if isinstance(found, Rewritten):
-            (found,) = self._inlined(*found)
-        if not isinstance(found, Wire):
-            found = Wire(found if type(found) is str else self._w("Identity", found), spec)
-        return Wire(self._w.cast(found, spec.dtype).name, Spec(spec.shape, spec.dtype))
-
-    def _built_in(self, node: Node, inputs: Sequence[Wire | None], attrs: Any) -> Sequence[Any]:
-        op, specs, before = node.op, [slot.spec for slot in node.outputs], len(self._w.nodes)
-        try:
-            if op.operator in RULES:
-                result = specs if op.returns_tuple else specs[0]
-                found = RULES[op.operator](self._w, result, *inputs, **attrs)
-            elif op.primitive:
-                raise NoForm("ONNX has no node for it")
-            else:
-                found = Rewritten(partial(op.body, **attrs), inputs)
-            if isinstance(found, Rewritten):
-                return self._inlined(*found)
-        except (NoForm, TracingError) as why:
-            op, attrs = node.original if node.row else (op, attrs)
-            if op.primitive:
-                raise NoForm(str(why).partition("\n")[0]) from None
-            self._w.keep_first(before)
-            logger.warning("%s has no standard form, so only opswitch can run the file.", op.name)
-            return self._in_own_domain(node, inputs, attrs)
-        return found if op.returns_tuple else [found]
-
-    def _inlined(self, function: Callable[..., Any], operands: Sequence[Any]) -> list[Wire]:
-        try:
-            graph, count = _traced(function, operands)
-        except TypeError as why:
-            raise NoForm(f"ONNX has no nodes for this call, with these arguments: {why}") from None
-        return GraphWriter(self._w, graph, self._functions).write(operands)[:count]
-
-    def _derived(self, node: Node, inputs: Sequence[Wire | None], attrs: Any) -> Sequence[Any]:
-        """As a function or, if it needs a free length that its inputs lack, in place."""
-        before = len(self._w.nodes)
-        with suppress(NoForm, OpswitchError):
-            return self._as_function(node, inputs, attrs)
-        try:
-            return self._inlined(partial(_body, node, **attrs), inputs)
-        except (NoForm, OpswitchError) as why:
-            self._w.keep_first(before)
-            logger.warning("Only opswitch can run %s from the file: %s", node.op.name, why)
-            return self._in_own_domain(node, inputs, attrs)
-
-    def _as_function(self, node: Node, inputs: Sequence[Wire | None], attrs: Any) -> Sequence[Any]:
-        formal = [x and Wire(f"input_{at}", x.spec) for at, x in enumerate(inputs)]
-        w = Builder([*filter(None, formal)], [], is_function=True)
-        graph, count = _traced(partial(_body, node, **attrs), formal)
-        results = GraphWriter(w, graph, self._functions).write(formal)[:count]
-        function = helper.make_function(
-            annotations.DOMAIN, node.op.name, [x.name for x in formal if x],
-            [w("Identity", each) for each in results], w.nodes, opsets(w.nodes),
-        )  # fmt: skip
-        namesakes = [x for x in self._functions if x.doc_string == node.op.name]
-        known = next((each for each in namesakes if each.node == function.node), None)
-        if known is None:
-            function.name += f"_{len(namesakes) + 1}" * bool(namesakes)
-            function.doc_string = node.op.name
-            self._functions.append(known := function)
-        given = [*filter(None, inputs)]
-        return self._w.nodes_for(known.name, len(results), given, domain=annotations.DOMAIN)
-
-    def _in_own_domain(self, node: Node, inputs: Sequence[Wire | None], attrs: Any) -> list[str]:
-        op = node.original.op
-        names = self._w.nodes_for(op.name, len(node.outputs), inputs, domain=annotations.DOMAIN)
-        defaults = {name: each.default for name, each in op.schema.attributes.items()}
-        for name, value in attrs.items():
-            if value is not None or defaults[name] is not None:
-                self._w.nodes[-1].attribute.append(_attribute(name, value))
-        return names
 
     def _number(self, given: Any) -> Any:
         """A number's value or, if it follows from a free length, its `Wire`."""
@@ -302,7 +202,7 @@ class GraphWriter:
                 self._arguments[-step] = examples[-step]
             elif type(function) is np.ufunc or function in _UFUNCS:
                 found = applied(self._w, spec, _UFUNCS.get(function, function), given)
-                self._arguments[-step] = self._wire(found, spec)
+                self._arguments[-step] = self._calls.wire(found, spec)
             else:
                 self._arguments[-step] = self._w.cast(given[0], spec.dtype)
 
@@ -320,7 +220,7 @@ class GraphWriter:
             mask = w.reshape(indices[0], [*indices[0].shape, *[1] * trailing])
             operands = Wire(mask, Spec(old.shape, bool)), w.cast(value, old.dtype), old
             value, indices, key = (
-                self._wire(applied(w, old.spec, np.where, operands), old.spec),
+                self._calls.wire(applied(w, old.spec, np.where, operands), old.spec),
                 (),
                 (...,),
             )
@@ -331,12 +231,14 @@ class GraphWriter:
         ):
             new = w.cast(value, old.dtype)
             if function:
-                new = self._wire(applied(w, old.spec, function, [old, value]), old.spec)
+                new = self._calls.wire(applied(w, old.spec, function, [old, value]), old.spec)
             new = new if new.shape == old.shape else Wire(w.expand(new, old.shape), old.spec)
         else:
             spec = Spec(selected_shape(old.shape, key, indices), np.int64)
             places = arrays.indexed(w, spec, self._places(target), *indices, key=key)
-            new = arrays.scattered(w, self.read(owner), self._wire(places, spec), value, function)
+            new = arrays.scattered(
+                w, self.read(owner), self._calls.wire(places, spec), value, function
+            )
         self._wires = {
             x: wire for x, wire in self._wires.items() if self._owners.get(x) is not owner
         }
@@ -352,7 +254,7 @@ class GraphWriter:
             raise NoForm(f"it writes through the view that {node.name} gave")
         assert node.inputs[0] is not None
         inputs = [self._places(node.inputs[0]), *others]
-        return self._wire(self._built_in(node, inputs, node.attrs)[at], spec)
+        return self._calls.wire(self._calls.built_in(node, inputs, node.attrs)[at], spec)
 
 
 def _through_a_mask(node: Node, *inputs: Any) -> Any:
@@ -368,40 +270,3 @@ def _through_a_mask(node: Node, *inputs: Any) -> Any:
         raise NoForm(
             "ONNX has no node for this write. Assign to a slice, or use np.where"
         ) from None
-
-
-def _body(node: Node, /, *inputs: Any, **attributes: Any) -> Any:
-    return followed(node.op.body)(*inputs, **attributes)
-
-
-def _traced(function: Callable[..., Any], operands: Sequence[Any]) -> tuple[Graph, int]:
-    """The graph of NumPy code on these wires and numbers, and how many results it has."""
-    leaves = [each.spec if isinstance(each, Wire) else each for each in operands]
-    with np.errstate(all="ignore"):
-        recording = graph_of(lambda *given: function(*given), leaves)
-    returned = recording.described()
-    count = len(returned) if isinstance(returned, tuple | list) else 1
-    return without_needless_writes(recording.graph), count
-
-
-def opsets(nodes: Sequence[Any]) -> list[Any]:
-    is_used = any(each.domain for node in nodes for each in annotations.with_inner_nodes(node))
-    own = [helper.make_opsetid(annotations.DOMAIN, 1)] * is_used
-    return [helper.make_opsetid("", OPSET), *own]
-
-
-def _attribute(name: str, value: Any) -> Any:
-    if isinstance(value, np.dtype):
-        value = value.name
-    items = value if type(value) in (tuple, list) else [value]
-    try:
-        if type(value) is np.ndarray:
-            return helper.make_attribute(name, numpy_helper.from_array(value))
-        if not all(isinstance(each, int | float | str | np.number) for each in items):
-            raise TypeError
-        plain = [int(each) if isinstance(each, int) else each for each in items]
-        if not plain:
-            return helper.make_attribute(name, [], attr_type=AttributeProto.INTS)
-        return helper.make_attribute(name, plain if items is value else plain[0])
-    except (TypeError, ValueError):
-        raise NoForm(f"no ONNX attribute can hold {name}={value!r:.60}") from None

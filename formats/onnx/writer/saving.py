@@ -16,8 +16,9 @@ from opswitch.formats.onnx import annotations
 from opswitch.formats.onnx.reader.model import Model
 from opswitch.formats.onnx.tensors import Stored
 from opswitch.formats.onnx.writer.builder import IR_VERSION, Builder, Wire, element_type
+from opswitch.formats.onnx.writer.calls import opsets
 from opswitch.formats.onnx.writer.files import checked_target, store
-from opswitch.formats.onnx.writer.graphs import GraphWriter, opsets
+from opswitch.formats.onnx.writer.graphs import GraphWriter
 from opswitch.formats.onnx.writer.lengths import for_all_lengths
 from opswitch.graph.compile.compiled import Compiled, Unfinished, owning, pipeline_of
 from opswitch.graph.compile.pipeline import Pipeline
