@@ -20,7 +20,7 @@ from opswitch.registry.records import BUILT_IN_PRIORITY, Function
 from opswitch.registry.rules import dense_rule
 from opswitch.registry.samples import Sample, Uniform
 from opswitch.registry.schema import Schema
-from opswitch.runtime.errors import InvalidType, InvalidValue
+from opswitch.runtime.errors import InvalidValue
 from opswitch.storage import CSR, DENSE, ROW_SPARSE, Array, Spec, Tensor
 from opswitch.storage.row_sparse import RowSparse, find_rows, take_rows
 
@@ -146,8 +146,7 @@ def _storage(query: StorageQuery) -> DispatchMode:
 
 def _shape(names: Sequence[str], weight: Spec, grad: Spec, *states: Spec, **_: Any) -> tuple[()]:
     for name, spec in zip(names, (weight, *states), strict=True):
-        if spec.dtype.kind != "f":
-            raise InvalidType(f"{name!r} must have a float dtype, got {spec.dtype}")
+        checks.floats(**{name: spec})
         checks.shape(name, spec, weight.shape, "like 'weight'")
     checks.numbers(grad=grad)
     checks.shape("grad", grad, weight.shape, "like 'weight'")

@@ -148,12 +148,8 @@ def expand_dims(data: Tensor, *, axis: int) -> Tensor:
 def squeeze(data: Tensor, *, axis: int | Sequence[int] | None = None) -> Tensor:
     """Drop the axes in `axis`, or else every axis of length 1."""
     asked = range(data.ndim) if axis is None else checks.listed(axis)
-    ones = {
-        at % data.ndim for at in asked if equal(data.shape[checks.axis("axis", at, data.ndim)], 1)
-    }
-    dropped = (
-        ones if axis is None else {checks.axis("axis", at, data.ndim) for at in checks.listed(axis)}
-    )
-    if not dropped <= ones:
+    named = {checks.axis("axis", at, data.ndim) for at in asked}
+    dropped = {at for at in sorted(named) if equal(data.shape[at], 1)}
+    if axis is not None and dropped != named:
         raise InvalidOption(f"attribute 'axis' must name lengths of 1 in {data.shape}, got {axis}")
     return with_shape(data, [n for at, n in enumerate(data.shape) if at not in dropped])

@@ -46,15 +46,11 @@ def _span(length: int, begin: int, end: int | None) -> tuple[int, int]:
     return start, stop
 
 
-def _resized(data: Spec, axis: int, length: int) -> Spec:
-    return Spec((*data.shape[:axis], length, *data.shape[axis + 1 :]), data.dtype)
-
-
 @slice_axis.infer_shape
 def _slice_shape(data: Spec, *, axis: int, begin: int, end: int | None) -> Spec:
     axis = checks.axis("axis", axis, data.ndim)
     start, stop = _span(data.shape[axis], begin, end)
-    return _resized(data, axis, stop - start)
+    return Spec(with_axis(data.shape, axis, stop - start), data.dtype)
 
 
 rows.with_primitives_gradient(slice_axis)

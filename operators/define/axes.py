@@ -17,7 +17,7 @@ def reduced_axes(ndim: int, axis: Axis, exclude: bool) -> Axes:
     """The axes that a call reduces, counted from the front and in rising order."""
     if axis is None:
         return tuple(range(ndim))
-    named = [checks.axis("axis", at, ndim) for at in ([axis] if isinstance(axis, int) else axis)]
+    named = [checks.axis("axis", at, ndim) for at in checks.listed(axis)]
     if len(set(named)) < len(named):
         raise InvalidOption(f"attribute 'axis' must name each axis at most once, got {axis}")
     return tuple(at for at in range(ndim) if (at in named) != exclude)

@@ -37,6 +37,12 @@ def numbers(**inputs: Spec | None) -> None:
             raise InvalidType(f"{name!r} must have a float or integer dtype, got {spec.dtype}")
 
 
+def floats(**inputs: Spec) -> None:
+    for name, spec in inputs.items():
+        if spec.dtype.kind != "f":
+            raise InvalidType(f"{name!r} must have a float dtype, got {spec.dtype}")
+
+
 def real(**inputs: Spec) -> None:
     for name, spec in inputs.items():
         if spec.dtype.kind == "c":

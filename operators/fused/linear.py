@@ -23,7 +23,7 @@ from opswitch.operators.nn.nonlinearities import NONLINEARITIES
 from opswitch.registry.facts import Bound
 from opswitch.registry.rules import onednn_rule
 from opswitch.registry.samples import Sample, Uniform
-from opswitch.runtime.errors import InvalidOption, InvalidType
+from opswitch.runtime.errors import InvalidOption
 from opswitch.storage import Spec, Tensor
 
 Act = Literal[
@@ -94,8 +94,7 @@ def _fused_bound(*inputs: Bound, act: str | None, alpha: float, beta: float, **_
 def check_activation(
     result: Spec, slopes: Spec | None, *, act: str | None, alpha: float, beta: float, **_: Any
 ) -> None:
-    if result.dtype.kind != "f":
-        raise InvalidType(f"'data' must have a float dtype, got {result.dtype}")
+    checks.floats(data=result)
     if not (alpha <= beta if act == "clip" else np.isfinite(alpha)):
         raise InvalidOption(f"attribute 'alpha' must be finite, or at most 'beta', got {alpha}")
     leaky_relu_shape(result, slopes, act_type=act or "none")
@@ -149,8 +148,8 @@ def fold_batch_norm(
 
 @fold_batch_norm.infer_shape
 def _fold_shape(weight: Spec, bias: Spec | None, *statistics: Spec, **_: Any) -> tuple[Spec, Spec]:
-    if checks.one_dtype(weight=weight, bias=bias).kind != "f":
-        raise InvalidType(f"'weight' must have a float dtype, got {weight.dtype}")
+    checks.one_dtype(weight=weight, bias=bias)
+    checks.floats(weight=weight)
     checks.rank("weight", weight, 2)
     channels = weight.shape[:1]
     named = dict(zip(("gamma", "beta", "moving_mean", "moving_var"), statistics, strict=True))

@@ -192,8 +192,8 @@ def _recurrent_shape(
     data, weight, recurrence, bias, lengths, hidden, memory, peepholes = specs
     states = {"hidden": hidden, "memory": memory}
     others = {"weight": weight, "recurrence": recurrence, "bias": bias, "peepholes": peepholes}
-    if checks.one_dtype(data=data, **others, **states).kind != "f":
-        raise InvalidType(f"'data' must have a float dtype, got {data.dtype}")
+    checks.one_dtype(data=data, **others, **states)
+    checks.floats(data=data)
     if cell != "LSTM" and (memory or peepholes):
         raise InvalidType(f"only an LSTM takes 'memory' and 'peepholes', got {cell=}")
     checks.numbers(lengths=lengths)

@@ -6,6 +6,7 @@ import numpy as np
 
 from opswitch.dispatch.operator import operator
 from opswitch.operators.define import backward, checks
+from opswitch.operators.define.axes import Axes
 from opswitch.operators.define.decompositions import decomposes
 from opswitch.registry.hints import Must
 from opswitch.registry.rules import onednn_rule
@@ -15,13 +16,13 @@ from opswitch.storage import Array, Spec, Tensor
 Temperature = Annotated[checks.Finite, Must("above 0", lambda t: t > 0)]
 
 
-def _shifted(data: Array, axis: int, temperature: float | None) -> Array:
+def _shifted(data: Array, axis: int | Axes, temperature: float | None) -> Array:
     x = checks.as_float(data)
     shifted: Array = x - x.max(axis, keepdims=True, initial=-np.inf)
     return shifted if temperature is None else shifted / temperature
 
 
-def total_along(values: Array, axis: int) -> Array:
+def _total_along(values: Array, axis: int | Axes) -> Array:
     # NumPy sums in pairs only along the innermost axis, and drifts in float32 along the others.
     total: Array = values.sum(axis, np.result_type(values, np.float64), keepdims=True)
     return total.astype(values.dtype)
@@ -32,7 +33,7 @@ def total_along(values: Array, axis: int) -> Array:
 def softmax(data: Tensor, *, axis: int = -1, temperature: Temperature | None = None) -> Tensor:
     """`exp(data / temperature)`, scaled to sum to 1 along `axis`."""
     powers = np.exp(_shifted(data, axis, temperature))
-    return (powers / total_along(powers, axis)).astype(checks.floating(data.dtype), copy=False)
+    return (powers / _total_along(powers, axis)).astype(checks.floating(data.dtype), copy=False)
 
 
 @operator
@@ -41,7 +42,7 @@ def log_softmax(data: Tensor, *, axis: int = -1, temperature: Temperature | None
     """The logarithm of `softmax`, without its underflow."""
     shifted = _shifted(data, axis, temperature)
     if shifted.size:
-        shifted = shifted - np.log(total_along(np.exp(shifted), axis))
+        shifted = shifted - np.log(_total_along(np.exp(shifted), axis))
     return shifted.astype(checks.floating(data.dtype), copy=False)
 
 
@@ -82,7 +83,7 @@ def backward_softmax(
 ) -> Tensor:
     """The gradient of the data from which softmax made `output`."""
     dy, y = checks.as_float(out_grad), checks.as_float(output)
-    return backward.as_gradient(y * (dy - total_along(dy * y, axis)) / (temperature or 1), output)
+    return backward.as_gradient(y * (dy - _total_along(dy * y, axis)) / (temperature or 1), output)
 
 
 @operator(name="_backward_log_softmax")
@@ -93,7 +94,7 @@ def backward_log_softmax(
     """The gradient of the data from which log_softmax made `output`."""
     dy, y = checks.as_float(out_grad), checks.as_float(output)
     return backward.as_gradient(
-        (dy - np.exp(y) * total_along(dy, axis)) / (temperature or 1), output
+        (dy - np.exp(y) * _total_along(dy, axis)) / (temperature or 1), output
     )
 
 

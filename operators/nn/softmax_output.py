@@ -5,27 +5,22 @@ from typing import Any, Literal
 
 import numpy as np
 
-from opswitch.dispatch.operator import operator
+from opswitch.dispatch.operator import definition_of, operator
 from opswitch.operators.arrays.binary import broadcast_sub, elemwise_mul
 from opswitch.operators.arrays.reductions import sum as sum_over
 from opswitch.operators.define import checks
 from opswitch.operators.define.axes import Axes, reduced_count
 from opswitch.operators.define.checks import Finite, Fraction
+from opswitch.operators.nn.softmax import softmax
 from opswitch.operators.primitives.elementwise import densified
 from opswitch.registry.samples import Sample
 from opswitch.runtime.errors import InvalidValue
-from opswitch.storage import Array, Spec, Tensor
+from opswitch.storage import Spec, Tensor
 
 SoftmaxMode = Literal["instance", "channel"]
 Normalization = Literal["null", "batch", "valid"]
-
-
-def _softmax(data: Array, axes: Axes) -> Array:
-    x = checks.as_float(data)
-    powers = np.exp(x - x.max(axes, keepdims=True, initial=-np.inf))
-    totals = powers.sum(axes, np.promote_types(x.dtype, np.float64), keepdims=True)
-    result: Array = powers / totals.astype(x.dtype)
-    return result.astype(checks.floating(data.dtype), copy=False)
+# Unlike the operator, its body takes several axes.
+_softmax = definition_of(softmax).body
 
 
 def _softmax_gradient(dy: Tensor, y: Tensor, axes: Axes) -> Tensor:
@@ -37,7 +32,7 @@ def _softmax_gradient(dy: Tensor, y: Tensor, axes: Axes) -> Tensor:
 @checks.quiet
 def softmax_activation(data: Tensor, *, mode: SoftmaxMode = "instance") -> Tensor:
     """softmax along the last axis ("instance") or along axis 1 ("channel")."""
-    return _softmax(data, (softmax_axis(mode),))
+    return _softmax(data, axis=softmax_axis(mode))
 
 
 def softmax_axis(mode: str) -> int:
@@ -73,7 +68,7 @@ def softmax_output(
     `label` and the other attributes bear only on the gradient. With a label it is that of the
     cross-entropy loss, as in MXNet, and takes no notice of the incoming one unless `out_grad`.
     """
-    return _softmax(data, class_axes(data.ndim, multi_output, preserve_shape))
+    return _softmax(data, axis=class_axes(data.ndim, multi_output, preserve_shape))
 
 
 def class_axes(ndim: int, multi_output: bool, preserve_shape: bool) -> Axes:

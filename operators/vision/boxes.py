@@ -12,7 +12,7 @@ from opswitch.operators.define.checks import Finite, Positive
 from opswitch.operators.define.registration import built_in
 from opswitch.registry.hints import Must
 from opswitch.registry.samples import Sample
-from opswitch.runtime.errors import InvalidType, InvalidValue
+from opswitch.runtime.errors import InvalidValue
 from opswitch.storage import Array, Shape, Spec, Tensor
 from opswitch.storage.lengths import smaller
 
@@ -97,17 +97,11 @@ def _survivors(boxes: Array, groups: Array, threshold: float, limit: int) -> Arr
 suppress = _suppress
 
 
-def _check_floats(**inputs: Spec) -> None:
-    for name, spec in inputs.items():
-        if spec.dtype.kind != "f":
-            raise InvalidType(f"{name!r} must have a float dtype, got {spec.dtype}")
-
-
 @suppress.infer_shape
 def _suppress_shape(
     boxes: Spec, scores: Spec, groups: Spec | None, *, limit: int, **_: float
 ) -> Spec:
-    _check_floats(boxes=boxes, scores=scores)
+    checks.floats(boxes=boxes, scores=scores)
     checks.numbers(groups=groups)
     checks.rank("scores", scores, 3, 3, "batch, classes, boxes")
     checks.shape("boxes", boxes, (scores.shape[0], scores.shape[2], 4), "one for each score")
@@ -150,7 +144,7 @@ match = _match
 
 @match.infer_shape
 def _match_shape(scores: Spec, **_: float) -> Spec:
-    _check_floats(scores=scores)
+    checks.floats(scores=scores)
     checks.rank("scores", scores, 2)
     return Spec(scores.shape[:-1], np.int64)
 
@@ -294,7 +288,7 @@ roi_align, roi_pool = _roi_align, _roi_pool
 
 @roi_align.infer_shape
 def _roi_shape(data: Spec, boxes: Spec, images: Spec, *, size: Sequence[int], **_: Any) -> Spec:
-    _check_floats(data=data, boxes=boxes)
+    checks.floats(data=data, boxes=boxes)
     checks.numbers(images=images)
     checks.rank("data", data, 4, 4, "batch, channels, height, width")
     checks.rank("images", images, 1, 1)
