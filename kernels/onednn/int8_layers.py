@@ -1,7 +1,7 @@
 """The int8 convolution and FullyConnected, each one primitive with post-ops."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from opswitch.kernels.onednn.kernel import (
     onednn_kernel,
     other_implementations,
     require_size,
+    requiring,
 )
 from opswitch.kernels.onednn.memory import MemoryDesc, any_layout, strided
 from opswitch.kernels.onednn.operands import Operand, packed, read, written
@@ -42,7 +43,7 @@ from opswitch.registry.records import Prepared
 from opswitch.runtime.errors import Unsupported
 from opswitch.storage import Array, Order, Shape, Spec
 from opswitch.storage.casts import constant
-from opswitch.storage.constants import derived, is_constant
+from opswitch.storage.constants import derived
 from opswitch.storage.layout import channels_last, row_major
 
 _DATA, _WEIGHT, _SCALE, _BIAS, _FACTOR, _SLOPES, _ADDEND = range(7)
@@ -132,7 +133,7 @@ def _layer(
         prepared = launch(descriptor, operands, result_order, floats)
         prepared = adding_in_place(prepared, _ADDEND) if SUM in steps.chain else prepared
         paired = adds_in_pairs(data.dtype.name, weight.shape, given.get("num_group", 1))
-        return _without_saturation(prepared, _WEIGHT, paired) if narrow else prepared
+        return _without_saturation(prepared, paired) if narrow else prepared
 
     # gemm is slower, and in 3.2 it is wrong for signed inputs with some weight shapes.
     candidates = partial(other_implementations, describe, prepare, hopeless=["gemm"])
@@ -172,9 +173,8 @@ def _scaled_first(operand: Operand, factor: float, spec: Spec) -> Operand:
     )
 
 
-def _without_saturation(prepared: Prepared, weight_at: int, paired: bool) -> Prepared:
+def _without_saturation(prepared: Prepared, paired: bool) -> Prepared:
     """Without VNNI two products are added in 16 bits, so hand on weights that could saturate."""
-    inner_run, inner_bind = prepared.run, prepared.bind
     limit = LARGEST_WEIGHT if paired else NARROW_WEIGHT
 
     def reach(weight: Array) -> int:
@@ -184,14 +184,6 @@ def _without_saturation(prepared: Prepared, weight_at: int, paired: bool) -> Pre
     def fits(weight: Array) -> bool:
         return derived(weight, ("reach", paired), reach) <= limit
 
-    def run(*arrays: Array) -> None:
-        if not fits(arrays[weight_at]):
-            weights = "pairs of weights" if paired else "weights"
-            raise Unsupported(f"without VNNI, {weights} past {limit} can saturate a sum")
-        inner_run(*arrays)
-
-    def bind(*arrays: Array) -> Callable[[], object]:
-        settled = is_constant(arrays[weight_at]) and fits(arrays[weight_at])
-        return inner_bind(*arrays) if inner_bind and settled else partial(run, *arrays)
-
-    return attrs.evolve(prepared, run=run, bind=bind)
+    weights = "pairs of weights" if paired else "weights"
+    reason = f"without VNNI, {weights} past {limit} can saturate a sum"
+    return requiring(prepared, _WEIGHT, fits, reason)

@@ -135,20 +135,29 @@ def adapted(prepared: Prepared, adapt: Callable[[Prepared], Prepared]) -> Prepar
     return attrs.evolve(adapt(prepared), candidates=candidates)
 
 
-def requiring_below(prepared: Prepared, position: int, limit: float, name: str) -> Prepared:
-    """Hand on the calls in which one input's magnitude is not below `limit`."""
+def requiring(
+    prepared: Prepared, position: int, holds: Callable[[Array], bool], otherwise: str
+) -> Prepared:
+    """Hand on the calls in which one input fails a test. A constant takes it once when bound."""
 
     def run(*arrays: Array) -> None:
-        if not magnitude(arrays[position]) < limit:
-            raise Unsupported(f"{name!r} holds NaN, infinite or huge values")
+        if not holds(arrays[position]):
+            raise Unsupported(otherwise)
         prepared.run(*arrays)
 
     def bind(*arrays: Array) -> Callable[[], object]:
-        is_settled = is_constant(arrays[position]) and magnitude(arrays[position]) < limit
+        is_settled = is_constant(arrays[position]) and holds(arrays[position])
         return prepared.bind(*arrays) if prepared.bind and is_settled else partial(run, *arrays)
 
+    return attrs.evolve(prepared, run=run, bind=bind)
+
+
+def requiring_below(prepared: Prepared, position: int, limit: float, name: str) -> Prepared:
+    """A limit on one input's magnitude, in the place of the engine's scan of it."""
     others = tuple(at for at in prepared.needs_moderate if at != position)
-    return attrs.evolve(prepared, run=run, bind=bind, needs_moderate=others)
+    unscanned = attrs.evolve(prepared, needs_moderate=others)
+    reason = f"{name!r} holds NaN, infinite or huge values"
+    return requiring(unscanned, position, lambda array: magnitude(array) < limit, reason)
 
 
 def other_implementations(

@@ -32,6 +32,11 @@ def _only_in_graphs(*_: Any, **__: Any) -> str:
     return "compiling pays only in a graph, which prefers it where its estimate is the lowest"
 
 
+def too_few(count: int, least: int, unit: str = "elements") -> str | None:
+    """The objection to a call that is too small to repay compiling."""
+    return f"compiling does not pay below {least} {unit}" if count < least else None
+
+
 def loop_cost(work: Work) -> Cost:
     """One pass, however many steps it takes on the way."""
     return Cost(_CALL + PER_ELEMENT * work.elements, compiling=_COMPILING)

@@ -9,7 +9,7 @@ import numpy as np
 
 from opswitch.dispatch.operator import Operator, definition_of
 from opswitch.dispatch.settings import current_flags
-from opswitch.kernels.llvm.jit.registration import llvm_kernel
+from opswitch.kernels.llvm.jit.registration import llvm_kernel, too_few
 from opswitch.kernels.llvm.loops.kernel import prepare
 from opswitch.kernels.mkl.functions import VML
 from opswitch.kernels.mkl.library import mkl
@@ -44,8 +44,8 @@ def _not_float(data: Spec, *others: Spec | None, **attrs: Any) -> str | None:
     return None if attrs.get("initial") is None else "takes no initial value"
 
 
-def _small(data: Spec, least: int = _LARGE, **_: Any) -> str | None:
-    return f"compiling does not pay below {least} elements" if data.size < least else None
+def _small(data: Spec, **_: Any) -> str | None:
+    return too_few(data.size, _LARGE)
 
 
 def _small_or_better_on_mkl(name: str, data: Spec) -> str | None:
@@ -55,7 +55,7 @@ def _small_or_better_on_mkl(name: str, data: Spec) -> str | None:
         return None
     if mkl().tuned:
         return "MKL's code for this CPU is as fast"
-    return _small(data, least=_LARGE_BESIDE_MKL)
+    return too_few(data.size, _LARGE_BESIDE_MKL)
 
 
 def attach(op: Any, make: Callable[..., Formula], **options: Any) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opswitch.kernels.llvm.jit.registration import llvm_kernel
+from opswitch.kernels.llvm.jit.registration import llvm_kernel, too_few
 from opswitch.kernels.llvm.loops.kernel import prepare
 from opswitch.operators.fused.loop_functions import Scatter
 from opswitch.operators.fused.terms import Term, Terms, program_of
@@ -34,8 +34,7 @@ def _rank(target: Spec, indices: tuple[Spec, ...]) -> int:
 
 
 def _small(target: Spec, value: Spec, *indices: Spec, key: Key, **_: Any) -> str | None:
-    is_small = math.prod(selected_shape(target.shape, key, indices)) < _LARGE
-    return f"compiling does not pay below {_LARGE} elements" if is_small else None
+    return too_few(math.prod(selected_shape(target.shape, key, indices)), _LARGE)
 
 
 @llvm_kernel(numpy_write, unless=_cannot, slower=_small, cost=None)

@@ -11,7 +11,7 @@ import numpy as np
 from opswitch.dispatch.operator import definition_of
 from opswitch.kernels.llvm.jit.launch import Launch
 from opswitch.kernels.llvm.jit.library import llvm
-from opswitch.kernels.llvm.jit.registration import Listing, llvm_kernel
+from opswitch.kernels.llvm.jit.registration import Listing, llvm_kernel, too_few
 from opswitch.kernels.llvm.jit.variant import Access, Nest, Variant
 from opswitch.kernels.llvm.loops.cycles import Cycles, Traffic
 from opswitch.kernels.llvm.loops.kernel import prepare
@@ -105,7 +105,7 @@ def _not_rows(weight: Spec, *others: Spec, **attributes: Any) -> str | None:
 
 
 def _small(weight: Spec, *_: Spec, **__: Any) -> str | None:
-    return f"compiling does not pay below {_LARGE} elements" if weight.size < _LARGE else None
+    return too_few(weight.size, _LARGE)
 
 
 def _small_or_narrow(weight: Spec, *_: Spec, **__: Any) -> str | None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opswitch.kernels.llvm.jit.library import llvm
-from opswitch.kernels.llvm.jit.registration import Listing, llvm_kernel
+from opswitch.kernels.llvm.jit.registration import Listing, llvm_kernel, too_few
 from opswitch.kernels.llvm.jit.variant import Routine
 from opswitch.kernels.llvm.sparse.routines import TASK, launch
 from opswitch.operators.fused.loop import WORTH_COMPILING
@@ -24,8 +24,7 @@ def _cannot(data: Spec, starts: Spec, *, function: Any, axis: int) -> str | None
 
 
 def _small(data: Spec, *_: Spec, **__: Any) -> str | None:
-    is_small = data.size < WORTH_COMPILING
-    return f"compiling does not pay below {WORTH_COMPILING} elements" if is_small else None
+    return too_few(data.size, WORTH_COMPILING)
 
 
 @llvm_kernel(numpy_reduceat, unless=_cannot, slower=_small, cost=None)

@@ -8,7 +8,7 @@ import numpy as np
 from opswitch.dispatch.operator import Operator, definition_of
 from opswitch.dispatch.settings import current_flags
 from opswitch.kernels.llvm.jit.library import llvm
-from opswitch.kernels.llvm.jit.registration import llvm_kernel
+from opswitch.kernels.llvm.jit.registration import llvm_kernel, too_few
 from opswitch.kernels.llvm.loops.built_ins import UNARY, elementwise_formula
 from opswitch.kernels.llvm.sparse import routines as routines
 from opswitch.kernels.sparse.dot import csr_times, dense_times
@@ -45,9 +45,7 @@ def _few_values(*specs: Spec, **_: Any) -> str | None:
 
 
 def _small_result(first: Spec, *_: Spec, **__: Any) -> str | None:
-    if first.size < 2 * MANY_VALUES:
-        return f"compiling does not pay below {2 * MANY_VALUES} elements"
-    return _another_is_preferred()
+    return too_few(first.size, 2 * MANY_VALUES) or _another_is_preferred()
 
 
 def _attach(
@@ -147,8 +145,7 @@ def _not_a_structure(indptr: Spec, indices: Spec) -> str | None:
 
 
 def _few_indices(indptr: Spec, indices: Spec) -> str | None:
-    is_few = indices.size < WORTH_COMPILING // 4
-    return f"compiling does not pay below {WORTH_COMPILING // 4} indices" if is_few else None
+    return too_few(indices.size, WORTH_COMPILING // 4, "indices")
 
 
 @llvm_kernel(stored_rows, unless=_not_a_structure, slower=_few_indices, cost=None)
