@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
+from typing import TypeVar
 
 from opswitch.runtime.errors import InvalidValue
 
+K = TypeVar("K")
 
-def needed(
-    wanted: Sequence[int], sources_of: Callable[[int], Sequence[int]]
-) -> dict[int, Sequence[int]]:
-    """The sources of each needed node, by its position. They are found depth first."""
+
+def needed(wanted: Sequence[K], sources_of: Callable[[K], Sequence[K]]) -> dict[K, Sequence[K]]:
+    """The sources of each needed node. They are found depth first."""
     found, pending = {}, list(reversed(wanted))
     while pending:
         if (at := pending.pop()) not in found:

@@ -4,13 +4,14 @@ import math
 import os
 import re
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from opswitch.formats.files import FilePath, opened
 from opswitch.formats.onnx import annotations
@@ -47,7 +48,7 @@ class Stored(NamedTuple):
 
     def array(self, tensor: TensorProto) -> Array:
         at = self.position_of(tensor)
-        return _frozen(_decoded(tensor)) if at is None else self.arrays[at]
+        return frozen(_decoded(tensor)) if at is None else self.arrays[at]
 
     def densified(self, sparse: onnx.SparseTensorProto) -> Array:
         values, places = self.array(sparse.values), self.array(sparse.indices)
@@ -57,7 +58,7 @@ class Stored(NamedTuple):
             (dense.flat if places.ndim == 1 else dense)[tuple(np.atleast_2d(places.T))] = values
         except (IndexError, ValueError) as error:
             raise InvalidValue(f"the sparse tensor {sparse.values.name!r}: {error}") from None
-        return _frozen(dense)
+        return frozen(dense)
 
 
 def _restored(skeleton: bytes, handles: list[Any]) -> Stored:
@@ -104,30 +105,19 @@ def split(model: ModelProto, path: Path | None) -> Stored:
                 contents = None
             del tensor.external_data[:]
             if is_weight and tensor.data_type != TensorProto.STRING:
-                arrays.append(_frozen(_decoded(tensor, contents)))
+                arrays.append(frozen(_decoded(tensor, contents)))
                 placeholder(tensor, len(arrays) - 1)
             elif contents is not None:
                 tensor.raw_data = contents
     return Stored(model.SerializeToString(), arrays)
 
 
-def nodes_of(model: ModelProto) -> Iterator[NodeProto]:
-    """Those of its functions and subgraphs too."""
-    pending = [*model.graph.node, *(node for each in model.functions for node in each.node)]
-    for node in pending:
-        yield node
-        pending += (inner for graph in _subgraphs(node) for inner in graph.node)
-
-
-def _subgraphs(node: NodeProto) -> list[GraphProto]:
-    return [each.g for each in node.attribute if each.HasField("g")]
-
-
 def tensors_of(model: ModelProto) -> Iterator[tuple[TensorProto, bool]]:
     """Each tensor, and whether it is an initializer or the value of a Constant."""
     graphs = [model.graph]
-    for node in nodes_of(model):
-        graphs += _subgraphs(node)
+    outermost = [*model.graph.node, *(node for each in model.functions for node in each.node)]
+    for node in chain.from_iterable(map(annotations.with_inner_nodes, outermost)):
+        graphs += [each.g for each in node.attribute if each.HasField("g")]
         yield from ((x.t, node.op_type == "Constant") for x in node.attribute if x.HasField("t"))
     for graph in graphs:
         yield from ((tensor, True) for tensor in graph.initializer)
@@ -135,11 +125,11 @@ def tensors_of(model: ModelProto) -> Iterator[tuple[TensorProto, bool]]:
             yield from ((sparse.values, True), (sparse.indices, True))
 
 
-def _frozen(array: Array) -> Array:
+def frozen(array: Array) -> Array:
     """Strings and the narrow types stay as they are, for the few nodes that can read them."""
     is_number = array.dtype.type.__module__ == "numpy" and array.dtype.kind in "biufc"
-    frozen: Array = constant(array) if is_number else array
-    return frozen
+    result: Array = constant(array) if is_number else array
+    return result
 
 
 def _decoded(tensor: TensorProto, contents: bytes | None = None) -> Array:

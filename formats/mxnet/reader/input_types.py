@@ -12,6 +12,7 @@ import numpy as np
 from opswitch.formats.mxnet.reader.builder import Builder
 from opswitch.formats.mxnet.reader.network import InputType, Operation, Source
 from opswitch.formats.mxnet.reader.params import DTYPES
+from opswitch.formats.ordering import needed
 from opswitch.storage import Tensor
 
 _DECLARED = {str(flag): np.dtype(code) for flag, code in enumerate(DTYPES)}
@@ -54,18 +55,14 @@ def _gives_floats(operation: Operation) -> bool:
 
 def _groups(operations: Sequence[Operation], inputs: Sequence[str]) -> Iterator[set[Hashable]]:
     """The variables and operations that share a dtype with an input."""
-    neighbours: dict[Hashable, set[Hashable]] = defaultdict(set)
+    neighbours: dict[Hashable, list[Hashable]] = defaultdict(list)
     for position, operation in enumerate(operations):
         for origin in map(_origin, _typed_by(operation)):
-            neighbours[position].add(origin)
-            neighbours[origin].add(position)
+            neighbours[position].append(origin)
+            neighbours[origin].append(position)
     left = set[Hashable](inputs)
     while left:
-        pending = [left.pop()]
-        group = set(pending)
-        while pending:
-            pending += (found := neighbours[pending.pop()] - group)
-            group |= found
+        group = set(needed([left.pop()], neighbours.__getitem__))
         left -= group
         yield group
 

@@ -9,19 +9,14 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from opswitch.formats.onnx.nodes.table import Int, Ints, in_dtype, reads
 from opswitch.operators.arrays.reductions import argmax
 from opswitch.operators.define import checks
+from opswitch.operators.fused.loop_functions import neutral
 from opswitch.operators.numpy.operands import along
 from opswitch.storage import Tensor
 
 
-def _limit(dtype: checks.DType, sign: int) -> Any:
-    if dtype.kind in "iu":
-        return np.iinfo(dtype).max if sign > 0 else np.iinfo(dtype).min
-    return sign > 0 if dtype.kind == "b" else sign * np.inf
-
-
-def _extreme(function: Callable[..., Tensor], sign: int) -> Callable[..., Tensor]:
+def _extreme(function: Callable[..., Tensor], ufunc: np.ufunc) -> Callable[..., Tensor]:
     def reduce(x: Tensor, axes: Any, keepdims: bool) -> Tensor:
-        start = {} if x.size else {"initial": _limit(x.dtype, -sign)}
+        start = {} if x.size else {"initial": neutral(ufunc, x.dtype)}
         return function(x, axes, keepdims=keepdims, **start)
 
     return reduce
@@ -32,7 +27,7 @@ def _sum(x: Tensor, axes: Any, keepdims: bool) -> Tensor:
 
 
 def _log_sum_exp(x: Tensor, axes: Any, keepdims: bool) -> Tensor:
-    peak = _extreme(np.max, 1)(x := checks.as_float(x), axes, True)
+    peak = _extreme(np.max, np.maximum)(x := checks.as_float(x), axes, True)
     peak = np.where(np.isfinite(peak), peak, 0)
     result = np.log(_sum(np.exp(x - peak), axes, True)) + peak
     return result if keepdims else np.squeeze(result, axes)
@@ -49,8 +44,8 @@ def _reduction(op_type: str, reduce: Callable[[Tensor, Any, bool], Tensor]) -> N
 
 
 _reduction("ReduceSum", _sum)
-_reduction("ReduceMax", _extreme(np.max, 1))
-_reduction("ReduceMin", _extreme(np.min, -1))
+_reduction("ReduceMax", _extreme(np.max, np.maximum))
+_reduction("ReduceMin", _extreme(np.min, np.minimum))
 _reduction("ReduceLogSumExp", _log_sum_exp)
 _reduction("ReduceMean", lambda x, axes, keep: np.mean(x, axes, keepdims=keep))
 _reduction("ReduceProd", lambda x, axes, keep: np.prod(x, axes, keepdims=keep))

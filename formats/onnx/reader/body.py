@@ -1,6 +1,6 @@
 """A model as the reader holds it: operations over numbered values."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from opswitch.formats.onnx.nodes.table import Rule
@@ -56,6 +56,14 @@ class Body(NamedTuple):
     outputs: Sequence[int]
     captured: Sequence[int]
     results: Sequence[Spec | None]
+
+
+def every_operation(body: Body) -> Iterator[Operation]:
+    """With those of its subgraphs."""
+    for operation in body.operations:
+        yield operation
+        for inner in (each for each in operation.attrs.values() if type(each) is Body):
+            yield from every_operation(inner)
 
 
 def needed_in_order(operations: Sequence[Operation], outputs: Iterable[int]) -> list[Operation]:

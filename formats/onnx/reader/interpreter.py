@@ -20,12 +20,12 @@ from opswitch.formats.onnx.nodes.values import (
 )
 from opswitch.formats.onnx.reader import halves, shape_arithmetic, strings
 from opswitch.formats.onnx.reader.body import Body, Operation, Values
+from opswitch.formats.onnx.tensors import frozen
 from opswitch.graph.compile.compiled import as_model
 from opswitch.graph.tracing.lowering.table import leaves_of, mapped
 from opswitch.graph.tracing.tracer import labelled
 from opswitch.runtime.errors import InvalidValue, LimitError, OpswitchError, citing
 from opswitch.storage import Spec
-from opswitch.storage.casts import constant
 
 # Runs a body on its inputs, given the values that it captures.
 Runner = Callable[..., tuple[Any, ...]]
@@ -80,7 +80,7 @@ class Interpreter:
                 )
             for number, result in zip(operation.outputs, results, strict=False):
                 if number is not None and is_constant and type(result) is np.ndarray:
-                    self.constants.setdefault(number, _frozen(result))
+                    self.constants.setdefault(number, frozen(result))
                 elif number is not None:
                     values[number] = result
 
@@ -122,11 +122,6 @@ def with_inputs(body: Body, captured: Values, inputs: Sequence[Any]) -> Values:
     if len(inputs) != len(body.inputs):
         raise InvalidValue(f"its graph takes {len(body.inputs)} inputs, and gets {len(inputs)}")
     return {**captured, **dict(zip(body.inputs, inputs, strict=True))}
-
-
-def _frozen(array: Any) -> Any:
-    is_number = array.dtype.type.__module__ == "numpy" and not is_opaque(array)
-    return constant(array) if is_number else array
 
 
 def _results(

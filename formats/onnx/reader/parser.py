@@ -12,7 +12,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, checker, 
 from opswitch.formats.onnx import annotations, nodes  # noqa: F401 - fills the table
 from opswitch.formats.onnx.nodes.table import Rule, rule_for, rule_of
 from opswitch.formats.onnx.reader import custom, halves, notes, qdq, version_1
-from opswitch.formats.onnx.reader.body import Body, Operation, needed_in_order
+from opswitch.formats.onnx.reader.body import Body, Operation, every_operation, needed_in_order
 from opswitch.formats.onnx.reader.declared import declared
 from opswitch.formats.onnx.reader.interpreter import Interpreter
 from opswitch.formats.onnx.reader.standard import StandardFunction, reference_rule
@@ -302,12 +302,10 @@ def _constant(attrs: Mapping[str, Any]) -> Array:
 
 def refuse_unknown(body: Body) -> None:
     unknown: dict[tuple[str, str], Operation] = {}
-    for each in (bodies := [body]):
-        for operation in each.operations:
-            bodies += [value for value in operation.attrs.values() if type(value) is Body]
-            if operation.rule is _UNKNOWN:
-                unknown.setdefault((operation.domain, operation.op_type), operation)
-            elif operation.rule.refusal:
-                raise InvalidValue(f"{operation}: {operation.rule.refusal}")
+    for operation in every_operation(body):
+        if operation.rule is _UNKNOWN:
+            unknown.setdefault((operation.domain, operation.op_type), operation)
+        elif operation.rule.refusal:
+            raise InvalidValue(f"{operation}: {operation.rule.refusal}")
     if unknown:
         raise UnknownOperator(custom.how_to_register(list(unknown.values())))

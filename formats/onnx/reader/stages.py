@@ -12,6 +12,7 @@ from typing import Any
 from opswitch.formats.onnx.nodes.values import Blocked, Withheld, as_operand, is_opaque, is_static
 from opswitch.formats.onnx.reader.body import Body, Values
 from opswitch.formats.onnx.reader.interpreter import Interpreter, with_inputs
+from opswitch.formats.ordering import needed
 from opswitch.graph.compile.compiled import Compiled, Unfinished, as_model
 from opswitch.graph.tuning.tuner import Tune
 from opswitch.runtime.caches import Bounded
@@ -134,9 +135,8 @@ def _shape_operations(body: Body, done: Positions, later: list[int], static: set
     makers = {
         number: at for at in done for number in body.operations[at].outputs if number in static
     }
-    found, pending = set[int](), [number for at in later for number in body.operations[at].reads]
-    while pending:
-        if (at := makers.get(pending.pop())) is not None and at not in found:
-            found.add(at)
-            pending += body.operations[at].reads
-    return found
+
+    def makers_for(at: int) -> list[int]:
+        return [makers[number] for number in body.operations[at].reads if number in makers]
+
+    return set(needed([maker for at in later for maker in makers_for(at)], makers_for))

@@ -10,7 +10,7 @@ from onnx import FunctionProto, NodeProto, TypeProto, defs, helper, shape_infere
 from opswitch.dispatch.hooks import Traced
 from opswitch.formats.onnx.nodes.table import Rule, rule_of
 from opswitch.formats.onnx.nodes.values import known
-from opswitch.formats.onnx.reader.body import Body
+from opswitch.formats.onnx.reader.body import Body, every_operation
 from opswitch.formats.onnx.reader.declared import declared
 from opswitch.operators.primitives.foreign import foreign
 from opswitch.runtime.errors import InvalidValue
@@ -121,11 +121,9 @@ def reference_rule(
 
 def nodes_on_reference(body: Body) -> Iterator[tuple[str, str]]:
     """The name and the operator of each, with those of the subgraphs."""
-    for operation in body.operations:
+    for operation in every_operation(body):
         if getattr(operation.rule.run, "func", None) is _on_reference:
             yield operation.labels["name"], operation.op_type
-        for inner in (each for each in operation.attrs.values() if type(each) is Body):
-            yield from nodes_on_reference(inner)
 
 
 def _on_reference(reference: Reference, schema: defs.OpSchema, /, *inputs: Tensor) -> Any:
