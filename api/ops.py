@@ -60,10 +60,10 @@ if TYPE_CHECKING:
     from opswitch.operators.primitives.combining import _combined as _combined
     from opswitch.operators.primitives.ordering import _top_positions as _top_positions
     from opswitch.operators.vision.boxes import _match as _match
-    from opswitch.operators.vision.boxes import _roi_align as _roi_align
-    from opswitch.operators.vision.boxes import _roi_pool as _roi_pool
     from opswitch.operators.vision.boxes import _suppress as _suppress
     from opswitch.operators.vision.interpolation import _resize as _resize
+    from opswitch.operators.vision.regions import _roi_align as _roi_align
+    from opswitch.operators.vision.regions import _roi_pool as _roi_pool
     from opswitch.operators.vision.resizing import *
     from opswitch.operators.vision.upsampling import *
 

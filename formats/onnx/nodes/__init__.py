@@ -13,6 +13,7 @@ from opswitch.formats.onnx.nodes import (  # noqa: F401 - each fills the table
     reductions,
     replacements,
     sampling,
+    sequences,
     shapes,
     signals,
     text,

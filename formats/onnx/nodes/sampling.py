@@ -12,8 +12,9 @@ from opswitch.formats.onnx.nodes.windows import window
 from opswitch.formats.sampling import deformable_convolution, sampled
 from opswitch.operators.define import checks
 from opswitch.operators.define.windows import Window
-from opswitch.operators.vision.boxes import roi_align, roi_pool, suppress
+from opswitch.operators.vision.boxes import suppress
 from opswitch.operators.vision.interpolation import resize
+from opswitch.operators.vision.regions import roi_align, roi_pool
 from opswitch.storage import Tensor
 
 

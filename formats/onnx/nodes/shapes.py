@@ -1,4 +1,4 @@
-"""Nodes that give elements another shape or order, and those on sequences."""
+"""Nodes that give elements another shape or order."""
 
 import math
 from itertools import accumulate, pairwise
@@ -8,9 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from opswitch.formats.onnx.nodes.table import (
-    Int,
     Ints,
-    Known,
     Shaped,
     broadcast,
     gathered,
@@ -99,7 +97,7 @@ def _concat(*parts: Tensor, axis: int) -> Tensor:
     return np.concatenate(kept, axis) if len(kept) > 1 else kept[0]
 
 
-def _parts(data: Tensor, lengths: Any, axis: int) -> list[Tensor]:
+def split_along(data: Tensor, lengths: Any, axis: int) -> list[Tensor]:
     if sum(lengths) != data.shape[axis] or any(length < 0 for length in lengths):
         raise ValueError(f"{lengths} do not add up to axis {axis} of the shape {data.shape}")
     return [along(data, axis, slice(*ends)) for ends in pairwise(accumulate(lengths, initial=0))]
@@ -113,7 +111,9 @@ def _split(
     if count != outputs:
         raise ValueError(f"num_outputs is {count}, and it lists {outputs}")
     each = (length + count - 1) // count
-    return tuple(_parts(data, split or [*[each] * (count - 1), length - each * (count - 1)], axis))
+    return tuple(
+        split_along(data, split or [*[each] * (count - 1), length - each * (count - 1)], axis)
+    )
 
 
 @reads("Slice")
@@ -189,66 +189,3 @@ def _space_to_depth(data: Tensor, *, blocksize: int, mode: str = "DCR") -> Tenso
     blocks = data.reshape(batch, channels, rows // size, size, columns // size, size)
     order = {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}[mode]
     return blocks.transpose(order).reshape(batch, channels * size**2, rows // size, columns // size)
-
-
-reads("SequenceEmpty")(lambda *, dtype=1: [])
-reads("SequenceConstruct")(lambda *items: list(items))
-reads("Optional")(lambda value=None, *, type=None: value)
-
-
-@reads("SequenceLength")
-def _sequence_length(items: Shaped) -> Tensor:
-    return np.array(len(_sequence(items)), np.int64)
-
-
-def _sequence(items: Any) -> list[Tensor]:
-    if type(items) is not list:
-        raise TypeError("it takes a sequence, and got an array")
-    return list(items)
-
-
-@reads("SequenceAt")
-def _sequence_at(items: Any, position: Int) -> Tensor:
-    return _sequence(items)[position]
-
-
-@reads("SequenceInsert")
-def _sequence_insert(items: Any, item: Tensor, position: Int = None) -> list[Tensor]:
-    at = len(items := _sequence(items)) if position is None else position
-    if not -len(items) <= at <= len(items):
-        raise IndexError(f"position {at} is outside a sequence of {len(items)}")
-    return [*items[:at], item, *items[at:]]
-
-
-@reads("SequenceErase")
-def _sequence_erase(items: Any, position: Int = None) -> list[Tensor]:
-    del (rest := _sequence(items))[-1 if position is None else position]
-    return rest
-
-
-@reads("ConcatFromSequence")
-def _concat_sequence(items: Any, *, axis: int, new_axis: int = 0) -> Tensor:
-    return (np.stack if new_axis else np.concatenate)(_sequence(items), axis)
-
-
-@reads("SplitToSequence")
-def _split_to_sequence(
-    data: Tensor, split: Known = None, *, axis: int = 0, keepdims: int = 1
-) -> Any:
-    if split is not None and split.ndim:
-        return _parts(data, split.tolist(), axis)
-    each = 1 if split is None else int(split)
-    parts = [along(data, axis, slice(at, at + each)) for at in range(0, data.shape[axis], each)]
-    return parts if keepdims or split is not None else [np.squeeze(x, axis) for x in parts]
-
-
-@reads("OptionalHasElement")
-def _has_element(value: Shaped = None) -> Tensor:
-    return np.array(value is not None)
-
-
-@reads("OptionalGetElement")
-def _get_element(value: Any) -> Any:
-    if value is None:
-        raise ValueError("the optional is empty")
-    return value

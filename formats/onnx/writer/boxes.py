@@ -7,7 +7,7 @@ import numpy as np
 
 from opswitch.formats.onnx.writer.builder import Builder, NoForm, Rewritten, Wire, writes
 from opswitch.operators.primitives.ordering import top_positions
-from opswitch.operators.vision import boxes
+from opswitch.operators.vision import boxes, regions
 from opswitch.storage import Spec
 
 # Matching is written out round by round, and each takes some thirty nodes.
@@ -66,7 +66,7 @@ def _match(w: Builder, result: Spec, scores: Wire, *, threshold: float) -> Rewri
     return Rewritten(unrolled, [scores])
 
 
-@writes(boxes.roi_pool)
+@writes(regions.roi_pool)
 def _roi_pool(
     w: Builder, result: Spec, data: Wire, corners: Wire, images: Wire, *, size: Any, scale: float
 ) -> Wire:
@@ -76,7 +76,7 @@ def _roi_pool(
     return Wire(name, Spec(result.shape, np.float32))
 
 
-@writes(boxes.roi_align)
+@writes(regions.roi_align)
 def _roi_align(w: Builder, result: Spec, data: Wire, rois: Wire, images: Wire, **attrs: Any) -> str:
     return w(
         "RoiAlign", data, w.cast(rois, data.dtype), w.cast(images, np.int64), mode=attrs["mode"],

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from opswitch.operators.vision.boxes import match, overlaps, roi_align, roi_pool, suppress
+from opswitch.operators.vision.boxes import match, overlaps, suppress
+from opswitch.operators.vision.regions import roi_align, roi_pool
 from tests.support import assert_close, normal
 
 

@@ -9,7 +9,7 @@ from opswitch.formats.mxnet.nodes.detection.geometry import floats
 from opswitch.formats.mxnet.nodes.table import replaceable
 from opswitch.operators.define.checks import NotNegative, Positive
 from opswitch.operators.primitives.indexing import ARRAY, numpy_gather
-from opswitch.operators.vision import boxes
+from opswitch.operators.vision import boxes, regions
 from opswitch.runtime.errors import InvalidValue
 from opswitch.storage import Spec, Tensor
 from opswitch.storage.spec import require_memory
@@ -34,7 +34,7 @@ def roi_pooling(
     pooled_size: tuple[Positive, Positive],
     spatial_scale: NotNegative,
 ) -> Tensor:
-    return boxes.roi_pool(*_inputs(data, rois), size=pooled_size, scale=spatial_scale)
+    return regions.roi_pool(*_inputs(data, rois), size=pooled_size, scale=spatial_scale)
 
 
 @replaceable("_contrib_ROIAlign", "ROIAlign")
@@ -48,7 +48,7 @@ def roi_align(
     position_sensitive: bool = False,
     aligned: bool = False,
 ) -> Tensor:
-    result = boxes.roi_align(
+    result = regions.roi_align(
         *_inputs(data, rois), size=pooled_size, samples=max(sample_ratio, 0), scale=spatial_scale,
         aligned=aligned,
     )  # fmt: skip
@@ -76,7 +76,7 @@ def position_sensitive_pooling(
     floats("data", data, "batch", output_dim * group_size**2, "height", "width")
     data, corners, images = _inputs(data, rois)
     require_memory(Spec((rois.shape[0], output_dim, pooled_size, pooled_size), np.float64))
-    corners = (boxes.rounded(corners) + np.array([0, 0, 1, 1], data.dtype)) * spatial_scale
+    corners = (regions.rounded(corners) + np.array([0, 0, 1, 1], data.dtype)) * spatial_scale
     (top, bottom), (left, right) = (
         _cells(corners[:, 1 - axis], corners[:, 3 - axis], length, pooled_size)
         for axis, length in enumerate(data.shape[2:])
