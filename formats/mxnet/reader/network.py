@@ -90,7 +90,8 @@ class Network:
 
     def __reduce__(self) -> tuple[Any, ...]:
         handles = {name: handle_of(array) for name, array in self._parameters.items()}
-        return Network, (self._inputs, handles, self._operations, self._heads)
+        arguments = self._inputs, handles, self._operations, self._heads
+        return Network, arguments, {"source": self.source}
 
 
 def _float_for(dtype: checks.DType) -> checks.DType | str:

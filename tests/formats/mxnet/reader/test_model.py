@@ -59,6 +59,11 @@ def test_a_model_fuses_under_its_own_node_names_also_after_pickling(symbol):
     assert "pool " in str(plan)
 
 
+def test_a_pickled_model_still_names_its_file(symbol):
+    model = pickle.loads(pickle.dumps(osw.load_mxnet(symbol, PARAMS)))
+    assert {step.source for step in model.plan(IMAGES).steps} == {str(symbol)}
+
+
 def test_gradients_reach_the_input_of_a_model(symbol):
     dy = normal(2, 3)
     (gradient,) = osw.vjp(osw.load_mxnet(symbol, PARAMS), IMAGES)[1](dy)
