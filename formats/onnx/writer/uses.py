@@ -26,6 +26,7 @@ from opswitch.operators.primitives.joining import numpy_concatenate
 from opswitch.operators.primitives.reduction import numpy_reduce
 from opswitch.operators.vision.interpolation import resize
 from opswitch.operators.vision.upsampling import up_sampling
+from opswitch.storage.lengths import example
 
 _LAYERS = {
     *(dot.dot, dot.batch_dot, fully_connected, convolution.convolution, convolution.deconvolution),
@@ -38,14 +39,14 @@ _BETWEEN_LAYERS = {
     *(batch_norm, layer_norm, lrn, dropout, activation, leaky_relu),
 }
 _SOFTMAX = np.subtract, np.exp, np.sum, np.divide
-_MAGNIFIERS = {np.log, np.log2, np.log10, np.reciprocal, np.divide}
+_MAGNIFIERS = {np.log, np.log2, np.log10, np.reciprocal, np.divide, np.sqrt, np.cbrt}
 
 
 class Use(NamedTuple):
     """is_summed: it reaches the results only through the sums of layers.
     is_gate: it is summed, and first multiplies something, as in SiLU and GELU.
     shows_tail: its smallest values may matter, as it is no part of a network, or is a divisor or
-        has its logarithm taken.
+        has its logarithm or a root taken.
     is_shift: it is the maximum that a softmax takes off, whose sum spreads a NaN in any case.
     """
 
@@ -59,6 +60,14 @@ def _function(node: Node) -> Any:
     if node.op.operator is numpy_reduce and node.attrs["function"] is np.add:
         return np.sum
     return node.attrs["function"] if node.op.operator is numpy_elementwise else node.op.operator
+
+
+def _magnifies(node: Node) -> bool:
+    """Whether its result depends on the tiniest values of its last input."""
+    if (function := _function(node)) is np.power:
+        exponent = dict(node.attrs["numbers"]).get(1, 1)
+        return bool(example(exponent).real < 1)
+    return function in _MAGNIFIERS
 
 
 def _is_shift(node: Node, readers: Mapping[Slot, list[Node]], outputs: Sequence[Slot]) -> bool:
@@ -96,7 +105,7 @@ def uses_in(graph: Graph) -> dict[Slot, Use]:
         passes_on = function in _BETWEEN_LAYERS or node.op.returns_view
         is_hidden = passes_on and all(uses[slot].is_summed for slot in node.outputs)
         keeps_tail = passes_on and (len(node.inputs) == 1 or function is np.multiply)
-        if function in _MAGNIFIERS or (keeps_tail and not magnified.isdisjoint(node.outputs)):
+        if _magnifies(node) or (keeps_tail and not magnified.isdisjoint(node.outputs)):
             magnified.update(filter(None, node.inputs[-1:] if not keeps_tail else node.inputs))
         for slot in node.reads():
             readers[slot].append(node)
