@@ -9,7 +9,7 @@ from opswitch.graph.ir import Node
 from opswitch.graph.regions import region_of
 from opswitch.graph.tracing.work import elements, is_dense, products
 from opswitch.operators.fused.loop import extent_of, loop
-from opswitch.operators.fused.loop_layers import attention, layer_loop
+from opswitch.operators.fused.loop_layers import attention, int8_layer_loop, layer_loop
 from opswitch.registry.costs import Work, on_numpy
 from opswitch.storage.lengths import example
 
@@ -36,7 +36,7 @@ def _with_fused_products(node: Node) -> int:
     if node.op.operator is attention:
         query, key, *_, result = (example(slot.spec) for slot in (*node.reads(), *node.outputs))
         return int((query.size + result.size) * key.shape[-1])
-    if node.op.operator is layer_loop:
+    if node.op.operator in (layer_loop, int8_layer_loop):
         layer = node.attrs["layer"]
         inputs = node.inputs[: layer.inputs]
         node = attrs.evolve(node, op=definition_of(layer.op), attrs=layer.attrs, inputs=inputs)

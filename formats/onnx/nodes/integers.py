@@ -42,7 +42,8 @@ def rounded(values: Tensor, zero: Tensor) -> Tensor:
     """To the nearest integer, plus the zero point, in its dtype."""
     if zero.dtype.kind not in "iu":
         raise TypeError(f"it can give integers of 8 bits or more, not {zero.dtype}")
-    limits, whole = np.iinfo(zero.dtype), np.rint(values) + zero.astype(values.dtype)
+    wide = np.promote_types(values.dtype, np.float32)
+    limits, whole = np.iinfo(zero.dtype), in_dtype(np.rint(values), wide) + zero.astype(wide)
     # Each end is one instruction, and NaN becomes the lowest value, as on ONNX Runtime.
     whole = np.where(whole > limits.min, whole, limits.min)
     return np.where(whole < limits.max, whole, limits.max).astype(zero.dtype)
@@ -103,12 +104,18 @@ def kept(make: Callable[..., Any], *weights: Any) -> Any:
     `make` counts by its code, so whatever else it reads must follow from the weights.
     """
     owner = next(filter(is_constant, weights), None)
-    if owner is None or any(isinstance(each, Traced) for each in weights):
+    if owner is None or any(map(_may_change, weights)):
         return make(*weights)
     # The other arrays are held, so that their ids stay theirs.
     others = [each for each in weights if each is not owner]
     key = make.__code__, *(id(x) if type(x) is np.ndarray else x for x in others)
     return derived(owner, key, lambda _: (_frozen(make(*weights)), others))[0]
+
+
+def _may_change(x: Any) -> bool:
+    """Only a file has arrays of numbers that NumPy lacks, and they cannot be constants."""
+    is_ordinary = type(x) is np.ndarray and x.dtype.kind != "V" and not is_constant(x)
+    return is_ordinary or isinstance(x, Traced)
 
 
 def _frozen(made: Any) -> Any:

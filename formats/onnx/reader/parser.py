@@ -62,6 +62,7 @@ class Parser:
         self._functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
         self._is_annotated = annotations.is_annotated(model)
         self._numbers, self._node_count = itertools.count(), 0
+        self._inputs = set[int | None]()
         self.scope = Scope(ChainMap(), _opsets(model.opset_import), {})
 
     def graph(self, graph: GraphProto, scope: Scope, outputs: Sequence[str] = ()) -> Body:
@@ -72,6 +73,7 @@ class Parser:
             self._define(scope, sparse.values.name, self._stored.densified(sparse))
         weights = set(scope.names.maps[0])
         inputs = [self._define(scope, x.name) for x in graph.input if x.name not in weights]
+        self._inputs.update(scope.names[each.name] for each in graph.input)
         operations = self._operations(graph.node, scope)
         results = [] if outputs else [declared(each).spec_if_empty() for each in graph.output]
         return self._body(
@@ -100,13 +102,18 @@ class Parser:
     ) -> Body:
         with citing("an output"):
             outputs: Any = [*map(scope.find, names)]
-        operations = qdq.joined(operations, self._interpreter.constants, self._numbers)
+        operations = qdq.joined(operations, self._fixed_weight, self._numbers)
         operations = needed_in_order(operations, outputs)
         own = {*inputs, *(value for operation in operations for value in operation.outputs), None}
         read = dict.fromkeys(
             [*(value for operation in operations for value in operation.reads), *outputs]
         )
         return Body(inputs, operations, outputs, [x for x in read if x not in own], results)
+
+    def _fixed_weight(self, number: int | None) -> Any:
+        """None for any other value, such as an initializer that a call may replace."""
+        is_fixed = number is not None and number not in self._inputs
+        return self._interpreter.constants.get(number) if is_fixed else None  # type: ignore[arg-type]
 
     def _define(self, scope: Scope, name: str, array: Array | None = None) -> int:
         if name in scope.names.maps[0]:

@@ -14,13 +14,16 @@ import numpy as np
 from opswitch.formats.onnx.nodes.integers import Quantized, convolved, floats, is_bytes, product
 from opswitch.formats.onnx.nodes.quantized import dequantize, quantize
 from opswitch.formats.onnx.nodes.table import rule_of
-from opswitch.formats.onnx.reader.body import Operation, Types, Values
+from opswitch.formats.onnx.reader.body import Operation, Types
 from opswitch.storage import Tensor
 
 _MOVING = {"Flatten", "Gather", "MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
 # Within these, quantizing a dequantized value on its own scale gives its integer back.
 _USUAL_SCALES = 1e-30, 1e30
 _SAME = rule_of(lambda x: x)
+
+# From a value's number to its array, if that is the same in every call.
+Fixed = Callable[[int | None], Any]
 
 
 def _gemm(
@@ -47,10 +50,10 @@ def _layer(run: Callable[..., Tensor], forms: Sequence[Any], /, *inputs: Any, **
 
 
 def joined(
-    operations: Sequence[Operation], constants: Values, numbers: Iterator[int]
+    operations: Sequence[Operation], fixed: Fixed, numbers: Iterator[int]
 ) -> list[Operation]:
     """`numbers` are for new values. What nothing reads any more is left for the caller to drop."""
-    joiner = _Joiner(constants, numbers)
+    joiner = _Joiner(fixed, numbers)
     return [each for operation in operations for each in joiner.in_place_of(operation)]
 
 
@@ -64,9 +67,8 @@ def _three_inputs(operation: Operation) -> list[int | None]:
 
 
 class _Joiner:
-    def __init__(self, constants: Values, numbers: Iterator[int]) -> None:
-        self._constants: dict[Any, Any] = constants
-        self._numbers = numbers
+    def __init__(self, fixed: Fixed, numbers: Iterator[int]) -> None:
+        self._fixed, self._numbers = fixed, numbers
         # The DequantizeLinear that makes each value.
         self._makers: dict[int | None, Operation] = {}
 
@@ -92,7 +94,7 @@ class _Joiner:
         copies = {
             number: maker._replace(outputs=[next(self._numbers)])
             for number in operation.inputs
-            if (maker := self._makers.get(number)) and maker.inputs[0] not in self._constants
+            if (maker := self._makers.get(number)) and self._fixed(maker.inputs[0]) is None
         }
         inputs = [copies[x].outputs[0] if x in copies else x for x in operation.inputs]
         has_subgraphs = len(operation.reads) > sum(x is not None for x in operation.inputs)
@@ -114,7 +116,7 @@ class _Joiner:
         )
 
     def _moved(self, operation: Operation, maker: Operation) -> list[Operation] | None:
-        values, scale, zero = map(self._constants.get, _three_inputs(maker))
+        values, scale, zero = map(self._fixed, _three_inputs(maker))
         typed, attrs = values if zero is None else zero, dict(maker.attrs)
         is_moving = operation.op_type in _MOVING and len(operation.outputs) == 1
         if not is_moving or scale is None or typed is None or not is_bytes(typed):
@@ -134,9 +136,9 @@ class _Joiner:
 
     def _undoes(self, quantizing: Operation, maker: Operation) -> bool:
         numbers = *_three_inputs(quantizing)[1:], *_three_inputs(maker)[1:]
-        if quantizing.attrs.get("precision") or not self._constants.keys() >= set(numbers):
+        scale, zero, *others = arrays = [*map(self._fixed, numbers)]
+        if quantizing.attrs.get("precision") or any(each is None for each in arrays):
             return False
-        scale, zero, *others = (self._constants[number] for number in numbers)
         pairs = zip((scale, zero), others, strict=True)
         are_same = all(x.dtype == y.dtype and np.array_equal(x, y) for x, y in pairs)
         return are_same and is_bytes(zero) and _is_one_usual_scale(scale)

@@ -12,30 +12,32 @@ from opswitch.operators.nn.convolution import convolution_window
 from opswitch.storage import Spec
 
 
-def _unsigned(w: Builder, x: Any, dtype: Any) -> Any:
-    """The bytes plus 128 if they are signed. Every engine multiplies these, and none saturates."""
-    if dtype == np.uint8:
-        return x
-    if x is None:
-        return np.uint8(128)
-    return w("Cast", w("Add", w.cast(x, np.int32), np.int32(128)), to=TensorProto.UINT8)
+def _unsigned(w: Builder, data: Wire, weight: Wire, zero: Any) -> list[Any]:
+    """Both operands and their zero points as uint8, of which no engine's sums saturate."""
+
+    def shifted(x: Any) -> Any:
+        if x is None:
+            return np.uint8(128)
+        return w("Cast", w("Add", w.cast(x, np.int32), np.int32(128)), to=TensorProto.UINT8)
+
+    own = (data, zero) if data.dtype == np.uint8 else (shifted(data), shifted(zero))
+    return [own[0], shifted(weight), own[1], shifted(None)]
 
 
 @writes(quantized.fully_connected_sums)
 def _dense_sums(w: Builder, result: Spec, data: Wire, weight: Wire, zero: Any) -> str:
-    return w("MatMulInteger", data, w.transpose(weight, [1, 0]), zero)
+    matrix = Wire(w.transpose(weight, [1, 0]), Spec(weight.shape[::-1], weight.dtype))
+    return w("MatMulInteger", *_unsigned(w, data, matrix, zero))
 
 
 @writes(quantized.convolution_sums)
 def _convolution_sums(
     w: Builder, result: Spec, data: Wire, weight: Wire, zero: Any, **attrs: Any
 ) -> str:
-    window = convolution_window(data.shape, weight.shape, **attrs)
-    inputs = (
-        _unsigned(w, x, like.dtype)
-        for x, like in ((data, data), (weight, weight), (zero, data), (None, weight))
+    geometry = geometry_of(
+        convolution_window(data.shape, weight.shape, **attrs), attrs["num_group"]
     )
-    return w("ConvInteger", *inputs, **geometry_of(window, attrs["num_group"]))
+    return w("ConvInteger", *_unsigned(w, data, weight, zero), **geometry)
 
 
 @writes(quantized.packed_fully_connected)

@@ -114,11 +114,8 @@ def prepare(
 
     def launch(part: Part) -> tuple[Launch, Callable[[Sequence[Array]], list[Array]]]:
         own, indices = zip(*(_in_region(each.spec, part.region) for each in operands), strict=True)
-        tile = part.product.tile
-        geometry = [layer.attrs.get(name) for name in ("stride", "dilate", "pad", "target_shape")]
-        phase = repr((part.region, geometry)) if part.region else None
-        kind = PARTS[layer.op], layer.attrs.get("transpose_b"), side
-        key = *kind, tile, part.product.blocks, phase
+        kind, product = (PARTS[layer.op], layer.attrs.get("transpose_b"), side), part.product
+        key = *kind, product.tile, product.blocks, product.depth, part.taps
 
         def arrays(given: Sequence[Array]) -> list[Array]:
             others: list[Any] = [each.among(given) for each in operands]

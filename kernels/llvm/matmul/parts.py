@@ -41,12 +41,14 @@ class Part(NamedTuple):
     """One launch, which fills a `region` of the result's last axes.
 
     `matrix` arranges the weights, which are this many of the layer's `inputs` after the first.
+    `taps` are those that it picks along each axis, if not all.
     """
 
     product: Product
     matrix: Callable[..., Array]
     region: tuple[slice, ...] = ()
     inputs: int = 1
+    taps: tuple[Shape, ...] = ()
 
 
 def _dense(data: Spec, result: Shape, flatten: bool, transposed: bool) -> Iterator[Part]:
@@ -175,7 +177,7 @@ def _deconvolution(
             raise Unsupported("some of its results have no tap")
         offsets = [[*each.values()] for each in taps]
         product = _windowed(data, (*result[:2], *lengths), groups, (1,) * len(taps), offsets)
-        yield Part(product, partial(matrix, product, taps), region)
+        yield Part(product, partial(matrix, product, taps), region, taps=(*map(tuple, taps),))
 
 
 PARTS: dict[Operator[..., Any], Callable[..., Iterator[Part]]] = {

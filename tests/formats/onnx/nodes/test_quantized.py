@@ -5,6 +5,7 @@ import pickle
 import ml_dtypes
 import numpy as np
 import pytest
+from onnx import TensorProto, helper
 from onnx.reference import ReferenceEvaluator
 
 import opswitch as osw
@@ -208,3 +209,28 @@ def test_blocks_that_are_named_in_their_own_order_change_nothing():
         for order in (None, np.arange(64, dtype="i4") // 32)
     )
     assert_close(*(osw.load_onnx(each.model())(**each.feed) for each in networks), 3e-6)
+
+
+def test_a_scale_that_a_call_replaces_is_not_taken_for_its_initializer():
+    n, zero = Network(), np.uint8(0)
+    x = n("DequantizeLinear", fed(np.uint8([8, 100])), np.float32(0.5), zero)
+    n("QuantizeLinear", x, np.float32(0.5), zero)
+    model = n.model()
+    model.graph.input.append(helper.make_tensor_value_info("v3", TensorProto.FLOAT, []))
+    assert osw.load_onnx(model)(**n.feed, v3=np.float32(2)).tolist() == [2, 25]
+
+
+def test_weights_that_are_an_input_are_read_as_they_are_now():
+    n, x, weight = Network(), floats(2, 32), integers("i1", 32, 8)
+    n("MatMul", fed(x), n("DequantizeLinear", fed(weight), np.float32(0.5)))
+    model = osw.load_onnx(n.model())
+    for _ in range(2):
+        weight[:] = integers("i1", 32, 8)
+        assert_close(osw.vjp(lambda x: model(v2=x, v0=weight), x)[0], x @ weight / 2)
+
+
+def test_float16_saturates_at_the_ends_of_16_bits():
+    inputs = fed(np.float16([4e4, -4e4, 1])), np.float16(0.5), np.int16(0)
+    model = (network := of_node("QuantizeLinear", *inputs, precision=10)).model()
+    model.opset_import[0].version = 23
+    assert osw.load_onnx(model)(**network.feed).tolist() == [32767, -32768, 2]

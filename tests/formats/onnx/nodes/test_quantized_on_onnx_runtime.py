@@ -144,3 +144,11 @@ def test_rows_are_gathered_before_they_are_dequantized(dtype, has_zeros):
     table, zeros = (integers("u1", 9, n // per_item).astype(dtype) for n in (64, 4))
     inputs = table, fed(np.array([[3, -1, 0]])), scales(9, 4), *[zeros] * has_zeros
     assert_same("ms.GatherBlockQuantized", *inputs, block_size=16)
+
+
+def test_a_saved_product_of_full_bytes_is_exact_there_too(tmp_path):
+    network = of_node("MatMulInteger", fed(integers("u1", 4, 64)), integers("u1", 64, 16))
+    model = osw.load_onnx(network.model())
+    osw.save_onnx(model, tmp_path / "again.onnx", **network.feed)
+    (found,) = on_onnx_runtime(tmp_path / "again.onnx", *network.feed.values())
+    np.testing.assert_array_equal(found, model(**network.feed), strict=True)

@@ -129,3 +129,18 @@ def test_another_cpu_gets_its_own_instruction(monkeypatch, tile, cpu, instructio
     with binding.parse_assembly(str(tiles.generate(tile))) as module:
         module.verify()
         assert machine.emit_assembly(module).count(instruction) == (tile.rows + 3) * tile.vectors
+
+
+def test_constant_weights_are_packed_again_for_other_features():
+    weight, scales = osw.constant(integers("u1", 40, 1, 64)), osw.constant(normal(40, 1))
+    for features in (96, 32):
+        call = "_packed_FullyConnected", normal(3, features), weight, scales
+        assert_close(run_on("llvm", *call), reference(*call), 3e-6)
+
+
+def test_a_deconvolution_is_packed_again_where_its_target_gives_another_padding():
+    weight = osw.constant(normal(4, 8, 4, 4))
+    for side in (7, 8, 9):
+        call, attributes = ("Deconvolution", normal(1, 4, side, side), weight), {"target_shape": 12}
+        found = run_on("llvm", *call, stride=2, **attributes)
+        assert_close(found, reference(*call, stride=2, **attributes), 3e-6)
