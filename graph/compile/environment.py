@@ -8,6 +8,7 @@ import pickle
 import sys
 from contextlib import suppress
 from functools import partial
+from operator import is_not
 from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -75,8 +76,23 @@ class _Walk:
             return self._module(vars(value), names)
         if _mode_of(value) in (Mode.PARTIAL, Mode.WHOLE):
             return self.copy_of(value.__wrapped__, path)
+        if kind in (list, tuple, dict):
+            return self._container(value, path)
         self._visit(value)
         return value
+
+    def _container(self, value: Any, path: Path) -> Any:
+        """A copy if it holds one of the user's helpers, and otherwise itself."""
+        if id(value) not in self._copies:
+            self._copies[id(value)] = value, value
+            own = value if type(value) is dict else dict(enumerate(value))
+            items = [self.copy_of(x, (*path, at)) for at, x in enumerate(own.values())]
+            for key in own if type(value) is dict else ():
+                self._visit(key)
+            if any(map(is_not, items, own.values())):
+                made = zip(own, items, strict=True) if type(value) is dict else items
+                self._copies[id(value)] = value, type(value)(made)
+        return self._copies[id(value)][1]
 
     def _entry(self, own: Any, path: Path, names: tuple[str, ...] = ()) -> Any:
         if self._sent is None:

@@ -220,19 +220,26 @@ def signed(x):
 
 def through_helper(x, helper):
     return helper(x)
+
+def through_default(x, helper=signed):
+    return helper(x)
+
+STEPS = {"all": [signed]}
+
+def through_table(x):
+    return STEPS["all"][0](x)
 """
 
 
-@pytest.mark.parametrize("is_keyword", [False, True])
-def test_each_pickle_has_the_very_number_that_was_sent(tmp_path, monkeypatch, is_keyword):
+@pytest.mark.parametrize("name", ["signed", "through_helper", "through_default", "through_table"])
+def test_each_pickle_has_the_very_number_that_was_sent(tmp_path, monkeypatch, name):
     (tmp_path / "signs_module.py").write_text(HELPERS)
     monkeypatch.syspath_prepend(tmp_path)
     import signs_module
 
-    signed = signs_module.signed
-    model = osw.compile(
-        partial(signs_module.through_helper, helper=signed) if is_keyword else signed
-    )
+    function = getattr(signs_module, name)
+    is_keyword = name == "through_helper"
+    model = osw.compile(partial(function, helper=signs_module.signed) if is_keyword else function)
     positive = pickle.dumps(model)
     signs_module.SIGN = -0.0
     negative = pickle.dumps(model)
