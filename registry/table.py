@@ -1,6 +1,5 @@
 """The table of operators by name. Every change to it, or to an operator, goes through here."""
 
-import copy
 import inspect
 import operator
 from collections import ChainMap
@@ -29,6 +28,10 @@ on_change: list[Callable[[], None]] = []
 generation = 0
 # Counts the changes that can make a function trace differently, such as a replaced operator.
 revision = 0
+
+# `scratch` runs around every test, and `copy.copy` of each operator would take milliseconds.
+_FIELDS = tuple(attrs.fields_dict(Definition))
+_values_of = operator.attrgetter(*_FIELDS)
 
 
 @contextmanager
@@ -180,7 +183,7 @@ def scratch() -> Iterator[None]:
     plugins.load()
     with locks.tables:
         started, names_before, patterns_before = generation, dict(_users), list(patterns)
-        before = {each: copy.copy(each) for each in {*_users.values(), *_built_ins.values()}}
+        before = {each: _values_of(each) for each in {*_users.values(), *_built_ins.values()}}
         backends_before = dict(backends.by_name)
     try:
         yield
@@ -193,5 +196,5 @@ def scratch() -> Iterator[None]:
                 _users.clear()
                 _users.update(names_before)
                 for definition, saved in before.items():
-                    for field in attrs.fields(Definition):
-                        setattr(definition, field.name, getattr(saved, field.name))
+                    for field, value in zip(_FIELDS, saved, strict=True):
+                        setattr(definition, field, value)
