@@ -110,7 +110,10 @@ def current_settings() -> dict[str, Setting]:
 
 
 def check_backend(backend: str | None, source: str) -> None:
-    if backend is not None and backend not in (known := table.backend_names()):
+    # Listing the others takes a pass over every kernel.
+    if backend is None or backend in [*backends.by_name]:
+        return
+    if backend not in (known := table.backend_names()):
         raise InvalidOption(
             f"{source}: prefer must be one of {', '.join(map(repr, known))}, "
             f"got {backend!r}.{nearest(backend, known)}"
