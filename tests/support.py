@@ -77,6 +77,9 @@ def reference(op, *inputs, **keywords):
 
 def run_python(source, check=True, **environment):
     """Run a script in a fresh interpreter."""
+    # The inherited path may be what leads to the opswitch under test.
+    if "PYTHONPATH" in environment and (inherited := os.environ.get("PYTHONPATH")):
+        environment["PYTHONPATH"] += os.pathsep + inherited
     done = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(source)],
         env={**os.environ, **environment},
