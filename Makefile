@@ -10,19 +10,20 @@ FOLDERS := api runtime storage registry dispatch operators kernels graph formats
 # A strict editable install links each file, so it is redone whenever the list of files changes.
 FILES := $(shell find $(FOLDERS) -name '*.py' | sort | cksum | cut -d' ' -f1)
 
-.PHONY: demo test test-peers lint bench
+.PHONY: demo test test-full test-peers lint bench
 
 demo: $(VENV)/with-demo.$(FILES)
 	$(VENV)/bin/python -m examples.demo $(if $(PHOTO),"$(PHOTO)")
 
 # Idle BLAS threads would spin against the other worker, and the tests' many subprocesses start
 # twice as fast from cached bytecode.
-test: $(VENV)/with-test.$(FILES)
+test test-full: $(VENV)/with-test.$(FILES)
 	OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= \
-		$(VENV)/bin/python -m pytest -m "not peers" --numprocesses=2 --dist=worksteal $(ARGS)
+		$(VENV)/bin/python -m pytest -m "not peers" --numprocesses=2 --dist=worksteal \
+		$(if $(filter test-full,$@),--full) $(ARGS)
 
 test-peers: $(VENV)/with-test,peers.$(FILES)
-	$(VENV)/bin/python -m pytest -m peers $(ARGS)
+	$(VENV)/bin/python -m pytest -m peers --full $(ARGS)
 
 lint: $(VENV)/with-test,lint.$(FILES)
 	$(VENV)/bin/ruff check

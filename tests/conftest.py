@@ -1,9 +1,9 @@
+import gc
 import os
 import platform
 import sys
 import tempfile
 import traceback
-import uuid
 from collections import Counter
 from types import SimpleNamespace
 
@@ -15,6 +15,7 @@ from opswitch.dispatch.settings import scratch_settings
 from opswitch.graph.compile import runner
 from opswitch.registry import backends, table
 from opswitch.runtime.errors import DispatchError
+from tests import sweeps
 
 NATIVE = ("onednn", "mkl")
 FAULTS = (AssertionError, AttributeError, KeyError, NameError, DispatchError)
@@ -26,6 +27,11 @@ def pytest_addoption(parser):
         action="store_true",
         default=platform.machine() != "x86_64",
         help="neither oneDNN nor MKL is installed: leave out the tests that need them",
+    )
+    parser.addoption(
+        "--full",
+        action="store_true",
+        help="run every sweep whole, and not a sample of it; --long implies it",
     )
     parser.addoption(
         "--long",
@@ -41,13 +47,16 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    # Subprocesses inherit the variable, so nothing reaches the user's own kernels.
-    kernels = tempfile.TemporaryDirectory(prefix="opswitch-kernels-", ignore_cleanup_errors=True)
-    config.add_cleanup(kernels.cleanup)
-    os.environ["OPSWITCH_CACHE_DIR"] = kernels.name
+    # Workers and subprocesses inherit the variable. So a run compiles each kernel once, and nothing
+    # reaches the user's own kernels.
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="opswitch-kernels-", ignore_cleanup_errors=True)
+        config.add_cleanup(folder.cleanup)
+        os.environ["OPSWITCH_CACHE_DIR"] = folder.name
 
+    sweeps.is_full = config.getoption("--full") or config.getoption("--long")
     quick = hypothesis.settings(
-        max_examples=100,
+        max_examples=sweeps.sized(25, 100),
         derandomize=True,
         database=None,
         deadline=None,
@@ -73,19 +82,29 @@ def pytest_terminal_summary(terminalreporter):
             terminalreporter.line(f"{count:>9,} {name}")
 
 
+# It comes last, so that a sweep is sampled from the cases that `-k` and `-m` have left.
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
+    def deselect(unwanted):
+        config.hook.pytest_deselected(items=list(unwanted))
+        items[:] = [item for item in items if item not in unwanted]
+
     # Any `-m` on the command line would replace one in addopts.
     if "slow" not in config.getoption("markexpr"):
-        slow = {item for item in items if item.get_closest_marker("slow")}
-        config.hook.pytest_deselected(items=list(slow))
-        items[:] = [item for item in items if item not in slow]
+        deselect({item for item in items if item.get_closest_marker("slow")})
     if config.getoption("--without-native"):
-        needy = {item for item in items if any(map(item.get_closest_marker, NATIVE))}
-        config.hook.pytest_deselected(items=list(needy))
-        items[:] = [item for item in items if item not in needy]
+        deselect({item for item in items if any(map(item.get_closest_marker, NATIVE))})
+    if not sweeps.is_full:
+        deselect(sweeps.left_out(items))
     if config.getoption("--long"):
         for item in items:
             item.add_marker(pytest.mark.timeout(0))
+
+
+def pytest_collection_finish():
+    # Each full pass of the collector would otherwise visit every module and every test again.
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
@@ -99,9 +118,7 @@ def pytest_runtest_setup(item):
 def _isolated():
     """No test leaves operators, kernels, settings or spent warnings for the next to find."""
     osw.reset_warnings()
-    with scratch_settings(), table.scratch(), pytest.MonkeyPatch.context() as patch:
-        own = os.path.join(os.environ["OPSWITCH_CACHE_DIR"], uuid.uuid4().hex)
-        patch.setenv("OPSWITCH_CACHE_DIR", own)
+    with scratch_settings(), table.scratch():
         yield
 
 
@@ -119,6 +136,12 @@ def _no_hidden_faults():
         patch.setattr(runner, "logger", SimpleNamespace(debug=note))
         yield
     assert not faults, faults[0]
+
+
+@pytest.fixture
+def own_kernels(tmp_path_factory, monkeypatch):
+    """For a test that is about compiling, which the kernels of earlier tests would spare it."""
+    monkeypatch.setenv("OPSWITCH_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
 
 
 def _raised_in(error):

@@ -8,6 +8,7 @@ import opswitch as osw
 from opswitch import DispatchMode, Tensor, ops
 from opswitch.registry import table
 from opswitch.testing import check_op
+from tests import sweeps
 from tests.support import normal, stored_as
 
 X = normal(4, 5)
@@ -18,8 +19,13 @@ BUILT_IN = [op.name for op in table.definitions() if op.body.__module__.startswi
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_every_built_in_passes_from_its_own_samples(name):
-    assert table.find(name).samples
-    check_op(name)
+    samples = table.find(name).samples
+    assert samples
+    if sweeps.is_full:
+        check_op(name)
+    else:
+        (chosen,) = sweeps.sample(samples, 1, name)
+        check_op(name, *chosen.arrays(np.random.default_rng(0)), attrs=chosen.attrs)
 
 
 def passes_until_broken(op, /, *inputs, **keywords):

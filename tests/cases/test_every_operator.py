@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import attrs
@@ -16,6 +16,7 @@ from tests.differential.agreement import assert_agree, assert_canonical, content
 from tests.differential.calls import OPERATORS, Call, as_tuple
 from tests.differential.dice import DENSE_FORMS, WRITABLE_FORMS
 from tests.differential.recipes import accepted_values
+from tests.sweeps import sample
 
 CALLS = [Call.of_sample(op, sample) for op in OPERATORS for sample in op.samples]
 # By test and then by operator, how many of the calls are rightly refused.
@@ -31,24 +32,36 @@ def by_backend(call):
     return found.values()
 
 
+def by_operator(calls):
+    found = defaultdict(list)
+    for call in calls:
+        found[call.op.name].append(call)
+    return found
+
+
 @pytest.fixture
 def for_every(subtests, request):
-    """Runs a check on each call and backend. `refusals.json` lists the calls that are refused."""
+    """Runs a check on each call and backend. `refusals.json` lists the calls that are refused.
+
+    Without `--full`, each test takes a call of its own choice from each operator.
+    """
 
     def run(check, calls=CALLS):
-        refused = Counter()
+        refused, known = Counter(), REFUSALS.get(request.node.name, {})
         with np.errstate(all="ignore"), osw.config(fallback="ignore"):
-            for call in calls:
-                try:
-                    backends, expected = by_backend(call), call.expected()
-                except osw.OpswitchError:
-                    refused[call.op.name] += 1
-                    continue
-                with subtests.test(str(call)):
-                    for backend in backends:
-                        with osw.config(prefer=backend):
-                            check(call, expected)
-        assert dict(refused) == REFUSALS.get(request.node.name, {})
+            for name, own in by_operator(calls).items():
+                seed, accepted = (request.node.name, name), []
+                for call in own if name in known else sample(own, 1, seed):
+                    try:
+                        accepted.append((call, by_backend(call), call.expected()))
+                    except osw.OpswitchError:
+                        refused[name] += 1
+                for call, backends, expected in sample(accepted, 1, seed):
+                    with subtests.test(str(call)):
+                        for backend in backends:
+                            with osw.config(prefer=backend):
+                                check(call, expected)
+        assert dict(refused) == known
 
     return run
 
@@ -86,7 +99,7 @@ def test_every_operator_has_samples():
 
 def test_any_view_gives_what_a_contiguous_copy_gives_one_call_after_the_other(for_every):
     def check(call, expected):
-        for form in DENSE_FORMS:
+        for form in sample(DENSE_FORMS, 2, call.op.name):
             gives(in_form(call, form), expected)
 
     for_every(check, [call for call in CALLS if call.is_dense])
@@ -95,7 +108,7 @@ def test_any_view_gives_what_a_contiguous_copy_gives_one_call_after_the_other(fo
 def test_the_axes_can_lie_in_any_order_in_memory(for_every):
     def check(call, expected):
         ndim = call.values[0].ndim
-        for order in itertools.permutations(range(ndim)):
+        for order in sample(itertools.permutations(range(ndim)), 2, call.op.name):
             inputs = [
                 copy_in_order(each, order) if each is not None and each.ndim == ndim else each
                 for each in call.inputs()

@@ -1,8 +1,8 @@
-"""Random choices, values and memory layouts, all from one seed that Hypothesis draws."""
+"""Random choices, values and memory layouts, all from one seed."""
 
 import math
 import random
-from collections import Counter
+from collections import Counter, deque
 
 import hypothesis
 import numpy as np
@@ -11,6 +11,7 @@ from scipy import sparse
 
 import opswitch as osw
 from opswitch.storage.layout import channels_last, copy_in_order
+from tests import sweeps
 from tests.support import stored_as
 
 # Integers would be mostly small, and so the same from one run to the next.
@@ -28,6 +29,7 @@ SETTINGS = (
 
 # The cases of the running test, by what became of them.
 COUNTS = Counter()
+_NOTES = deque(maxlen=100)
 
 
 def run_cases(check, times, *arguments):
@@ -38,22 +40,37 @@ def run_cases(check, times, *arguments):
     count = math.ceil(hypothesis.settings().max_examples * times)
     outcomes = Counter()
 
-    # A smaller seed is no simpler a case, so there is nothing to shrink.
-    @hypothesis.settings(max_examples=count, phases=[hypothesis.Phase.generate])
-    @hypothesis.given(SEEDS)
     def run(seed):
         note(f"{check.__name__}{(*arguments, seed)}")
         outcomes[check(*arguments, seed)] += 1
 
-    run()
+    if sweeps.is_full:
+        # A smaller seed is no simpler a case, so there is nothing to shrink.
+        settings = hypothesis.settings(max_examples=count, phases=[hypothesis.Phase.generate])
+        settings(hypothesis.given(SEEDS)(run))()
+    else:
+        _run_first(run, count)
     COUNTS.update({f"{check.__name__}: {name or 'refused'}": n for name, n in outcomes.items()})
     return outcomes
+
+
+def _run_first(run, count):
+    """What so few cases reach must not change with the seeds that a release of Hypothesis draws."""
+    for seed in range(count):
+        _NOTES.clear()
+        try:
+            run(seed)
+        except BaseException as error:
+            error.add_note("\n".join(_NOTES))
+            raise
 
 
 def note(text):
     """Shown if the case fails."""
     if hypothesis.currently_in_test_context():
         hypothesis.note(text)
+    else:
+        _NOTES.append(text)
 
 
 class Dice(random.Random):

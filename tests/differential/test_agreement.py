@@ -12,6 +12,7 @@ from tests.differential.agreement import assert_agree
 from tests.differential.calls import OPERATORS, call_for, weight
 from tests.differential.dice import Dice
 from tests.differential.test_calls import compare
+from tests.sweeps import sized
 
 # The others give integers, which must be equal, or only move values.
 WITH_KERNELS = [op for op in OPERATORS if weight(op) > 1 and not re.search("int8|retain", op.name)]
@@ -34,6 +35,8 @@ def test_one_element_that_is_off_by_a_thousandth_is_caught(op):
             with pytest.raises(AssertionError, match="differs in 1 of"):
                 assert_agree(faulty, expected, call.expected, call.values, call.excuse)
         caught += 1
+        if caught == sized(2, 8):
+            break
     assert caught
 
 

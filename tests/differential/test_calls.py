@@ -27,11 +27,12 @@ from tests.differential.calls import (
 )
 from tests.differential.dice import REFERENCE, SETTINGS, WRITABLE_FORMS, Dice, note, run_cases
 from tests.support import assert_close, normal, one_graph, stored_as
+from tests.sweeps import sized
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 # Each kernel must be compared this often, within this many calls that are aimed at it.
-LEAST_COMPARED, PATIENCE = 3, 200
+LEAST_COMPARED, PATIENCE = sized(1, 3), 200
 
 
 def check_decision(planned, ran):

@@ -3,11 +3,13 @@
 import hypothesis
 import pytest
 
+from tests import sweeps
 from tests.differential.dice import COUNTS
 from tests.robustness.processes import run_script
 
 PASS = """
     import hypothesis
+    from tests import sweeps
     from tests.differential import calls, graphs, test_calls, test_graphs
     from tests.differential.dice import COUNTS, run_cases
 
@@ -16,6 +18,7 @@ PASS = """
         suppress_health_check=list(hypothesis.HealthCheck),
     )
     hypothesis.settings.load_profile("child")
+    sweeps.is_full = {is_full}
     for op in calls.OPERATORS:
         for kernel in op.kernels:
             if kernel.backend == "onednn" or kernel.name in ("mkl_erf", "mkl_sparse_dot"):
@@ -41,8 +44,8 @@ PASS = """
 )
 def test_native_kernels_give_what_the_reference_bodies_give(variables):
     profile = hypothesis.settings()
-    count = max(profile.max_examples // 10, 100)
-    script = PASS.format(count=count, derandomize=profile.derandomize)
+    count = max(profile.max_examples // 10, sweeps.sized(25, 100))
+    script = PASS.format(count=count, derandomize=profile.derandomize, is_full=sweeps.is_full)
     environment = dict(each.split("=") for each in variables.split())
     on_onednn, total = map(int, run_script(script, **environment).split())
     assert on_onednn > total / 3

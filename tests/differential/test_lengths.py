@@ -11,6 +11,7 @@ import opswitch as osw
 from tests.differential.dice import COUNTS
 from tests.differential.seeds import seeds_of
 from tests.support import assert_close, fenced, normal, one_graph
+from tests.sweeps import sized
 
 TABLE, WEIGHTS = osw.constant(normal(300, 8)), osw.constant(normal(8, 8) / 3)
 VALUES = """
@@ -93,9 +94,9 @@ def check(seed):
     return counts
 
 
-@pytest.mark.parametrize("batch", range(2))
+@pytest.mark.parametrize("batch", range(sized(1, 2)))
 def test_each_length_gives_what_the_plain_call_gives(batch, pytestconfig):
-    size = 25
+    size = sized(8, 25)
     seeds = seeds_of(pytestconfig, batch, size, longer=10)
     counts = sum(map(check, seeds), Counter())
     COUNTS["programs of any length"] += len(seeds)

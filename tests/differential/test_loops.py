@@ -20,6 +20,7 @@ from tests.differential.loops import generate
 from tests.differential.programs import quietly
 from tests.differential.scripts import MAIN
 from tests.differential.seeds import seeds_of
+from tests.sweeps import sized
 
 
 def check_values(seed):
@@ -49,8 +50,10 @@ def check_gradients(seed):
     return counts
 
 
-@pytest.mark.parametrize("batch", range(2))
-@pytest.mark.parametrize(("check", "size"), [(check_values, 30), (check_gradients, 8)])
+@pytest.mark.parametrize("batch", range(sized(1, 2)))
+@pytest.mark.parametrize(
+    ("check", "size"), [(check_values, sized(4, 30)), (check_gradients, sized(1, 8))]
+)
 def test_compiled_loops_do_what_the_plain_ones_do(check, size, batch, pytestconfig):
     seeds = seeds_of(pytestconfig, batch, size)
     counts = sum(map(check, seeds), Counter())

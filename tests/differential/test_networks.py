@@ -11,6 +11,7 @@ from tests.differential.dice import COUNTS, REFERENCE, WRITABLE_FORMS, Dice, not
 from tests.differential.networks import network
 from tests.differential.programs import generate, quietly
 from tests.support import assert_close, one_graph
+from tests.sweeps import sized
 
 LENGTHS = 1, 2, 3, 5, 7, 8, 16, 17, 33, 40
 KERNELS = Counter()
@@ -81,7 +82,7 @@ def at_other_lengths(seed, smooth=True):
 def test_a_random_program_gives_what_the_plain_call_gives_at_other_lengths(pytestconfig):
     is_long = pytestconfig.getoption("--long")
     first = random.SystemRandom().randrange(10**6, 10**12) if is_long else 0
-    outcomes, count = Counter(), 5000 if is_long else 200
+    outcomes, count = Counter(), 5000 if is_long else sized(50, 200)
     for seed in range(first, first + count):
         try:
             with quietly():

@@ -26,6 +26,7 @@ from tests.graph.gradients.differences import (
     inner,
 )
 from tests.support import one_graph
+from tests.sweeps import sized
 
 
 def assert_same(found, expected, error, name):
@@ -131,14 +132,14 @@ def assert_batch_agrees(config, batch, size, smooth):
     assert outcomes["compared"] > 0.8 * len(seeds), outcomes
 
 
-@pytest.mark.parametrize("batch", range(5))
+@pytest.mark.parametrize("batch", range(sized(1, 5)))
 def test_a_compiled_program_gives_what_the_plain_call_gives(batch, pytestconfig):
-    assert_batch_agrees(pytestconfig, batch, 300, smooth=False)
+    assert_batch_agrees(pytestconfig, batch, sized(150, 300), smooth=False)
 
 
-@pytest.mark.parametrize("batch", range(2))
+@pytest.mark.parametrize("batch", range(sized(1, 2)))
 def test_first_and_second_derivatives_of_a_program_match_finite_differences(batch, pytestconfig):
-    assert_batch_agrees(pytestconfig, batch, 100, smooth=True)
+    assert_batch_agrees(pytestconfig, batch, sized(12, 100), smooth=True)
 
 
 @pytest.mark.parametrize("smooth", [False, True])

@@ -11,6 +11,7 @@ import opswitch as osw
 from tests.differential.dice import COUNTS
 from tests.differential.programs import generate, quietly
 from tests.support import one_graph
+from tests.sweeps import sized
 
 
 def without_writes(program):
@@ -52,7 +53,7 @@ def test_a_saved_program_gives_what_the_plain_call_gives(tmp_path, pytestconfig)
     is_long = pytestconfig.getoption("--long")
     first = random.SystemRandom().randrange(10**6, 10**12) if is_long else 0
     outcomes = Counter()
-    for seed in range(first, first + (3000 if is_long else 120)):
+    for seed in range(first, first + (3000 if is_long else sized(30, 120))):
         try:
             with quietly():
                 outcomes[check(seed, tmp_path / "program.onnx").partition(":")[0]] += 1

@@ -26,6 +26,7 @@ from tests.differential.dice import COUNTS
 from tests.differential.programs import quietly
 from tests.differential.scripts import LIBRARY, MAIN, generate
 from tests.differential.seeds import seeds_of
+from tests.sweeps import sized
 
 _PREFIX = "script_file_"
 _FILES = itertools.count()
@@ -270,9 +271,9 @@ def _memoised(fn):
     return wrapper
 
 
-@pytest.mark.parametrize("batch", range(4))
+@pytest.mark.parametrize("batch", range(sized(1, 4)))
 def test_a_compiled_script_does_what_the_plain_call_does(batch, pytestconfig):
-    size = 75
+    size = sized(40, 75)
     seeds = seeds_of(pytestconfig, batch, size)
     counts, failures = run_seeds(seeds)
     COUNTS["scripts: compared"] += counts["scripts"]

@@ -33,6 +33,7 @@ def test_without_the_libraries_results_are_right_and_resolve_says_why():
     assert printed.count("FCompute\n") == 2
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("variable", ["OPSWITCH_ONEDNN_LIBRARY", "OPSWITCH_MKL_LIBRARY"])
 @pytest.mark.parametrize("path", ["/no/such/library.so", "libm.so.6"])
 def test_a_bad_explicit_path_is_an_error_that_names_the_variable(variable, path):

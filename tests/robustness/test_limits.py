@@ -101,6 +101,7 @@ def test_no_operator_runs_out_of_memory_on_a_huge_sparse_matrix():
     capped(check)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("settings", BACKENDS)
 @pytest.mark.parametrize("rank", [7, 13, 32])
 def test_ranks_past_onednns_own_limits_give_the_reference_result(rank, settings):

@@ -72,6 +72,7 @@ def through(pickler):
     return lambda model: pickler.loads(pickler.dumps(model))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "duplicate", [through(pickle), through(cloudpickle), copy.copy, copy.deepcopy]
 )

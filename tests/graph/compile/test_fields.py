@@ -5,7 +5,12 @@ import pytest
 from scipy.sparse import issparse
 
 import opswitch as osw
-from tests.graph.compile.fields.catalog import PROGRAMS
+from tests.graph.compile.fields import catalog, clustering
+from tests.sweeps import sized
+
+# Each edge is a break in the graph, and the catalog's 6,000 take many seconds.
+SMALLER = {"dijkstra": lambda: (clustering.dijkstra, (catalog.random_graph(50, 300), 0))}
+PROGRAMS = catalog.PROGRAMS | sized(SMALLER, {})
 
 # These take no array, so all that they compute is known while they are traced.
 FOLDED = {"seir_epidemic", "asian_monte_carlo", "american_binomial"}

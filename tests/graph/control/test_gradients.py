@@ -46,6 +46,7 @@ def test_the_gradient_runs_in_drivers_for_any_count_of_steps(fn):
     assert compiled.trace_count == traces
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("fn", CASES)
 @pytest.mark.parametrize("steps", [15, 16, 17, 41])
 def test_a_long_loop_is_computed_again_from_checkpoints(fn, steps, monkeypatch):

@@ -16,6 +16,7 @@ def doubles(*shape, seed=None):
     return normal(*shape, dtype=np.float64, seed=seed)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("layout", ["at the end", "at the start", "reversed"])
 @pytest.mark.parametrize("fn", RAGGED)
 def test_a_textbook_loop_runs_in_a_driver_and_stays_inside_its_arrays(fn, layout):
@@ -85,6 +86,7 @@ def test_each_pass_sees_the_writes_before_it(fn, order):
     assert regions_run(one_graph(fn), fn, *arrays) == ["llvm"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("shift", [-41, -40, -39, -1, 0, 1, 2, 39, 40])
 @pytest.mark.parametrize("fn", [sweep, crossed])
 def test_arguments_that_overlap_give_what_the_plain_call_gives(fn, shift):

@@ -78,6 +78,7 @@ def test_a_runtime_attribute_gives_the_answer_for_each_value(source):
         assert_close(gradient_of(lambda x, c=c: op(x, c=c))(X), osw.vjp(body, X, c=c)[1](X**0)[0])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("other", [OTHER, X.T], ids=["csr", "dense"])
 @pytest.mark.parametrize(
     "source", ["x * y, x - y", "x / (y + 9), x * np.exp(y)", "x @ y, y.sum(0)"]

@@ -52,6 +52,7 @@ def inputs(m, n):
     return csr_array(s), -csr_array(t), *(normal(*shape, dtype="f8") for shape in shapes)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("shape", [(5, 7), (6, 6), (230, 270)], ids=str)
 @pytest.mark.parametrize("source", [*SPARSE, *DENSE])
 def test_values_and_gradients_come_from_the_stored_values(source, shape):

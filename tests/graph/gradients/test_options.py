@@ -9,6 +9,7 @@ from tests.graph.gradients import formulas
 from tests.graph.gradients.differences import Differences, directions, gradient_of, inner
 from tests.graph.gradients.options import OPTIONS
 from tests.support import one_graph
+from tests.sweeps import sample
 
 LAYOUTS = {
     "C": lambda x: x,
@@ -31,7 +32,7 @@ def check(formula, layout, wrap):
 
 @pytest.mark.parametrize("formula", OPTIONS)
 def test_the_gradient_follows_the_options_and_the_layout(formula):
-    for layout in LAYOUTS:
+    for layout in sample(LAYOUTS, 2, formula):
         check(formula, layout, lambda fn: fn)
     check(formula, "Fortran", one_graph)
 

@@ -69,6 +69,7 @@ def test_fully_connected_takes_in_batch_norm_and_an_activation(activation):
     assert (len(step.ops), step.decision.backend) == (3, "onednn")
 
 
+@pytest.mark.sweep(turns=3)
 @pytest.mark.parametrize("settings", BACKENDS)
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize("special", [np.nan, np.inf, -np.inf, 1e30])

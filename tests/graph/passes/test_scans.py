@@ -12,6 +12,7 @@ DTYPES = [np.dtype(code) for code in "?bIlfd"]
 SHAPES = [((333,), 0), ((5, 70), 1), ((70, 21), 0), ((3, 4, 18), 1), ((40, 2), -1)]
 
 
+@pytest.mark.sweep
 @np.errstate(all="ignore")
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("ufunc", [np.add, np.multiply, np.maximum, np.minimum])
@@ -50,6 +51,7 @@ def test_scans_among_reductions(function, axis):
     assert_close(found, function(x, axis), 1e-12)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("function", [np.argmax, np.argmin])
 def test_the_first_extreme_or_the_first_nan(function, dtype):

@@ -41,6 +41,7 @@ def scattering(ufunc):
     return scattered, f"{ufunc.__name__}.at" if ufunc else "write"
 
 
+@pytest.mark.sweep
 @np.errstate(all="ignore")
 @pytest.mark.parametrize("dtype", [np.dtype(code) for code in "?bIlfd"], ids=str)
 @pytest.mark.parametrize("ufunc", [np.add, np.maximum, np.minimum, np.multiply, None])
@@ -156,6 +157,7 @@ def test_a_count_past_its_least_length_or_below_zero_is_numpys(whole):
         counts(x)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", ["f4", "f8", "i4"])
 @pytest.mark.parametrize(
     "options",

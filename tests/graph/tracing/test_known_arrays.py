@@ -108,6 +108,7 @@ ODD = np.array([
 ])  # fmt: skip
 
 
+@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("prefer", ["numpy", "llvm"])
 @pytest.mark.parametrize("axis", [None, 0, -1, (0, 1)])

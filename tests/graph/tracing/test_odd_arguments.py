@@ -79,6 +79,7 @@ def test_a_rare_call_that_writes_or_reads_traced_integers(source):
     assert_as_plain(function_of("x, i", source, MASK=MASK), (X, INTEGERS))
 
 
+@pytest.mark.sweep
 @TRANSFORMS
 @pytest.mark.parametrize("source", cases(LAYOUTS))
 @pytest.mark.parametrize("rows", [2, 300])

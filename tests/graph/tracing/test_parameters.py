@@ -11,6 +11,7 @@ from opswitch.graph.tracing.lowering.table import LOWERINGS
 from tests.graph.tracing.promise import assert_as_plain, assert_same, function_of
 from tests.graph.tracing.signatures import arguments, difference, sources
 from tests.support import normal, one_graph
+from tests.sweeps import sized
 
 
 @pytest.mark.parametrize(
@@ -22,7 +23,7 @@ def test_a_seeded_part_of_all_calls(dtype, shape, order):
     calls = [x for x in sources() if not (x.startswith("np.select") and "None" in x)]
     # Whether a reshape can do without a copy depends on a layout that a trace does not know.
     calls = [x for x in calls if not ("reshape" in x and "copy=False" in x)]
-    chosen = rng.choice(calls, 400, replace=False)
+    chosen = rng.choice(calls, sized(100, 400), replace=False)
     found = {str(x): difference(str(x), arguments(rng, dtype, shape, order)) for x in chosen}
     # A few calls that NumPy refuses for a reason of its own have a meaning all the same.
     assert {x: why for x, why in found.items() if why and not why.startswith("accepted")} == {}

@@ -65,6 +65,7 @@ def test_a_compiled_program_agrees_on_arrays_large_enough_for_threads(name):
     assert_same_tree(ours, theirs)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_the_gradient_of_a_program_matches_finite_differences(name, compiled):

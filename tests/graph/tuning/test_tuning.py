@@ -197,6 +197,7 @@ def test_the_command_tunes_a_checkpoint_for_load_mxnet(tmp_path, capsys, monkeyp
     assert "candidates" not in capsys.readouterr().err
 
 
+@pytest.mark.sweep
 @pytest.mark.onednn
 @pytest.mark.parametrize(
     "shape",

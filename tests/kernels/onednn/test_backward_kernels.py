@@ -109,6 +109,7 @@ def test_a_strided_1x1_layer_stays_within_its_scratchpad(op, channels, monkeypat
     assert_all_close(found, gradients(*layer, {"prefer": "numpy"})[0])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("layout", LAYOUTS)
 @each_layer
 def test_onednn_gives_the_reference_gradients_in_any_layout(op, shapes, attrs, layout):
@@ -117,6 +118,7 @@ def test_onednn_gives_the_reference_gradients_in_any_layout(op, shapes, attrs, l
     assert_all_close(found, gradients(op, shapes, attrs, {"onednn": False})[0])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 @each_layer
 def test_special_values_give_the_reference_gradients(op, shapes, attrs, value):

@@ -27,6 +27,7 @@ def preferring_onednn(op, x, **attributes):
         return osw.invoke(op, x, **attributes), calls[0]
 
 
+@pytest.mark.sweep
 @each_op
 @pytest.mark.parametrize("keepdims", [False, True])
 def test_axes_that_are_trailing_in_memory_run_on_onednn(op, keepdims, slow_per_row):

@@ -35,6 +35,7 @@ def assert_same(found, expected, cancels):
     np.testing.assert_allclose(found, expected, rtol, 2 * limits.eps if cancels else limits.tiny)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("ufunc", OF_FLOATS, ids=lambda ufunc: str(UFUNCS[ufunc]))
 def test_a_loop_gives_the_functions_value_at_special_values_and_in_the_tails(ufunc, dtype):

@@ -24,6 +24,7 @@ def assert_as_recorded(results, case):
         assert_close(result, np.reshape(values, shape))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("native", [True, False])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case[0]} {case[1]}")
 def test_a_node_gives_what_mxnet_gave(case, native, tmp_path):

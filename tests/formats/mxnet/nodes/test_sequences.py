@@ -38,6 +38,7 @@ def assert_outputs(results, expected):
         assert_close(result, wanted, 1e-5)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("prefer", [None, "llvm"])
 @each_model
 def test_one_model_gives_what_mxnet_gave_at_every_size(name, prefer, tmp_path):

@@ -170,6 +170,7 @@ def is_packed(network):
     return any("_packed_FullyConnected" in x.ops and x.decision.backend == "llvm" for x in steps)
 
 
+@pytest.mark.sweep(turns=2)
 @pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.uint4, np.int8, np.uint8])
 @pytest.mark.parametrize(("block", "has_zeros"), [(32, 0), (64, 1), (0, 1), (None, 0)])
 @pytest.mark.parametrize("transposed", [False, True])

@@ -3,6 +3,7 @@ import pytest
 
 import opswitch as osw
 from tests.formats.onnx.standard import cases, is_plain, run
+from tests.sweeps import sized
 
 SHARES = 4
 ON_THE_REFERENCE = {"Adagrad", "Adam", "Momentum", "DequantizePacked", "ImageDecoder"}
@@ -13,10 +14,9 @@ def share(number):
     return [case for name, case in cases().items() if "bernoulli" not in name][number::SHARES]
 
 
-@pytest.mark.parametrize("number", range(SHARES))
-def test_the_standards_node_tests_pass_on_our_own_operators_or_are_refused(number, subtests):
+def count_passed(chosen, subtests):
     passed = 0
-    for case in share(number):
+    for case in chosen:
         with subtests.test(case.name), osw.config(fallback="error"):
             try:
                 run(case)
@@ -26,7 +26,23 @@ def test_the_standards_node_tests_pass_on_our_own_operators_or_are_refused(numbe
             except osw.OpswitchError:
                 # A later `onnx` may bring nodes with attributes that are new.
                 assert not is_plain(case) or case.model.opset_import[0].version > 29
-    assert passed > 1900 / SHARES
+    return passed
+
+
+@pytest.mark.parametrize("number", range(sized(1, SHARES)))
+def test_the_standards_node_tests_pass_on_our_own_operators_or_are_refused(number, subtests):
+    assert count_passed(share(number), subtests) > 1900 / SHARES
+
+
+def test_each_node_that_the_first_share_lacks_passes_one_of_its_tests(subtests):
+    def node_of(case):
+        return case.model.graph.node[0].op_type
+
+    others = [case for number in range(1, SHARES) for case in share(number) if is_plain(case)]
+    by_node = {node_of(case): case for case in others}
+    for case in filter(is_plain, share(0)):
+        by_node.pop(node_of(case), None)
+    assert count_passed(by_node.values(), subtests)
 
 
 def test_the_nodes_that_we_lack_pass_on_the_reference():

@@ -11,6 +11,7 @@ from tests.graph.control import programs
 from tests.graph.control.test_branches import choosing, early, either
 from tests.graph.control.test_loops import first_over, skipping, solver
 from tests.support import assert_close, normal
+from tests.sweeps import sized
 
 X = np.linspace(0.1, 1, 30)
 
@@ -61,7 +62,7 @@ def test_a_ragged_loop_takes_any_length(fn, path, engine):  # noqa: F811
     specs[-1] = osw.Spec(["m"], float) if fn is programs.time_warping else specs[-1]
     saved(osw.compile(fn), path, *specs)
     assert "Loop" in node_types(path)
-    for size in (1, 2, 5):
+    for size in sized((1, 3), (1, 2, 5)):
         inputs = programs.RAGGED[fn](size)
         assert_gives(fn(*inputs), path, engine, *inputs)
 

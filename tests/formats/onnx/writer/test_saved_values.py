@@ -69,6 +69,7 @@ def test_slices_and_padding_follow_a_free_length_down_to_nothing(engine, path):
         sweep.assert_same(engine(path, x), function(x))
 
 
+@pytest.mark.sweep(turns=2)
 @on_every_engine
 @pytest.mark.parametrize("layer", ["dense", "sequence", "convolution"])
 @pytest.mark.parametrize("scale", [1, 1e-5])

@@ -4,6 +4,7 @@ import pytest
 
 import opswitch as osw
 from opswitch import Spec, Tensor, ops
+from tests import sweeps
 from tests.conformance.test_graph_rows import ROWS, load
 from tests.differential.calls import OPERATORS
 from tests.formats.onnx.models import as_tuple, loaded, on_onnx_runtime, steps_of
@@ -50,6 +51,7 @@ def with_free_batch(x):
     return Spec(("batch", *x.shape[1:]), x.dtype)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("quantized", [False, True], ids=["float32", "int8"])
 @pytest.mark.parametrize("name", [name for name in ROWS if name != "net_sparse"])
 def test_a_checkpoint_keeps_its_values_and_its_plan_at_any_batch_size(
@@ -100,7 +102,7 @@ NO_STANDARD_FORM = {
 def test_every_built_in_operator_is_written(path, engine, subtests):
     made_for_running = "_loop", "_layer_loop", "_int8_layer_loop", "_attention", "_foreign"
     for op in (each for each in OPERATORS if each.name not in made_for_running):
-        for sample in op.samples:
+        for sample in sweeps.sample(op.samples, 1, op.name):
             arrays = sample.arrays(np.random.default_rng(0))
             inputs = [each for each in arrays if each is not None]
             is_dense = all(osw.stype(each) == "default" for each in inputs)

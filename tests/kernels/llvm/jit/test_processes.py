@@ -9,6 +9,7 @@ import pytest
 import opswitch as osw
 from opswitch import ops
 from tests.support import normal, run_on, run_python
+from tests.sweeps import sized
 
 COMPUTE = """
 import numpy as np, opswitch as osw
@@ -92,7 +93,7 @@ def test_older_instruction_sets_give_the_same_results(limit):
         import numpy as np, opswitch as osw
         from tests.kernels.llvm.ir import test_functions
         from tests.kernels.llvm.loops import test_random_loops
-        for seed in range(25):
+        for seed in range({sized(6, 25)}):
             test_random_loops.check(seed)
         test_functions.test_exact_functions_agree_on_every_pair_of_edge_values(np.dtype("f4"))
         code = osw.resolve("tanh", np.ones(1 << 20)).code.assembly()

@@ -10,6 +10,7 @@ from opswitch.kernels.llvm.loops.kernel import prepare
 from opswitch.operators.fused.loop import Loop, Reduce, can_generate, cast, chain, extent_of, gather
 from opswitch.storage.tensors import spec_of
 from tests.kernels.llvm.support import generated, interpreted
+from tests.sweeps import sized
 
 DTYPES = [np.dtype(code) for code in "ffdd?bHil"]
 # On small whole numbers these are exact in any order, so the results must be equal.
@@ -97,7 +98,7 @@ def check(seed):
         np.testing.assert_allclose(ours, theirs, tolerance, err_msg=str(program), strict=True)
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(sized(40, 120)))
 def test_a_random_loop_agrees_with_the_reference(seed):
     check(seed)
 

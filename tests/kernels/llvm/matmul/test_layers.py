@@ -46,6 +46,7 @@ def test_a_dense_layer_is_right_at_the_edges_of_its_blocks(any_cpu, rows):
         check("FullyConnected", normal(rows, features), normal(hidden, features), normal(hidden))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("image", "filters", "attributes"),
     [
@@ -79,6 +80,7 @@ def test_a_deconvolution_is_a_convolution_for_each_phase(any_cpu, image, filters
         check("Deconvolution", data, normal(*filters), **attributes)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["winograd_2x2", "winograd_4x4"])
 @pytest.mark.parametrize(
     ("image", "filters", "pad"),
@@ -105,6 +107,7 @@ def integers(dtype, *shape):
     return np.random.default_rng(shape).integers(limits.min, limits.max + 1, shape).astype(dtype)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("source", "dtype", "act"),
     [("uint8", "uint8", "relu"), ("int8", "int8", None), ("uint8", "float32", "prelu")],

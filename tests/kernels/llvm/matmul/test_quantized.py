@@ -40,6 +40,7 @@ def assert_exact(op, *inputs, **attributes):
     np.testing.assert_array_equal(found, expected, strict=True)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("dtype", "zero"), [("u1", None), ("u1", 200), ("i1", None), ("i1", -77)])
 def test_a_dense_layer_is_exact_at_the_edges_of_its_blocks(any_cpu, dtype, zero):
     zero = zero and np.array(zero, dtype)
@@ -62,6 +63,7 @@ def test_the_largest_products_do_not_saturate(any_cpu, pair):
     assert run_on("llvm", "_int8_ConvolutionSums", x, weight).item() == 255 * sum(pair)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("image", "filters", "attributes"),
     [
@@ -79,6 +81,7 @@ def test_a_convolution_pads_with_its_zero_point_in_either_layout(
         assert_exact("_int8_ConvolutionSums", data, weight // divisor, zero, **attributes)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", ["u1", "i1"])
 def test_a_calibrated_layer_runs_on_the_same_tiles(any_cpu, dtype):
     scale, half = np.full(64, 2.0**-10, "f4"), np.full(64, 0.5, "f4")
@@ -86,6 +89,7 @@ def test_a_calibrated_layer_runs_on_the_same_tiles(any_cpu, dtype):
     assert_exact("_int8_FullyConnected", *layer, act="relu", dtype="uint8")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("bits", "zeros"), [(4, None), (4, "u1"), (8, "f4"), (2, None)])
 def test_packed_weights_give_the_product_of_their_floats(any_cpu, bits, zeros):
     for features, block in ((32, 32), (832, 64), (416, 256)):
