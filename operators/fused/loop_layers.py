@@ -86,7 +86,8 @@ def _layer_loop(*inputs: Tensor, layer: Layer, program: Loop) -> Tensor:
     return definition_of(loop).body(sums, *inputs[layer.inputs :], program=program)[0]
 
 
-_BYTES, _SUMS = (ramp("uint8", 3, 4), ramp("int8", 5, 4), None), Layer(fully_connected_sums, ())
+_BYTES = ramp("uint8", 3, 4), ramp("int8", 5, 4), np.array(9, np.uint8)
+_SUMS = Layer(fully_connected_sums, ())
 _AS_FLOATS = Loop(2, [(np.multiply, [0, 1], np.float64)], [2])
 
 

@@ -81,6 +81,7 @@ def with_values(call, change):
 def in_form(call, form):
     def new(at, old):
         fits = old == "plain" and (form in WRITABLE_FORMS or at not in call.mutated)
+        fits = fits and (form != "broadcast" or np.ndim(call.values[at]))
         return form if fits else old
 
     return attrs.evolve(call, forms=list(itertools.starmap(new, enumerate(call.forms))))
@@ -143,7 +144,7 @@ def test_equal_numbers_of_another_type_or_sign_are_other_attributes(run):
 
 def test_a_broadcast_input_gives_what_a_contiguous_copy_gives(for_every):
     def repeated(call):
-        values = [each if each is None else each[[0] * len(each)] for each in call.values]
+        values = [x[[0] * len(x)] if np.ndim(x) else x for x in call.values]
         return in_form(attrs.evolve(call, values=values), "broadcast")
 
     for_every(gives, [repeated(call) for call in WITHOUT_EFFECTS if call.is_dense])

@@ -87,6 +87,9 @@ def results_and_gradients(op, call, scale, dtype):
         x.astype(dtype) if getattr(x, "dtype", None) == "float32" else x
         for x in (call.values[0] * np.float32(scale), *call.values[1:])
     )
+    if op.name == "_packed_FullyConnected":
+        # Its scales are float32 whatever its data is.
+        rest = call.values[1:]
     y, pullback = osw.vjp(lambda x: as_tuple(op.operator(x, *rest, **call.attrs))[0], first)
     dy = np.random.default_rng(1).integers(1, 9, y.shape).astype(y.dtype)
     return osw.to_dense(y), osw.to_dense(pullback(dy)[0])

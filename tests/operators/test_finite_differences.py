@@ -19,6 +19,8 @@ DIFFERENTIABLE = [name for name, op in BUILT_IN.items() if op.gradient]
 STATE = {"BatchNorm": ("moving_mean", "moving_var")}
 # It compares these for equality, so it has no slope where they meet.
 STATE["_backward_extremum"] = ("lhs", "output")
+# These are part of its frozen weights, and only float32, which has no room for the step.
+STATE["_packed_FullyConnected"] = ("scales",)
 STEP = 1e-6
 
 

@@ -228,7 +228,7 @@ def test_kernels_that_differ_in_anything_have_different_keys():
     plain = Variant(program, (access,), (access,), 8)
     kernels = [plain._replace(program=each) for each in programs]
     kernels += [plain._replace(sinks=(access._replace(step=step),)) for step in (None, 0, -1)]
-    kernels += [plain._replace(patch=Patch((2,), F4, 1, x)) for x in (((1, 2),), ((1,), (2,)))]
+    kernels += [plain._replace(patch=Patch((2,), x)) for x in (((1, 2),), ((1,), (2,)))]
     kernels += [Routine("merge", each, (F4,)) for each in (None, 0, 1, np.add, program)]
     assert len({keys.key_of(each, "") for each in kernels}) == len(kernels)
     assert keys.key_of(plain._replace(lanes=np.int64(8)), "") == keys.key_of(plain, "")
