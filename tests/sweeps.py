@@ -21,17 +21,24 @@ def sample(cases, count, seed=0):
 
 
 def left_out(items):
-    """The cases of tests marked `sweep` that a plain run does without."""
+    """What a plain run does without: tests marked `full`, and most of those marked `sweep`."""
     by_test = defaultdict(list)
     for item in items:
         if item.get_closest_marker("sweep") and hasattr(item, "callspec"):
             by_test[item.parent, item.originalname].append(item)
-    return {item for cases in by_test.values() for item in _spare(cases)}
+    spare = {item for cases in by_test.values() for item in _spare(cases)}
+    return spare | {item for item in items if item.get_closest_marker("full")}
 
 
 def _spare(cases):
-    """The cases left when each value of each parameter has had its turns, spread at random."""
-    turns = cases[0].get_closest_marker("sweep").kwargs.get("turns", 1)
+    """The cases left when each value of each parameter has had its turns, spread at random.
+
+    `one_in` is for a single long list, in which every case has a value of its own.
+    """
+    options = cases[0].get_closest_marker("sweep").kwargs
+    if "one_in" in options:
+        return {*cases} - {*cases[:: options["one_in"]]}
+    turns = options.get("turns", 1)
     values, had = {item: _values(item) for item in cases}, Counter()
     random.Random(cases[0].originalname).shuffle(cases)
     for least in range(len(values[cases[0]]), 0, -1):

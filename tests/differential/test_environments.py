@@ -29,6 +29,7 @@ PASS = """
 """
 
 
+@pytest.mark.sweep(one_in=3)
 @pytest.mark.onednn
 @pytest.mark.mkl
 @pytest.mark.parametrize(

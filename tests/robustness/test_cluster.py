@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.robustness.processes import ROOT, run_script
 
 NOTEBOOK = """
@@ -18,6 +20,7 @@ NOTEBOOK = """
 """
 
 
+@pytest.mark.full
 def test_the_example_runs_a_checkpoint_and_a_users_operator_on_worker_processes():
     command = [sys.executable, "-m", "examples.cluster", "--count", "40"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)

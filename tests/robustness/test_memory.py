@@ -67,6 +67,7 @@ def test_a_compiled_function_keeps_only_its_latest_signatures():
     assert len(model._runner.programs.built) == len(model._function.recordings) == MAX_SIGNATURES
 
 
+@pytest.mark.full
 def test_ten_thousand_lengths_leave_no_objects_and_no_memory_behind(allocated):
     model, x = one_graph(lambda x: np.tanh(x * 2 + x.sum())), np.ones(40_000) / 1e5
     with osw.config(prefer="llvm"):

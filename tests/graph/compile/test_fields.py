@@ -57,6 +57,7 @@ def three_calls(name):
     return calls, lambda: compiled.plan(*our_arguments)
 
 
+@pytest.mark.sweep(one_in=3)
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_program_gives_the_plain_answers_by_default(name):
     calls, _ = three_calls(name)

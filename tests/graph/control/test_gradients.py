@@ -36,6 +36,7 @@ CASES = {
 }
 
 
+@pytest.mark.sweep(one_in=2)
 @pytest.mark.parametrize("fn", CASES)
 def test_the_gradient_runs_in_drivers_for_any_count_of_steps(fn):
     compiled = one_graph(plain := osw.value_and_grad(fn, (0, 1)))
@@ -55,6 +56,7 @@ def test_a_long_loop_is_computed_again_from_checkpoints(fn, steps, monkeypatch):
     assert set(regions_run(compiled, plain, *CASES[fn], steps)) == {"llvm"}
 
 
+@pytest.mark.full
 def test_checkpoints_bound_what_is_saved(monkeypatch):
     monkeypatch.setattr(loops, "MOST_SAVED_BYTES", 1 << 18)
     compiled, arguments = one_graph(osw.value_and_grad(burgers)), CASES[burgers]

@@ -32,6 +32,7 @@ def test_sorted_indices_and_hubs(order):
         assert_close(op(*call.inputs, **call.attributes), expected)
 
 
+@pytest.mark.sweep(one_in=3)
 @pytest.mark.parametrize("name", SMALL)
 def test_check_op_passes(name):
     check_op(SMALL[name].operator(), *SMALL[name].inputs, attrs=SMALL[name].attributes)

@@ -25,6 +25,7 @@ def differences_of(formula):
     return Differences(loss, lambda: formulas.arguments(formula), count)
 
 
+@pytest.mark.sweep
 def test_the_gradient_matches_finite_differences(formula, wrap):
     differences = differences_of(formula)
     value, gradients = wrap(gradient_of(differences.fn, differences.count))(*differences.make())
@@ -33,6 +34,7 @@ def test_the_gradient_matches_finite_differences(formula, wrap):
         differences.assert_near(found, expected, 1e-8)
 
 
+@pytest.mark.sweep
 def test_the_second_derivative_matches_finite_differences(formula, wrap):
     differences = differences_of(formula)
     weights, *probes = (directions(differences.arrays, seed) for seed in range(4))

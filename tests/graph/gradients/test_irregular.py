@@ -28,6 +28,7 @@ def slopes(function, x):
     return np.reshape([(function(x + h) - function(x - h)) / 2e-6 for h in steps], x.shape)
 
 
+@pytest.mark.sweep
 @WAYS
 @pytest.mark.parametrize(
     "function",

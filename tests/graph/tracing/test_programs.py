@@ -57,6 +57,7 @@ def test_a_compiled_program_gives_the_results_and_writes_of_the_plain_call(name)
             assert_same_tree(ours, theirs)
 
 
+@pytest.mark.sweep(one_in=2)
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_compiled_program_agrees_on_arrays_large_enough_for_threads(name):
     program = PROGRAMS[name]

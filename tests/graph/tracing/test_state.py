@@ -117,6 +117,7 @@ def allocated():
     tracemalloc.stop()
 
 
+@pytest.mark.full
 def test_memory_levels_off_over_slices_of_a_table(allocated):
     table = osw.constant(normal(2000, 64))
     fast, used = one_graph(lambda x: x + table[: len(x)]), []

@@ -240,6 +240,7 @@ def test_weights_that_are_overwritten_give_the_new_result():
     assert_agrees("_int8_Convolution", data, weight, *rest)
 
 
+@pytest.mark.sweep(one_in=2)
 @pytest.mark.parametrize("isa", ["AVX2", "AVX512_CORE"])
 def test_all_of_this_holds_without_vnni(isa, request):
     others = [__file__, "-q", "-p", "no:cacheprovider", "-k", f"not {request.node.originalname}"]

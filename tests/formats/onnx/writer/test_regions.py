@@ -42,6 +42,7 @@ def test_a_branch_keeps_both_ways(fn, path, engine):  # noqa: F811
         assert_gives(fn(x), path, engine, x)
 
 
+@pytest.mark.sweep(one_in=2)
 @pytest.mark.parametrize(("fn", "number"), [(solver, 0.05), (skipping, 3.0), (first_over, 0.7)])
 def test_a_loop_ends_where_its_values_say(fn, number, path, engine):  # noqa: F811
     saved(osw.compile(fn), path, X, number)
@@ -50,6 +51,7 @@ def test_a_loop_ends_where_its_values_say(fn, number, path, engine):  # noqa: F8
         assert_gives(fn(x, number), path, engine, x)
 
 
+@pytest.mark.sweep(one_in=2)
 @pytest.mark.parametrize(
     "fn",
     [

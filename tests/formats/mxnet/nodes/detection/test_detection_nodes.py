@@ -40,6 +40,7 @@ def assert_as_recorded(results, case):
         assert_close(result, np.reshape(values, shape), 1e-5)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("native", [True, False])
 @each_case
 def test_a_node_gives_what_mxnet_gave(case, native, tmp_path):
@@ -48,6 +49,7 @@ def test_a_node_gives_what_mxnet_gave(case, native, tmp_path):
         assert_as_recorded(model(*inputs), case)
 
 
+@pytest.mark.sweep(one_in=3)
 @each_case
 def test_a_node_converts_to_standard_onnx(case, tmp_path, engine):  # noqa: F811
     model, inputs = model_and_inputs(case, tmp_path)

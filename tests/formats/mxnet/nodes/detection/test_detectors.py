@@ -87,6 +87,7 @@ def test_an_ssd_converts_for_images_of_any_number_and_size(tmp_path, engine):  #
         assert_kept(model, path, engine, [normal(*shape)])
 
 
+@pytest.mark.sweep(one_in=3)
 @pytest.mark.parametrize(
     ("op", "attrs"),
     [
