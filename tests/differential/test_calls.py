@@ -142,9 +142,14 @@ def aimed_call(name, kernel_name, seed):
     return compare(dice, call_for(dice, op, kernel), {"prefer": kernel.backend, **switches})
 
 
+def share(op):
+    """So many calls of `_sparse_retain` are refused that a sample of one or two shows nothing."""
+    return weight(op) * (sized(20, 1) if op.name == "_sparse_retain" else 1)
+
+
 def check_operator(name):
     op = table.find(name)
-    outcomes = run_cases(any_call, 0.02 * weight(op), name)
+    outcomes = run_cases(any_call, 0.02 * share(op), name)
     for kernel in op.kernels:
         # The body is the oracle. Where another NumPy kernel stands before it, it never runs.
         shadowed = kernel.name == "reference" and any(k.name == "wanted_parts" for k in op.kernels)
@@ -246,7 +251,7 @@ def pullback(name, seed):
 
 @pytest.mark.parametrize("op", [op for op in OPERATORS if op.gradient], ids=lambda op: op.name)
 def test_a_pullback_gives_what_it_gives_on_the_reference_bodies(op):
-    assert run_cases(pullback, 0.015 * weight(op) + 0.02, op.name)[op.name]
+    assert run_cases(pullback, 0.015 * share(op) + 0.02, op.name)[op.name]
 
 
 def under_errstate(seed):

@@ -13,7 +13,7 @@ from tests.differential.dice import FORMS, Dice
 from tests.graph.gradients.differences import Differences, NotSmooth, directions, gradient_of, inner
 from tests.operators.test_finite_differences import STATE
 from tests.support import one_graph
-from tests.sweeps import sample
+from tests.sweeps import sized
 
 # The layers, whose attributes and kernels vary most. The others' samples are checked as they are.
 LAYERS = [
@@ -112,7 +112,7 @@ def float_calls(op):
 )
 def test_float32_agrees_with_float64_at_tiny_and_huge_arguments(op):
     compared = 0
-    for call, scale in product(sample(float_calls(op), 1, op.name), (1e-25, 1e-4, 1, 1e4, 1e25)):
+    for call, scale in product(float_calls(op)[: sized(1, None)], (1e-25, 1e-4, 1, 1e4, 1e25)):
         with osw.config(fallback="ignore"):
             (y, found), (exact, expected) = (
                 results_and_gradients(op, call, scale, dtype) for dtype in (np.float32, np.float64)

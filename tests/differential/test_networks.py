@@ -40,8 +40,9 @@ def random_network(seed):
 
 
 def test_a_random_network_gives_what_the_plain_call_gives_at_every_length():
-    run_cases(random_network, 0.5)
-    for name in ("attention", "layer_loop", "recurrent", "concat", "loop"):
+    run_cases(random_network, sized(0.2, 0.5))
+    # Few networks reach the generated concatenation, so only the whole sweep is sure to.
+    for name in ("attention", "layer_loop", "recurrent", "loop", *sized([], ["concat"])):
         assert KERNELS[f"llvm_{name}"] >= 3, KERNELS
 
 
