@@ -17,6 +17,7 @@ from opswitch.operators.nn.fully_connected import (
     fully_connected,
     fully_connected_shape,
 )
+from opswitch.operators.primitives.elementwise import densified
 from opswitch.registry.samples import Sample
 from opswitch.runtime.errors import InvalidType
 from opswitch.storage import Array, Spec, Tensor
@@ -133,7 +134,8 @@ def _packed_shape(data: Spec, weight: Spec, scales: Spec, zeros: Spec | None, *,
 def _packed_gradient(
     out_grad: Tensor, output: Tensor, data: Tensor, *weights: Tensor, bits: int
 ) -> tuple[Tensor, ...]:
-    floats = dequantized_weight(*weights, bits=bits, count=data.shape[-1])  # type: ignore[misc]
+    weight, scales, zeros = map(densified, weights)
+    floats = dequantized_weight(weight, scales, zeros, bits, data.shape[-1])
     return out_grad @ floats.astype(data.dtype), None, None, None
 
 
