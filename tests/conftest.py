@@ -105,6 +105,8 @@ def pytest_collection_finish():
     # Each full pass of the collector would otherwise visit every module and every test again.
     gc.collect()
     gc.freeze()
+    # A trace makes many objects that live on, which frequent passes would visit for nothing.
+    gc.set_threshold(20_000, 20, 20)
 
 
 def pytest_runtest_setup(item):

@@ -17,6 +17,7 @@ TIES = np.array([[0, 1, 1, 1, -1], [0.5, 0, 0, -0.5, 2]], np.float32)
 BUILT_IN = [op.name for op in table.definitions() if op.body.__module__.startswith("opswitch.")]
 
 
+@pytest.mark.sweep(one_in=2)
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_every_built_in_passes_from_its_own_samples(name):
     samples = table.find(name).samples

@@ -12,7 +12,7 @@ for _row in read_rows("values.jsonl"):
         ROWS[_row["op"]].append(_row)
 
 
-@pytest.mark.sweep(turns=2)
+@pytest.mark.sweep
 @pytest.mark.parametrize("settings", BACKENDS)
 @pytest.mark.parametrize("op", ROWS)
 def test_pullbacks_give_the_recorded_gradients(op, settings, subtests):

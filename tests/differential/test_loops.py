@@ -52,7 +52,7 @@ def check_gradients(seed):
 
 @pytest.mark.parametrize("batch", range(sized(1, 2)))
 @pytest.mark.parametrize(
-    ("check", "size"), [(check_values, sized(4, 30)), (check_gradients, sized(1, 8))]
+    ("check", "size"), [(check_values, sized(3, 30)), (check_gradients, sized(1, 8))]
 )
 def test_compiled_loops_do_what_the_plain_ones_do(check, size, batch, pytestconfig):
     seeds = seeds_of(pytestconfig, batch, size)

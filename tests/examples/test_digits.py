@@ -4,7 +4,7 @@ import opswitch as osw
 from examples import digits
 
 
-@pytest.mark.sweep(one_in=2)
+@pytest.mark.full
 @pytest.mark.parametrize("onednn", [pytest.param(True, marks=pytest.mark.onednn), False])
 def test_the_network_learns_the_digits_with_onednn_on_and_off(onednn, capsys):
     with osw.config(onednn=onednn), osw.record() as calls:

@@ -28,6 +28,7 @@ ONNX_RUNTIME = """
 """
 
 
+@pytest.mark.sweep(one_in=2)
 @pytest.mark.onednn
 @pytest.mark.mkl
 @pytest.mark.parametrize("ours_first", [True, False], ids=["before", "after"])

@@ -39,6 +39,7 @@ WORK = """
 """
 
 
+@pytest.mark.sweep(one_in=2)
 @pytest.mark.parametrize(
     "variables",
     [
@@ -100,6 +101,7 @@ def test_a_child_finishes_when_another_runtime_is_in_the_global_scope(tmp_path, 
     assert run_script(script).split() == ["done"]
 
 
+@pytest.mark.sweep(one_in=2)
 @pytest.mark.parametrize("layer", ["TBB", "tbb", "INTEL", "SEQUENTIAL"])
 def test_mkl_works_on_the_threading_layer_that_the_user_chose(layer):
     script = """

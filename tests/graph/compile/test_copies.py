@@ -91,6 +91,7 @@ def test_whatever_has_happened_to_the_weights(module, kind, duplicate):
     assert twin.input_names == ("x",) and repr(twin) == repr(model)
 
 
+@pytest.mark.sweep(one_in=2)
 @pytest.mark.parametrize("kind", MAKERS)
 def test_in_a_process_where_the_weights_are_zeros(module, kind, tmp_path):
     model = MAKERS[kind](module)

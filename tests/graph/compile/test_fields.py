@@ -65,6 +65,7 @@ def test_a_program_gives_the_plain_answers_by_default(name):
         assert "llvm" in {each.backend for each in calls}
 
 
+@pytest.mark.sweep(one_in=2)
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_program_gives_the_plain_answers_with_all_of_it_compiled_that_can_be(name):
     with osw.config(prefer="numpy"):

@@ -70,6 +70,7 @@ def test_checkpoints_bound_what_is_saved(monkeypatch):
     assert_same(found, compiled(*arguments, 1000))
 
 
+@pytest.mark.sweep(one_in=2)
 @pytest.mark.parametrize(("fn", "size"), [(cholesky, 13), (tridiagonal, 1)])
 def test_ragged_loops_have_gradients(fn, size):
     plain = osw.value_and_grad(lambda *arrays: (fn(*arrays) ** 3).sum())

@@ -152,6 +152,7 @@ def test_other_counts_of_stored_values_share_a_trace():
         assert_close(found, s.toarray() * others[0] / (1 + (s * s).sum(0)))
 
 
+@pytest.mark.full
 def test_memory_follows_the_stored_values_on_a_million_by_a_million():
     s, a = eye_array(MILLION, dtype="f4", format="csr") * 2, normal(MILLION, 2)
     row, column = 1 + np.abs(normal(1, MILLION)), 1 + np.abs(normal(MILLION, 1))

@@ -28,7 +28,7 @@ def slopes(function, x):
     return np.reshape([(function(x + h) - function(x - h)) / 2e-6 for h in steps], x.shape)
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(one_in=3)
 @WAYS
 @pytest.mark.parametrize(
     "function",
@@ -170,6 +170,7 @@ def test_a_write_to_the_values_of_a_sparse_argument_is_left_to_python():
         assert osw.compile(doubled)(a, x)[:, 0].tolist() == [12, 0]
 
 
+@pytest.mark.full
 @WAYS
 def test_memory_follows_the_stored_values(way):
     a, h = eye_array(MILLION, dtype="f4", format="csr"), normal(MILLION, 2)

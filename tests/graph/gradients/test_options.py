@@ -30,6 +30,7 @@ def check(formula, layout, wrap):
         differences.assert_near(inner(gradients, direction), differences.slope(direction), 1e-7)
 
 
+@pytest.mark.sweep(one_in=2)
 @pytest.mark.parametrize("formula", OPTIONS)
 def test_the_gradient_follows_the_options_and_the_layout(formula):
     for layout in sample(LAYOUTS, 2, formula):

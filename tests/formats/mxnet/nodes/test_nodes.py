@@ -41,7 +41,7 @@ def test_a_node_gives_what_mxnet_gave(case, native, tmp_path):
             assert_as_recorded(osw.load_mxnet(symbol, params)(data), case)
 
 
-@pytest.mark.sweep(one_in=2)
+@pytest.mark.sweep(one_in=4)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case[0]} {case[1]}")
 def test_a_node_converts_to_standard_onnx(case, tmp_path, engine):  # noqa: F811
     op, text, *given = case

@@ -51,7 +51,7 @@ def with_free_batch(x):
     return Spec(("batch", *x.shape[1:]), x.dtype)
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(one_in=4)
 @pytest.mark.parametrize("quantized", [False, True], ids=["float32", "int8"])
 @pytest.mark.parametrize("name", [name for name in ROWS if name != "net_sparse"])
 def test_a_checkpoint_keeps_its_values_and_its_plan_at_any_batch_size(
