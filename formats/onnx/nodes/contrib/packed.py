@@ -17,6 +17,7 @@ from opswitch.operators.fused.quantized import (
 )
 from opswitch.operators.nn.fully_connected import fully_connected
 from opswitch.storage import Shape, Tensor
+from opswitch.storage.constants import is_constant
 
 
 @contributed("MatMulNBits")
@@ -47,7 +48,9 @@ def _matmul(
     ]
     if g_idx is not None:
         return fully_connected(a, kept(reordered, weight, g_idx, *others), bias, flatten=False)
-    if not packed_group(K, block_size, bits):
+    # Scales that are not the model's own may need a gradient, which the packed product lacks.
+    are_fixed = all(each is None or is_constant(each) for each in others)
+    if not (are_fixed and packed_group(K, block_size, bits)):
         floats = kept(dequantized_weight, weight, *others, bits, K)
         return fully_connected(a, floats, bias, flatten=False)
     result = packed_fully_connected(a, weight, *others, bits=bits)

@@ -235,3 +235,11 @@ def test_float16_saturates_at_the_ends_of_16_bits():
     model = (network := of_node("QuantizeLinear", *inputs, precision=10)).model()
     model.opset_import[0].version = 23
     assert osw.load_onnx(model)(**network.feed).tolist() == [32767, -32768, 2]
+
+
+def test_scales_that_are_an_input_get_their_gradient():
+    x, steps = floats(3, 32), scales(20, 1)
+    inputs = fed(x), integers("u1", 20, 1, 16), fed(steps)
+    model = osw.load_onnx(of_node("ms.MatMulNBits", *inputs, K=32, N=20, block_size=32).model())
+    y, pullback = osw.vjp(lambda given: model(x, given), steps)
+    assert_close(pullback(np.ones_like(y))[0], y.sum(0)[:, None] / steps)
