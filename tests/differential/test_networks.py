@@ -41,7 +41,8 @@ def random_network(seed):
 
 def test_a_random_network_gives_what_the_plain_call_gives_at_every_length():
     run_cases(random_network, sized(0.2, 0.5))
-    # Few networks reach the generated concatenation, so only the whole sweep is sure to.
+    # About one network in eighty reaches the generated concatenation, as this one does.
+    random_network(74)
     for name in ("attention", "layer_loop", "recurrent", "loop", *sized([], ["concat"])):
         assert KERNELS[f"llvm_{name}"] >= 3, KERNELS
 
