@@ -15,6 +15,8 @@ RESULTS = ROOT / "build" / "bench"
 # on page faults. These suites run with that turned off, for all their contenders.
 WITH_KEPT_MEMORY = {"control", "formulas", "irregular", "loops", "pytorch", "training"}
 KEEP_MEMORY = {"MALLOC_TOP_PAD_": str(256 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+# Either setting alone would have glibc map every block of over 128 KiB anew.
+KEEP_MEMORY["MALLOC_MMAP_MAX_"] = "0"
 
 
 def run_suite(name: str) -> report.Section:
