@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 import opswitch as osw
-from benchmarks.timing import Work, cpu_name, interleave
+from benchmarks.timing import Work, interleave
 from opswitch.operators.arrays.unary import TABLE, Row
+from opswitch.runtime.cpu import cpu_name
 
 SIZES = [4**power for power in range(2, 11)]
 # A kernel must win by this much, since a near tie goes either way on the next machine.
