@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 import opswitch as osw
-from benchmarks.timing import cpu_name
 from opswitch import ops
 from opswitch.operators.arrays import unary
+from opswitch.runtime.cpu import cpu_name
 
 _rng = np.random.default_rng(0)
 _COUNT = 1 << 18
