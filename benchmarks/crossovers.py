@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 
 import opswitch as osw
 from benchmarks.timing import Work, interleave
-from opswitch.operators.arrays.unary import TABLE, Row
+from opswitch.operators.arrays.unary import TABLE, Unary
 from opswitch.runtime.cpu import cpu_name
 
 SIZES = [4**power for power in range(2, 11)]
@@ -22,7 +22,7 @@ MARGIN = 0.9
 CALLS = 4
 
 
-def ordinary_values(row: Row, size: int, dtype: DTypeLike) -> np.ndarray:
+def ordinary_values(row: Unary, size: int, dtype: DTypeLike) -> np.ndarray:
     """Random values well within the function's domain."""
     low, high = max(row.domain[0], -3) + 0.05, min(row.domain[1], 3) - 0.05
     values = np.random.default_rng(0).random(size, dtype)
@@ -31,7 +31,7 @@ def ordinary_values(row: Row, size: int, dtype: DTypeLike) -> np.ndarray:
     return values
 
 
-def _calls_on(backend: str, row: Row, values: np.ndarray) -> Work:
+def _calls_on(backend: str, row: Unary, values: np.ndarray) -> Work:
     repeats = range(max(1, 2048 // values.size) * CALLS if values.size < 1 << 16 else 1)
 
     def work() -> None:
@@ -42,7 +42,7 @@ def _calls_on(backend: str, row: Row, values: np.ndarray) -> Work:
     return work
 
 
-def ratios(backend: str, row: Row, dtype: DTypeLike) -> Iterator[float]:
+def ratios(backend: str, row: Unary, dtype: DTypeLike) -> Iterator[float]:
     """The backend's time over the reference body's, at each of `SIZES`."""
     for size in SIZES:
         values = ordinary_values(row, size, dtype)
