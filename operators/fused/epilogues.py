@@ -1,7 +1,7 @@
 """All that follows a linear layer's sums, as one `Loop`.
 
-The fused operators' bodies apply it in NumPy, oneDNN matches it to post-ops, the generator expands
-it, and the ONNX writer gives each instruction a node.
+The fused operators' bodies apply it in NumPy, oneDNN matches it to post-ops, and the generator
+expands it.
 """
 
 from collections.abc import Collection, Mapping
