@@ -88,8 +88,7 @@ else:
         # The engine's own operators are not for calling by hand.
         listed = (each for each in _table.built_ins() if not each.primitive)
         names = (each.operator.__name__ for each in listed)
-        hidden = "fused_", "fold_", "int8_", "packed_"
-        return [name for name in names if not (name.startswith(hidden) or name.endswith("_sums"))]
+        return [x for x in names if not x.startswith(("fused_", "fold_", "int8_", "packed_"))]
 
     def _forget_lookups() -> None:
         """A user's operator may have taken one of the names."""

@@ -28,6 +28,11 @@ def one_graph(fn, **options):
     return osw.compile(fn, fullgraph=True, **options)
 
 
+def integers(dtype, *shape):
+    limits = np.iinfo(dtype)
+    return np.random.default_rng(shape).integers(limits.min, limits.max + 1, shape).astype(dtype)
+
+
 def normal(*shape, dtype=np.float32, seed=None):
     """Standard normal values that depend only on the shape, unless seeded."""
     rng = np.random.default_rng([len(shape), *shape] if seed is None else seed)

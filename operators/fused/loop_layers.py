@@ -19,8 +19,8 @@ from opswitch.operators.fused.int8 import int8_convolution, int8_fully_connected
 from opswitch.operators.fused.linear import fused_convolution, fused_fully_connected
 from opswitch.operators.fused.loop import Loop, Reduce, loop, output_specs
 from opswitch.operators.fused.quantized import (
-    convolution_sums,
-    fully_connected_sums,
+    int8_convolution_sums,
+    int8_fully_connected_sums,
     packed_fully_connected,
 )
 from opswitch.operators.nn.convolution import convolution, deconvolution
@@ -30,10 +30,10 @@ from opswitch.runtime.errors import InvalidOption, InvalidType
 from opswitch.storage import Spec, Tensor
 
 INT8_LAYERS = frozenset(
-    [int8_convolution, int8_fully_connected, convolution_sums, fully_connected_sums]
+    [int8_convolution, int8_fully_connected, int8_convolution_sums, int8_fully_connected_sums]
 )
 CONVOLUTIONS = frozenset(
-    [convolution, deconvolution, fused_convolution, int8_convolution, convolution_sums]
+    [convolution, deconvolution, fused_convolution, int8_convolution, int8_convolution_sums]
 )
 LAYERS = (
     CONVOLUTIONS
@@ -87,7 +87,7 @@ def _layer_loop(*inputs: Tensor, layer: Layer, program: Loop) -> Tensor:
 
 
 _BYTES = ramp("uint8", 3, 4), ramp("int8", 5, 4), np.array(9, np.uint8)
-_SUMS = Layer(fully_connected_sums, ())
+_SUMS = Layer(int8_fully_connected_sums, ())
 _AS_FLOATS = Loop(2, [(np.multiply, [0, 1], np.float64)], [2])
 
 

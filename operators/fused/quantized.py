@@ -35,7 +35,7 @@ def _sums(layer: Any, data: Array, weight: Array, zero: Array | None, **attrs: A
 
 
 @built_in(name="_int8_ConvolutionSums", products=filter_products)
-def convolution_sums(
+def int8_convolution_sums(
     data: Tensor,
     weight: Tensor,
     zero: Tensor | None = None,
@@ -51,7 +51,7 @@ def convolution_sums(
 
 
 @built_in(name="_int8_FullyConnectedSums", products=filter_products)
-def fully_connected_sums(data: Tensor, weight: Tensor, zero: Tensor | None = None) -> Tensor:
+def int8_fully_connected_sums(data: Tensor, weight: Tensor, zero: Tensor | None = None) -> Tensor:
     """`(data - zero) @ weight.T` of 8-bit integers, exactly, in int32."""
     return _sums(fully_connected, data, weight, zero, flatten=False)
 
@@ -61,7 +61,7 @@ def _check_zero(data: Spec, zero: Spec | None) -> None:
     checks.shape("zero", zero, (), "one number")
 
 
-@convolution_sums.infer_shape
+@int8_convolution_sums.infer_shape
 def _convolution_shape(data: Spec, weight: Spec, zero: Spec | None, **attrs: Any) -> Spec:
     _check_zero(data, zero)
     attrs |= dict.fromkeys(("kernel", "num_filter", "no_bias"))
@@ -72,7 +72,7 @@ def _dense_shape(data: Spec, weight: Spec, bias: None) -> Spec:
     return fully_connected_shape(data, weight, bias, num_hidden=None, no_bias=None, flatten=False)
 
 
-@fully_connected_sums.infer_shape
+@int8_fully_connected_sums.infer_shape
 def _fully_connected_shape(data: Spec, weight: Spec, zero: Spec | None) -> Spec:
     _check_zero(data, zero)
     return Spec(_dense_shape(*as_floats(data, weight)).shape, np.int32)
@@ -140,11 +140,11 @@ def _packed_gradient(
 
 
 _ZERO, _SCALES = np.array(9, np.uint8), np.array([[0.5, 0.125]] * 5, np.float32)
-convolution_sums.add_samples(
+int8_convolution_sums.add_samples(
     Sample(ramp("uint8", 2, 4, 5, 5), ramp("int8", 4, 4, 3, 3), _ZERO, pad=1),
     Sample(ramp("int8", 1, 6, 7), ramp("int8", 4, 3, 2), stride=2, num_group=2),
 )
-fully_connected_sums.add_samples(Sample(ramp("uint8", 3, 2, 7), ramp("int8", 4, 7), _ZERO))
+int8_fully_connected_sums.add_samples(Sample(ramp("uint8", 3, 2, 7), ramp("int8", 4, 7), _ZERO))
 packed_fully_connected.add_samples(
     Sample((3, 32), ramp("uint8", 5, 2, 8), _SCALES),
     Sample((2, 3, 24), ramp("uint8", 5, 2, 16), _SCALES / 16, ramp("uint8", 5, 2), bits=8),

@@ -13,8 +13,8 @@ from opswitch.formats.onnx.nodes.layers import matmul
 from opswitch.formats.onnx.nodes.table import gathered, in_dtype
 from opswitch.formats.onnx.nodes.windows import conv, placed
 from opswitch.operators.fused.quantized import (
-    convolution_sums,
-    fully_connected_sums,
+    int8_convolution_sums,
+    int8_fully_connected_sums,
     packed_fully_connected,
     packed_group,
 )
@@ -169,7 +169,7 @@ def matmul_sums(a: Tensor, b: Tensor, a_zero: Tensor = None, b_zero: Tensor = No
         summed = (max(b.ndim - 2, 0),)
         return matmul(*_centred(summed, a, per_row(a_zero), b, b_zero)).astype(np.int32)
     weight, rest = kept(lambda x, zero: _signed(x.T, zero), b, b_zero)
-    sums = partial(fully_connected_sums, a, zero=_scalar(a_zero))
+    sums = partial(int8_fully_connected_sums, a, zero=_scalar(a_zero))
     return sums(weight) if rest is None else sums(weight) - sums(_ones(weight, 1)) * rest
 
 
@@ -182,7 +182,7 @@ def conv_sums(
         return conv(*_centred(range(1, w.ndim), x, x_zero, w, w_zero), **given).astype(np.int32)
     weight, rest = kept(_signed, w, w_zero)
     x, geometry = placed(x, w, zero := _scalar(x_zero), **given)
-    sums, groups = partial(convolution_sums, x, zero=zero, **geometry), geometry["num_group"]
+    sums, groups = partial(int8_convolution_sums, x, zero=zero, **geometry), geometry["num_group"]
     if rest is None:
         return sums(weight)
     totals = sums(_ones(weight, groups))

@@ -24,13 +24,13 @@ def _unsigned(w: Builder, data: Wire, weight: Wire, zero: Any) -> list[Any]:
     return [own[0], shifted(weight), own[1], shifted(None)]
 
 
-@writes(quantized.fully_connected_sums)
+@writes(quantized.int8_fully_connected_sums)
 def _dense_sums(w: Builder, result: Spec, data: Wire, weight: Wire, zero: Any) -> str:
     matrix = Wire(w.transpose(weight, [1, 0]), Spec(weight.shape[::-1], weight.dtype))
     return w("MatMulInteger", *_unsigned(w, data, matrix, zero))
 
 
-@writes(quantized.convolution_sums)
+@writes(quantized.int8_convolution_sums)
 def _convolution_sums(
     w: Builder, result: Spec, data: Wire, weight: Wire, zero: Any, **attrs: Any
 ) -> str:

@@ -23,8 +23,8 @@ from opswitch.operators.fused.loop_layers import (
     layer_loop,
 )
 from opswitch.operators.fused.quantized import (
-    convolution_sums,
-    fully_connected_sums,
+    int8_convolution_sums,
+    int8_fully_connected_sums,
     packed_fully_connected,
 )
 from opswitch.operators.primitives.transposing import transpose
@@ -39,7 +39,11 @@ def _is_float32(node: Node) -> bool:
 
 def _can_be_generated(graph: Graph, layer: Node) -> bool:
     """Its weights must be constants, which are packed once."""
-    if layer.op.operator in (convolution_sums, fully_connected_sums, packed_fully_connected):
+    if layer.op.operator in (
+        int8_convolution_sums,
+        int8_fully_connected_sums,
+        packed_fully_connected,
+    ):
         is_fit = layer.outputs[0].spec.dtype.itemsize == 4 and is_plain(layer)
     else:
         is_fit = layer.op.operator in LAYERS and _is_float32(layer)

@@ -18,8 +18,8 @@ from opswitch.operators.fused.int8 import MAX_PRODUCTS, int8_convolution, int8_f
 from opswitch.operators.fused.linear import fused_convolution, fused_fully_connected
 from opswitch.operators.fused.loop_layers import Layer
 from opswitch.operators.fused.quantized import (
-    convolution_sums,
-    fully_connected_sums,
+    int8_convolution_sums,
+    int8_fully_connected_sums,
     packed_fully_connected,
     packed_group,
 )
@@ -182,10 +182,10 @@ def _deconvolution(
 
 PARTS: dict[Operator[..., Any], Callable[..., Iterator[Part]]] = {
     **dict.fromkeys(
-        (convolution, fused_convolution, int8_convolution, convolution_sums), _convolution
+        (convolution, fused_convolution, int8_convolution, int8_convolution_sums), _convolution
     ),
     **dict.fromkeys(
-        (fully_connected, fused_fully_connected, int8_fully_connected, fully_connected_sums),
+        (fully_connected, fused_fully_connected, int8_fully_connected, int8_fully_connected_sums),
         _fully_connected,
     ),
     deconvolution: _deconvolution,
@@ -203,6 +203,7 @@ def parts_of(
     if data.dtype != _SINGLE and math.prod(weight.shape[1:]) > MAX_PRODUCTS:
         raise Unsupported("its sums could overflow 32 bits")
     # F(2, 3) in 16-bit integers is exact. It beats a direct sum in 8 bits that lacks VNNI.
+    # It holds 3.6 times the bytes of its weights.
     if split is _convolution and data.dtype != _SINGLE and not has_vnni():
         is_safe = not data.shape[1] % 2 and 4 * math.prod(weight.shape[1:]) <= MAX_PRODUCTS
         side = 2 if is_safe and takes_winograd(data, weight, **given) else None

@@ -13,7 +13,7 @@ from opswitch.graph.tuning.candidates import candidates
 from opswitch.kernels.llvm.matmul import tiling
 from opswitch.operators.fused.terms import formula
 from opswitch.storage.layout import channels_last, copy_in_order
-from tests.support import assert_close, normal, reference, run_on
+from tests.support import assert_close, integers, normal, reference, run_on
 
 SINGLE = np.dtype("f4")
 
@@ -100,11 +100,6 @@ def test_winograd_is_right_at_the_edges_of_its_patches_and_blocks(
         assert decision.implementation == name
         precise = [each.astype("f8") for each in inputs[:4]]
         assert_close(result, reference("_fused_Convolution", *precise, **attributes), 3e-6)
-
-
-def integers(dtype, *shape):
-    limits = np.iinfo(dtype)
-    return np.random.default_rng(shape).integers(limits.min, limits.max + 1, shape).astype(dtype)
 
 
 @pytest.mark.sweep

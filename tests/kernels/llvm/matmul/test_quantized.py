@@ -13,7 +13,7 @@ from opswitch.kernels.llvm.jit.variant import Tile
 from opswitch.kernels.llvm.matmul import tiling
 from opswitch.kernels.llvm.matmul.codegen import tiles
 from opswitch.storage.layout import channels_last, copy_in_order
-from tests.support import assert_close, normal, reference, run_on
+from tests.support import assert_close, integers, normal, reference, run_on
 
 
 @pytest.fixture(params=[(16, False), (32, False), (32, True), (64, True)], ids=str)
@@ -25,11 +25,6 @@ def any_cpu(request, monkeypatch):
     cache.clear()
     yield
     cache.clear()
-
-
-def integers(dtype, *shape):
-    limits = np.iinfo(dtype)
-    return np.random.default_rng(shape).integers(limits.min, limits.max + 1, shape).astype(dtype)
 
 
 def assert_exact(op, *inputs, **attributes):
