@@ -48,13 +48,22 @@ def refused(cause: str) -> TracingError:
     return binding(error)
 
 
-def leave_to_python(cause: str) -> None:
-    """A break, where one is allowed, for what a graph could hold but would not do as well."""
+def leave_to_python(cause: str, is_doubtful: bool = False) -> None:
+    """A break, where one is allowed, for what a graph could hold but would not do as well.
+
+    A doubtful one comes in the next attempt, unless its line has left `doubtful_lines` by then.
+    """
     trace: Any = hooks.trace_for(())
     is_picky = getattr(getattr(trace, "sandbox", None), "is_picky", False)
     # Under a gradient or in a library's call, a break would leave the whole of it to Python.
     if is_picky and hooks.tape_level.get() < trace.level and not lazy_arguments.get():
-        raise refused(cause)
+        if not is_doubtful or users_line() in trace.sandbox.history.unsure_lines:
+            raise refused(cause)
+        doubtful_lines().add(users_line())
+
+
+def doubtful_lines() -> set[str]:
+    return getattr(getattr(hooks.trace_for(()), "sandbox", None), "doubtful_lines", set())
 
 
 def first_refusal() -> Exception | None:

@@ -149,7 +149,8 @@ class TracedFunction:
         is_picky, slower = self.mode is Mode.PARTIAL, None
 
         def notes() -> object:
-            return len(self.history.growing), len(self.history.overwritten), choices.version
+            noted = self.history.growing, self.history.overwritten, self.history.unsure_lines
+            return [*map(len, noted), choices.version]
 
         while True:
             known = notes()

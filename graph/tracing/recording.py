@@ -131,6 +131,7 @@ def attempted(body: Body, call: Call, mode: Mode, history: History, attempt: Att
     except BaseException as raised:
         error = raised
     sandbox.guard_operators()
+    history.unsure_lines |= sandbox.doubtful_lines
     outputs = tuple(writer.outputs)
     steps = tuple(tracer.arithmetic.steps)
     whole = Graph(

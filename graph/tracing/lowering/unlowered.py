@@ -15,7 +15,7 @@ import optree
 
 from opswitch.dispatch import hooks
 from opswitch.dispatch.keys import fingerprint
-from opswitch.graph.tracing.errors import at_line, in_engine, leave_to_python, refused
+from opswitch.graph.tracing.errors import at_line, doubtful_lines, in_engine, leave_to_python, refused
 from opswitch.graph.tracing.lowering.parameters import with_out_by_name
 from opswitch.graph.tracing.lowering.table import as_kind, leaves_of, mapped_call, writable
 from opswitch.graph.tracing.methods import ArrayMethods
@@ -159,6 +159,8 @@ def with_deferred(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         args[0].pending = _kept(_Pending(changed_copy, (function, *args), {}))
         return out
     if writes and type(args[0]) is not Deferred:
+        # As in `x[mask] = f(y[mask])`, which a loop does in one pass.
+        doubtful_lines().discard(users_line())
         return as_one_write(function, args, kwargs)
     if isinstance(out, hooks.Traced):
         function = UFUNC_OF.get(function, function)
@@ -224,7 +226,9 @@ def as_one_step(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return first.structure.unflatten([*map(as_kind, results, first.kinds)])
     if any(each.structure != first.structure for each in others):
         raise TracingError(f"how many arrays {calls[-1].name} gives depends on values")
-    leave_to_python(f"the shape that {calls[-1].name} gives depends on values")
+    if not sources:
+        cause = f"the shape that {calls[-1].name} gives depends on values"
+        leave_to_python(cause, is_doubtful=function is operator.getitem)
     for source in sources:
         source.shares |= may_be_view
     _kept(pending)

@@ -68,6 +68,7 @@ class GuardedSandbox(Sandbox):
         self.tracer, self.guards = Tracer(history.captures, self), Guards()
         self.leaves: list[Place | None] = [None] * count
         self.inputs: dict[int, Slot] = {}
+        self.doubtful_lines: set[str] = set()
         self.has_handlers, self.keeps_math = False, mode is not Mode.OWNING
         if attempt.guards_comparisons:
             self.tracer.arithmetic.guard = self._guard_comparison

@@ -91,9 +91,27 @@ def moved(b: Builder, view: View, offset: Integer) -> View:
 
 
 def are_apart(b: Builder, first: View, second: View) -> Value:
-    """Whether one ends before the other starts."""
+    """Whether one ends before the other starts, or they interleave as two columns do."""
     (low, high), (other_low, other_high) = (_extent(b, each) for each in (first, second))
-    return b.or_(b.icmp_signed("<=", high, other_low), b.icmp_signed("<=", other_high, low))
+    is_beyond = b.or_(b.icmp_signed("<=", high, other_low), b.icmp_signed("<=", other_high, low))
+    if not (first.shape and second.shape) or first.is_contiguous or second.is_contiguous:
+        return is_beyond
+    return b.either(is_beyond, lambda: [is_beyond], lambda: [_interleave(b, first, second)])[0]
+
+
+def _interleave(b: Builder, first: View, second: View) -> Value:
+    """Whether their rows are equally far apart, and each of one's lies in a gap of the other's."""
+    rows = (x._replace(shape=x.shape[1:], strides=x.strides[1:]) for x in (first, second))
+    (low, high), (other_low, other_high) = (_extent(b, each) for each in rows)
+    stride = value(first.strides[0])
+    period = b.intrinsic("smax", b.intrinsic("smax", stride, b.neg(stride)), INT64(1))
+    phase = b.urem(b.add(b.srem(b.sub(other_low, low), period), period), period)
+    conditions = [
+        b.icmp_signed("==", stride, value(second.strides[0])),
+        b.icmp_signed("<=", b.sub(high, low), phase),
+        b.icmp_signed("<=", b.add(phase, b.sub(other_high, other_low)), period),
+    ]
+    return all_of(b, conditions)
 
 
 def _extent(b: Builder, view: View) -> tuple[Value, Value]:
