@@ -2,11 +2,12 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
+from opswitch.dispatch.keys import value_key
 from opswitch.graph.ir import Argument
 from opswitch.graph.tracing import trees
 from opswitch.graph.tracing.errors import refused
@@ -40,6 +41,7 @@ class Arithmetic:
         self.baked_in: set[int] = set()
         self.steps: list[tuple[Callable[..., Any], tuple[Any, ...]]] = []
         self.is_open = True
+        self._positions: dict[Hashable, int] = {}
         self._lengths: dict[Length, Number] = {}
 
     def reference(self, number: Any) -> Any:
@@ -55,9 +57,12 @@ class Arithmetic:
             if waiting := [x for x in last.operands if type(x) is Number and x.position is None]:
                 pending += waiting
             elif pending.pop().position is None:
-                last.position = -1 - len(self.steps)
-                operands = [x if is_free(x) else self.reference(x) for x in last.operands]
-                self.steps.append((last.function, tuple(operands)))
+                operands = tuple([x if is_free(x) else self.reference(x) for x in last.operands])
+                # Each path through a region repeats its arithmetic, and must get the same values.
+                key, new = (last.function, value_key(operands)), -1 - len(self.steps)
+                last.position = self._positions.setdefault(key, new)
+                if last.position == new:
+                    self.steps.append((last.function, operands))
         assert number.position is not None
         return Argument(number.position)
 

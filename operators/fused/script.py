@@ -165,6 +165,18 @@ class Repeat:
     results: tuple[int, ...]
 
 
+class Strips(NamedTuple):
+    """The code may run for each part of the axis that has the length `rows`, in any order.
+
+    longest: how many rows a part should have at most.
+    written: the positions of the inputs that must then overlap no other.
+    """
+
+    rows: Size
+    longest: int
+    written: tuple[int, ...]
+
+
 @attrs.frozen(cache_hash=True)
 class Code:
     """The `inputs` are given. Those that are `numbers` have no axes, and never change."""
@@ -173,6 +185,7 @@ class Code:
     inputs: tuple[int, ...]
     numbers: tuple[int, ...]
     root: Repeat
+    strips: Strips | None = None
 
 
 @attrs.frozen(eq=False)

@@ -13,6 +13,7 @@ from opswitch.dispatch.keys import value_key
 from opswitch.graph.ir import Graph, Node, Slot
 from opswitch.graph.passes.loops.fusion import all_in_loops
 from opswitch.graph.passes.regions.expansion import expanded
+from opswitch.graph.passes.regions.strips import strips_of
 from opswitch.graph.passes.regions.trimming import trim_regions
 from opswitch.graph.regions import Block, Region, checks_an_index, region_of
 from opswitch.operators.fused import script
@@ -92,6 +93,7 @@ def script_of(graph: Graph, node: Node) -> Script:
         raise Unsupported(str(error)) from error
     given = (*inputs, *builder.constants)
     code = Code(tuple(builder.arrays), given, tuple(numbers), root)
+    code = attrs.evolve(code, strips=strips_of(code, builder.integers, body.written))
     return Script(code, builder.integers, [*builder.constants.values()])
 
 

@@ -15,7 +15,13 @@ import optree
 
 from opswitch.dispatch import hooks
 from opswitch.dispatch.keys import fingerprint
-from opswitch.graph.tracing.errors import at_line, doubtful_lines, in_engine, leave_to_python, refused
+from opswitch.graph.tracing.errors import (
+    at_line,
+    doubtful_lines,
+    in_engine,
+    leave_to_python,
+    refused,
+)
 from opswitch.graph.tracing.lowering.parameters import with_out_by_name
 from opswitch.graph.tracing.lowering.table import as_kind, leaves_of, mapped_call, writable
 from opswitch.graph.tracing.methods import ArrayMethods

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
+import attrs
 import numpy as np
 from cffi import FFI
 
@@ -19,7 +20,7 @@ from opswitch.operators.primitives.control import Abandoned, region
 from opswitch.registry.records import Prepared
 from opswitch.runtime.errors import DispatchError
 from opswitch.runtime.locks import lazy
-from opswitch.storage import Spec
+from opswitch.storage import Array, Spec
 from opswitch.storage.spec import has_layout
 from opswitch.storage.tensors import spec_of
 
@@ -43,6 +44,13 @@ def _layout(spec: Spec) -> Layout:
     return Layout(spec.is_contiguous(), None if spec.is_contiguous() or not units else units[-1])
 
 
+def _overlap(arrays: Sequence[Array], written: Sequence[int], outputs: int) -> bool:
+    """Whether one that changes may share memory with another. The `outputs` are the last."""
+    changed = *written, *range(len(arrays) - outputs, len(arrays))
+    pairs = ((arrays[at], x) for at in changed for other, x in enumerate(arrays) if other != at)
+    return any(np.may_share_memory(*pair) for pair in pairs)
+
+
 class _Run:
     def __init__(self, script: Script, specs: Sequence[Spec]) -> None:
         self._constants, self._specs = script.constants, specs
@@ -57,16 +65,22 @@ class _Run:
         tables = [[*llvm().runtime, poll, *self._table] for poll in (0, _poll()[0])]
         return compiled(self.driver), [struct.pack(f"{len(x)}q", *x) for x in tables]
 
+    @lazy
+    def _uncut(self) -> Driver:
+        return self.driver._replace(code=attrs.evolve(self.driver.code, strips=None))
+
     def __call__(self, *given: Any) -> None:
         *inputs, outputs = given
         arrays = [*map(np.asarray, inputs), *self._constants, *outputs]
         if not all(map(has_layout, arrays, self._specs)):
             raise DispatchError(f"the driver was prepared for {', '.join(map(repr, self._specs))}")
         machine, tables = self._code
-        table = tables[threading.current_thread() is threading.main_thread()]
+        if (strips := self.driver.code.strips) and _overlap(arrays, strips.written, len(outputs)):
+            machine = compiled(self._uncut)
+        table = tables[is_main := threading.current_thread() is threading.main_thread()]
         objects = struct.pack(f"{len(arrays)}P", *map(id, arrays))
         status = machine.function(table, objects, llvm().threads())
-        if status == Failure.INTERRUPTED:
+        if is_main and _raised:
             raise _raised.pop()
         if status == Failure.NO_MEMORY:
             out_of_memory()

@@ -58,7 +58,7 @@ def data_of(b: Builder, arrays: Value, position: int, kind: Type) -> Value:
     return b.load(b.offset(array, _DATA_AT, BYTE), typ=kind)
 
 
-def define_entry(worker: Value) -> None:
+def define_entry(worker: Value, is_team: bool = True) -> None:
     """`run(arguments, arrays, threads)` returns 0 or a `Failure`.
 
     `arrays` holds the address of each ndarray object, as getting that of its data costs a
@@ -71,35 +71,55 @@ def define_entry(worker: Value) -> None:
     head = {_ARGUMENTS: arguments, _ARRAYS: arrays, _THREADS: threads, _FAILED: INT64(0)}
     for at, value in (*head.items(), (_TAKEN, constant(ir.VectorType(INT64, MOST_TASKS // 8), 0))):
         b.store(value, b.offset(shared, at, INT64), align=8)
-    call_on_threads(b, arguments, worker, shared, threads)
+    if is_team:
+        call_on_threads(b, arguments, worker, shared, threads)
+    else:
+        b.call(worker, [shared])
     b.ret(b.load(b.offset(shared, _FAILED, INT64), typ=INT64))
 
 
-class Worker:
-    """The function that each thread runs. Its *cursors* are one vector: see `Variant.cursors`."""
+class Member:
+    """The function that each thread of a team runs, with what the entry was given."""
 
-    def __init__(self, module: Value, variant: Variant | Routine) -> None:
+    def __init__(self, module: Value) -> None:
         self.b = b = Builder(ir.Function(module, ir.FunctionType(VOID, [POINTER]), "work"))
-        (self._shared,) = b.function.args
-        self._reserved = 0
-        self._arguments, arrays = (
+        (self._shared,), b.function.linkage = b.function.args, "internal"
+        self.arguments, self.arrays = (
             b.load(b.offset(self._shared, at, INT64), typ=POINTER) for at in (_ARGUMENTS, _ARRAYS)
         )
+        self.threads = b.load(b.offset(self._shared, _THREADS, INT64), typ=INT64)
+
+    def fail(self, why: Failure) -> None:
+        self.b.store(INT64(why), self.b.offset(self._shared, _FAILED, INT64))
+
+    def has_failed(self) -> Value:
+        b, place = self.b, self.b.offset(self._shared, _FAILED, INT64)
+        return b.icmp_signed("!=", b.atomic_rmw("or", place, INT64(0), "monotonic"), INT64(0))
+
+    def take(self, count: Value) -> Value:
+        """The first of this many numbers that no thread has had."""
+        place = self.b.offset(self._shared, _TAKEN, INT64)
+        return self.b.atomic_rmw("add", place, count, "monotonic")
+
+
+class Worker(Member):
+    """That of a kernel. Its *cursors* are one vector: see `Variant.cursors`."""
+
+    def __init__(self, module: Value, variant: Variant | Routine) -> None:
+        super().__init__(module)
+        b, arrays, self._reserved = self.b, self.arrays, 0
         self.fields = {field: self.argument(field) for field in Field}
         self.origin = ir.VectorType(INT64, variant.cursors)(None)
         for at in range(variant.arrays):
             self.origin = b.insert_element(self.origin, data_of(b, arrays, at, INT64), INT32(at))
 
     def argument(self, at: Value | int) -> Value:
-        return self.b.load(self.b.offset(self._arguments, at, INT64), typ=INT64)
+        return self.b.load(self.b.offset(self.arguments, at, INT64), typ=INT64)
 
     def axis(self, at: Value) -> tuple[Value, Value]:
         """The length of the axis at this place in the table, and what it adds to the cursors."""
-        moves = self.b.offset(self._arguments, self.b.add(at, INT64(1)), INT64)
+        moves = self.b.offset(self.arguments, self.b.add(at, INT64(1)), INT64)
         return self.argument(at), self.b.load(moves, typ=self.origin.type, align=8)
-
-    def fail(self, why: Failure) -> None:
-        self.b.store(INT64(why), self.b.offset(self._shared, _FAILED, INT64))
 
     def tile_length(self, cursors: Value) -> Value:
         """How much of the vector axis a work item covers."""
@@ -110,7 +130,7 @@ class Worker:
         """The cursors, moved to the row that the array at position `numbers` names."""
         b, kind = self.b, cursors.type
         row = b.load(b.inttoptr(b.lane(cursors, numbers), POINTER), typ=INT64, align=1)
-        moves = b.offset(self._arguments, b.add(self.fields[Field.REDUCED_AT], INT64(1)), INT64)
+        moves = b.offset(self.arguments, b.add(self.fields[Field.REDUCED_AT], INT64(1)), INT64)
         return b.add(cursors, b.mul(b.load(moves, typ=kind, align=8), b.splat(row, kind.count)))
 
     @contextmanager
@@ -182,7 +202,7 @@ class Worker:
         threads = b.load(b.offset(self._shared, _THREADS, INT64), typ=INT64)
 
         def own_share() -> list[Value]:
-            number = call_runtime(b, self._arguments, Field.THREAD_NUMBER, INT32)
+            number = call_runtime(b, self.arguments, Field.THREAD_NUMBER, INT32)
             return [b.udiv(b.mul(b.zext(number, INT64), tasks), threads)]
 
         return b.either(b.icmp_signed(">", threads, INT64(1)), own_share, lambda: [INT64(0)])[0]

@@ -322,12 +322,24 @@ def test_a_torch_tensor_keeps_its_own_rules():
 
 
 @pytest.mark.parametrize(
+    "statement", ["y[y > 0] = np.log(y[y > 0])", "y[x > 0] *= 2", "m = x > 0; y[m] += x[m] ** 2"]
+)
+def test_an_assignment_through_a_mask_is_no_break(load, statement):
+    fn = load(f"def fn(x):\n    y = x * 2\n    {statement}\n    return y - 1")
+    compiled, x = osw.compile(fn), normal(300, 300, dtype=np.float64)
+    with osw.config(prefer="llvm"):
+        assert steps_run(compiled, fn, x) == ["_loop"]
+        assert not compiled.plan(x).breaks
+
+
+@pytest.mark.parametrize(
     ("statement", "cause"),
     [
         ("if y.sum() > 0: y = y[1:]", "branches on a traced value"),
         ("while y.sum() > 99: y = y[1:]", "branches on a traced value"),
         ("total = float(y.sum())", "makes a Python number"),
         ("y = y[y > 0]", "shape .*depends on values"),
+        ("z = {}; z[0] = y[y > 0] * 2; y = z[0]", "shape .*depends on values"),
         ("print(end='')", "calls print"),
         ("noise = np.random.rand(4)", "calls rand"),
         ("z = spsolve(sparse.eye_array(4, format='csr'), y)", "calls spsolve"),

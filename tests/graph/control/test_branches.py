@@ -98,3 +98,17 @@ def test_a_view_of_an_array_whose_contents_were_read_stays_shared_with_it():
     assert regions_run(compiled, chosen, np.ones(6))
     with osw.config(prefer="llvm"):
         assert np.shares_memory(compiled(-np.ones(6))[0], table)
+
+
+def test_arithmetic_with_an_argument_may_come_before_a_branch_in_a_loop():
+    def fall(x, dt):
+        for _ in range(100):
+            x = x - 0.5 * dt**2
+            if x[0] < 0:
+                break
+        return x
+
+    compiled = one_graph(fall)
+    for dt in (0.1, 0.2, 0.01):
+        assert regions_run(compiled, fall, X, dt) == ["llvm"]
+    assert compiled.trace_count == 1

@@ -99,6 +99,23 @@ def test_arguments_that_overlap_give_what_the_plain_call_gives(fn, shift):
     assert [each.backend for each in calls if each.op == "_region"] == ["llvm"]
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("step", [1, -1, 2])
+@pytest.mark.parametrize("shift", [-41, -40, -38, -3, -2, -1, 0, 1, 2, 3, 38, 39, 40, 43])
+def test_columns_that_interleave_or_collide(shift, step):
+    def fn(x, y):
+        for j in range(30):
+            y[:, j : j + 3] = 0.5 * x[:, j : j + 3] + j
+
+    ours, theirs = doubles(1700), doubles(1700)
+    with osw.config(prefer="llvm"), osw.record() as calls:
+        for function, memory in ((one_graph(fn), ours), (fn, theirs)):
+            x, y = (memory[50 + at :][:1600].reshape(40, 40) for at in (0, shift))
+            function(x[::step][:20], y[:20])
+    assert_same(ours, theirs)
+    assert [each.backend for each in calls if each.op == "_region"] == ["llvm"]
+
+
 def solver(source, tolerance):
     u, change, count = np.zeros(source.shape), np.inf, 0
     while change > tolerance:

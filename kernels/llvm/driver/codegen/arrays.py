@@ -23,7 +23,10 @@ _MOST_BYTES = 1 << 46
 
 
 class Arrays:
-    """`integers` has the value of each name in a `Size`. `held` has the arrays in buffers."""
+    """`integers` has the value of each name in a `Size`. `held` has the arrays in buffers.
+
+    strip: for the length of the axis that is cut into strips, that of the current one.
+    """
 
     def __init__(
         self,
@@ -34,6 +37,7 @@ class Arrays:
     ) -> None:
         self._b, self._declared, self._buffers, self._fail_if = b, declared, buffers, fail_if
         self.integers: dict[int, Integer] = {}
+        self.strip: dict[Size, Integer] = {}
         self.views: dict[int, View] = {}
         self.held: dict[int, Value] = {}
 
@@ -47,8 +51,19 @@ class Arrays:
             )
         return total
 
+    def lengths(self, sizes: Sequence[Size]) -> list[Integer]:
+        return [self.strip[each] if each in self.strip else self.size(each) for each in sizes]
+
     def _shape(self, array: int) -> list[Integer]:
-        return [*map(self.size, self._declared[array].shape)]
+        return self.lengths(self._declared[array].shape)
+
+    def within_strip(self, array: int, whole: View, start: Value) -> View:
+        sizes = self._declared[array].shape
+        for axis in (at for at, each in enumerate(sizes) if each in self.strip):
+            view = views.moved(self._b, whole, views.multiply(self._b, start, whole.strides[axis]))
+            is_contiguous = whole.is_contiguous and not axis
+            return view._replace(shape=self._shape(array), is_contiguous=is_contiguous)
+        return whole
 
     def packed(self, array: int, pointer: Value, owner: int) -> View:
         dtype, shape = self._declared[array].dtype, self._shape(array)

@@ -1,7 +1,8 @@
 """A driver's function: each statement of its script, and the jumps between them."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -11,10 +12,10 @@ from opswitch.kernels.llvm.driver.codegen.arrays import INDEX, Arrays
 from opswitch.kernels.llvm.driver.codegen.buffers import Buffers
 from opswitch.kernels.llvm.driver.codegen.nests import Nest, Work
 from opswitch.kernels.llvm.driver.codegen.views import OUTSIDE, PRIVATE, View, value
-from opswitch.kernels.llvm.ir.builder import INT64, POINTER, Builder, Value
+from opswitch.kernels.llvm.ir.builder import INT32, INT64, POINTER, Value
 from opswitch.kernels.llvm.ir.functions import BOOL
-from opswitch.kernels.llvm.ir.tasks import data_of
-from opswitch.kernels.llvm.jit.variant import ENTRY, Driver, Failure
+from opswitch.kernels.llvm.ir.tasks import Member, call_runtime, data_of, define_entry
+from opswitch.kernels.llvm.jit.variant import Driver, Failure, Field
 from opswitch.operators.fused import script
 from opswitch.operators.fused.loop import Loop
 from opswitch.operators.fused.script import Lines, Repeat
@@ -23,6 +24,8 @@ from opswitch.operators.fused.script import Lines, Repeat
 _POLL, _INTEGERS = 2, 3
 # Python gets to handle signals after this many passes, or as many vectors: every few milliseconds.
 _FUEL = 1 << 22
+# A strip starts at a multiple of this many rows.
+_GRAIN = 64
 _COPY = Loop(1, ())
 
 
@@ -37,18 +40,18 @@ class _Region(NamedTuple):
 
 def generate(driver: Driver) -> Any:
     """`run(table, arrays, threads)` returns 0 or a `Failure`, as a kernel's does."""
-    module, kind = ir.Module("driver"), ir.FunctionType(INT64, [POINTER, POINTER, INT64])
-    _Emitter(ir.Function(module, kind, ENTRY), driver).emit()
+    member = Member(module := ir.Module("driver"))
+    _Emitter(member, driver).emit()
+    define_entry(member.b.function, is_team=bool(driver.code.strips))
     return module
 
 
 class _Emitter:
-    def __init__(self, function: Value, driver: Driver) -> None:
-        self._b = b = Builder(function)
-        self._driver = driver
-        self._table, self._objects, self._threads = function.args
-        self._status, self._fuel = b.variable(INT64(0)), b.variable(INT64(_FUEL))
-        self._exit, self._exits = function.append_basic_block(), dict[Failure, Value]()
+    def __init__(self, member: Member, driver: Driver) -> None:
+        self._b = b = member.b
+        self._member, self._driver, self._table = member, driver, member.arguments
+        self._fuel = b.variable(INT64(_FUEL))
+        self._exit, self._exits = b.append_basic_block(), dict[Failure, Value]()
         self._buffers = Buffers(b, lambda condition: self._fail_if(condition, Failure.NO_MEMORY))
         self._arrays = Arrays(b, driver.code.arrays, self._buffers, self._fail_if)
         self._views = self._arrays.views
@@ -67,27 +70,51 @@ class _Emitter:
             self._views[array] = view
             if array in code.numbers:
                 self._copy(view, arrays.allocate(array))
-        self._repeat(code.root)
-        for at, array in enumerate(code.root.results, len(code.inputs)):
-            self._copy(self._views[array], self._given(array, at))
+        places = enumerate(code.root.results, len(code.inputs))
+        results = {array: self._given(array, at) for at, array in places}
+        with self._in_strips(results):
+            self._repeat(code.root)
+            for array, view in results.items():
+                self._copy(self._views[array], view)
         b.branch(self._exit)
         b.position_at_end(self._exit)
         self._buffers.release_all()
-        b.ret(self._status.get())
+        b.ret_void()
+
+    @contextmanager
+    def _in_strips(self, results: dict[int, View]) -> Iterator[None]:
+        """Around code for each strip that this thread takes, to which all views are narrowed."""
+        b, arrays, member = self._b, self._arrays, self._member
+        if (strips := self._driver.code.strips) is None:
+            yield
+            return
+        rows = arrays.size(strips.rows)
+        share = b.smaller(b.udiv(rows, member.threads), INT64(strips.longest - 1))
+        length = b.and_(b.add(share, INT64(_GRAIN)), INT64(-_GRAIN))
+        start = b.variable(member.take(length))
+        # Even without rows, one strip has to give the other results.
+        stop = b.intrinsic("smax", rows, INT64(1))
+        with b.repeating(lambda: b.icmp_signed("<", start.get(), stop)):
+            first = start.get()
+            arrays.strip[strips.rows] = b.smaller(length, b.sub(rows, first))
+            for found in (self._views, results):
+                found |= {at: arrays.within_strip(at, x, first) for at, x in found.items()}
+            yield
+            start.set(member.take(length))
 
     def _field(self, at: int) -> Value:
         return self._b.load(self._b.offset(self._table, at, INT64), typ=INT64)
 
     def _given(self, array: int, position: int) -> View:
         return self._arrays.packed(
-            array, data_of(self._b, self._objects, position, POINTER), OUTSIDE
+            array, data_of(self._b, self._member.arrays, position, POINTER), OUTSIDE
         )
 
     def _fail_if(self, condition: Value, why: Failure = Failure.BAD_INDEX) -> None:
         b = self._b
         if why not in self._exits:
             with b.goto_block(self._exits.setdefault(why, b.append_basic_block())):
-                self._status.set(INT64(why))
+                self._member.fail(why)
                 b.branch(self._exit)
         following = b.append_basic_block()
         b.cbranch(condition, self._exits[why], following).set_weights([1, 9999])
@@ -101,8 +128,9 @@ class _Emitter:
         if not work.is_unrolled:
             work = work.flattened(b)
             self._fuel.add(b.neg(b.lshr(value(views.product(b, work.shape)), INT64(2))))
-        if work.may_be_large and not work.is_unrolled and teams.shared_axis(work) is not None:
-            teams.in_team(b, work, self._table, self._threads, self._fail_if)
+        is_large = work.may_be_large and not (work.is_unrolled or self._arrays.strip)
+        if is_large and teams.shared_axis(work) is not None:
+            teams.in_team(b, work, self._table, self._member.threads, self._fail_if)
         else:
             Nest(b, work, self._fail_if).emit()
 
@@ -170,7 +198,13 @@ class _Emitter:
         self._fuel.add(INT64(-1))
         with b.if_then(b.icmp_signed("<", self._fuel.get(), INT64(0)), likely=False):
             self._fuel.set(INT64(_FUEL))
-            with b.if_then(b.icmp_unsigned("!=", address := self._field(_POLL), INT64(0))):
+            may_poll = b.icmp_unsigned("!=", address := self._field(_POLL), INT64(0))
+            if self._arrays.strip:
+                with b.if_then(self._member.has_failed()):
+                    b.branch(self._exit)
+                number = call_runtime(b, self._table, Field.THREAD_NUMBER, INT32)
+                may_poll = b.and_(may_poll, b.icmp_signed("==", number, INT32(0)))
+            with b.if_then(may_poll):
                 raised = b.call(b.inttoptr(address, ir.FunctionType(INT64, []).as_pointer()), [])
                 self._fail_if(b.icmp_signed("!=", raised, INT64(0)), Failure.INTERRUPTED)
 
@@ -224,7 +258,7 @@ class _Emitter:
         sources = [self._views[array] for array in statement.inputs]
         sinks = [*zip(program.outputs, map(arrays.allocate, statement.outputs), strict=True)]
         sinks += [(number, sources[target]) for target, number in program.writes]
-        shape = [*map(arrays.size, statement.shape)]
+        shape = arrays.lengths(statement.shape)
         work = Work(program, shape, sources, sinks, statement.width, statement.may_be_large)
         spares, staged = [], []
         for at in () if work.is_unrolled else overlaps.repeated_sources(work):
