@@ -149,8 +149,8 @@ class TracedFunction:
         is_picky, slower = self.mode is Mode.PARTIAL, None
 
         def notes() -> object:
-            noted = self.history.growing, self.history.overwritten, self.history.unsure_lines
-            return [*map(len, noted), choices.version]
+            past = self.history
+            return len(past.growing), len(past.overwritten), len(past.unsure_lines), choices.version
 
         while True:
             known = notes()
