@@ -18,7 +18,7 @@ from opswitch.operators.fused.loop import loop
 from opswitch.operators.primitives.elementwise import numpy_elementwise, operands_of
 from opswitch.operators.primitives.located import Located
 from opswitch.registry.modes import FALLBACK
-from opswitch.runtime.errors import OpswitchError
+from opswitch.runtime.errors import OpswitchError, Unsupported
 from opswitch.runtime.native import Launched
 from opswitch.storage import DENSE, Device, Spec
 from opswitch.storage.constants import derived, is_constant
@@ -114,7 +114,19 @@ def schedule(
             step = known[key] = step._replace(outputs=outputs)
         specs.update(zip(node.outputs, step.outputs, strict=True))
         steps.append(Scheduled(node, *step[1:]))
+    if shapes:
+        _require_known_sharing(graph, steps)
     return Schedule(graph, steps, specs, graph.owners({x.node for x in steps if x.fills}), shapes)
+
+
+def _require_known_sharing(graph: Graph, steps: Sequence[Scheduled]) -> None:
+    """A reshape that copies at the example's lengths may give a view at others."""
+    owners, written_later = graph.owners(), set[Slot]()
+    for step in reversed(steps):
+        node = step.node
+        if node.op.may_copy and not step.offsets and owners[node.outputs[0]] in written_later:
+            raise Unsupported("whether a write goes through this reshape depends on the lengths")
+        written_later.update(owners.get(slot, slot) for slot in node.written)
 
 
 def _for_all_lengths(node: Node, inputs: Sequence[Any], shapes: SymbolicShapes) -> Scheduled:

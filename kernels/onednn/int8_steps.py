@@ -16,8 +16,8 @@ from opswitch.runtime.errors import Unsupported
 from opswitch.storage import Spec
 from opswitch.storage.layout import channels_last, row_major
 
-# Pooling converts to 32 bits before it saturates, so a larger product would wrap around.
-_LARGEST_FACTOR = 2**31 / 256
+# Pooling's AVX2 code saturates by way of 16 signed bits, so a larger product would give 0.
+_LARGEST_FACTOR = 2**15 / 256
 
 
 def any_dtype(*_: Spec | None, **__: Any) -> None:

@@ -14,7 +14,8 @@ from opswitch.operators.primitives.indexing import (
     numpy_write,
 )
 from opswitch.registry.samples import Sample
-from opswitch.storage import Tensor
+from opswitch.storage import DENSE, Tensor
+from opswitch.storage.tensors import stype
 
 COMBINING = (np.maximum, np.minimum, np.multiply)
 _ROWS = np.array([-1, 0, -1])
@@ -41,6 +42,7 @@ def _combined_gradient(
     dy: Tensor, y: Tensor, target: Tensor, value: Tensor, *indices: Tensor, key: Key, function: Any
 ) -> Any:
     """Equal candidates for a maximum or a minimum share its gradient, the target's own included."""
+    target, value = (x if stype(x) is DENSE else numpy_astype(x) for x in (target, value))
     value, nothing = value.astype(y.dtype, copy=False), [None] * len(indices)
 
     def of_all(ufunc: np.ufunc, first: Tensor, others: Tensor) -> Tensor:

@@ -94,7 +94,7 @@ def sampled_axes(
         )
         # This mode would shift even the batch and the channels by half a step.
         is_spared = coordinate_transformation_mode == "tf_half_pixel_for_nn" and scale == 1
-        if is_spared or np.array_equal(places, np.arange(old)):
+        if (is_spared and sizes[axis] == old) or np.array_equal(places, np.arange(old)):
             continue
         is_cropped = coordinate_transformation_mode == "tf_crop_and_resize"
         outside = ((places < 0) | (places > old - 1)) & is_cropped

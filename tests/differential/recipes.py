@@ -51,6 +51,9 @@ def varied_sample(dice, op):
     for name in op.schema.attributes:
         if dice.chance(0.25) and accepted_values(op, name):
             attributes[name] = dice.choice(accepted_values(op, name))
+    if op.name == "Dropout" and attributes.get("training"):
+        # With any other, two calls draw different masks.
+        attributes["p"] = dice.pick(0.0, 1.0)
     inputs = [
         attrs.evolve(each, shape=new[each.shape]) if isinstance(each, Uniform) else each
         for each in sample.inputs

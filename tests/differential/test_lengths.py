@@ -31,6 +31,7 @@ LOOPS = """
 for i in range(1, len({a})): {a}[i] += 0.5 * {a}[i - 1];
 for i in range(len({a})): {a}[i] = {a}[: i + 1].mean(0)
 """
+_MISFITS = ValueError, IndexError, TypeError, AttributeError
 LENGTHS = 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33, 64, 70
 
 
@@ -61,7 +62,7 @@ def generate(rng):
             for lengths in ((11, 13, 3), (19, 6, 2)):
                 (last,) = _run(_function([*lines, line], new or "x"), *_arguments(*lengths))
                 assert 0 < last.size < 3000 and np.abs(last).max() < 300
-        except (ValueError, IndexError, TypeError, AssertionError, osw.OpswitchError):
+        except (*_MISFITS, AssertionError, osw.OpswitchError):
             continue
         lines, names = [*lines, line], [*names, *new]
     return _function(lines, [names[-1], *rng.sample(names, 2)])

@@ -159,7 +159,8 @@ def _describe(roots):
             fact = f"the object at {paths[id(value)]}"
         elif kind is np.ndarray:
             paths[id(value)], arrays[path] = path, value
-            fact = value.dtype, value.shape, value.tolist(), value.flags.writeable
+            items = [each if each == each else "NaN" for each in value.ravel().tolist()]
+            fact = value.dtype, value.shape, items, value.flags.writeable
         elif kind in (bool, int, float, str, types.CodeType) or issubclass(kind, np.generic):
             fact = kind, value if value == value else "NaN"
         elif kind is tuple:

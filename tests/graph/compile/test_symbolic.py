@@ -139,3 +139,19 @@ def test_tuning_times_a_step_again_only_for_a_length_of_another_magnitude(monkey
     for n in (16, 20, 31, 25, 64, 100):
         assert_close(compiled(normal(n, 8)), normal(n, 8) @ W.T)
     assert len(timed) == 2
+
+
+@pytest.mark.parametrize("is_own", [False, True])
+def test_a_write_goes_through_a_reshape_at_the_lengths_where_that_is_a_view(is_own):
+    def fn(z):
+        z = z * 2 if is_own else z
+        z.T.reshape(-1, 2, 4)[:1] = 0.5
+        return z + 1
+
+    compiled = one_graph(fn)
+    for rows in (16, 17, 9, 5, 70, 8, 4, 3, 7):
+        ours, theirs = (normal(rows, 8, seed=rows) for _ in range(2))
+        with osw.config(prefer="llvm"):
+            assert np.array_equal(compiled(ours), fn(theirs))
+        assert np.array_equal(ours, theirs)
+    assert compiled.trace_count < 5

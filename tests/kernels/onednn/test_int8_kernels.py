@@ -254,8 +254,9 @@ def test_all_of_this_holds_without_vnni(isa, request):
     assert done.returncode == 0, done.stdout
 
 
-def test_pooling_saturates_with_a_factor_that_overflows_32_bits():
-    images, factor = np.full((1, 4, 2, 2), 200, np.uint8), np.float32([1, 1e5, 1e8, 1e12])
+@pytest.mark.parametrize("factors", [[1, 2, 170, 300], [1, 1e5, 1e8, 1e12]])
+def test_pooling_saturates_with_a_factor_that_overflows_16_or_32_bits(factors):
+    images, factor = np.full((1, 4, 2, 2), 200, np.uint8), np.float32(factors)
     with osw.config(prefer="onednn"), osw.record() as calls:
         result = osw.invoke("_int8_Pooling", images, factor, kernel=2, pool_type="avg")
     assert result.ravel().tolist() == [200, 255, 255, 255]
