@@ -74,6 +74,7 @@ def define_entry(worker: Value, is_team: bool = True) -> None:
     if is_team:
         call_on_threads(b, arguments, worker, shared, threads)
     else:
+        worker.linkage = "internal"
         b.call(worker, [shared])
     b.ret(b.load(b.offset(shared, _FAILED, INT64), typ=INT64))
 
@@ -83,7 +84,7 @@ class Member:
 
     def __init__(self, module: Value) -> None:
         self.b = b = Builder(ir.Function(module, ir.FunctionType(VOID, [POINTER]), "work"))
-        (self._shared,), b.function.linkage = b.function.args, "internal"
+        (self._shared,) = b.function.args
         self.arguments, self.arrays = (
             b.load(b.offset(self._shared, at, INT64), typ=POINTER) for at in (_ARGUMENTS, _ARRAYS)
         )

@@ -268,3 +268,17 @@ def test_a_view_beside_its_array_shares_with_the_argument_after_no_trips():
     with osw.config(prefer="llvm"):
         whole, part = compiled(small)
     assert whole is small and np.shares_memory(part, small)
+
+
+def test_llvms_own_loader_takes_a_driver():
+    done = run_python("""
+        import numpy as np
+        from opswitch.kernels.llvm.jit import linker
+        from tests.graph.control.checks import regions_run
+        from tests.graph.control.test_loops import relax, solver
+        from tests.support import one_graph
+        linker.WORKS_HERE = False
+        for fn, size, last in ((relax, 50, 20), (relax, 50_000, 20), (solver, 50_000, 0.9)):
+            print(*regions_run(one_graph(fn), fn, np.linspace(0, 0.5, size), last))
+    """)
+    assert done.stdout.split() == ["llvm"] * 3

@@ -20,6 +20,8 @@ class Buffers:
         self._b, self._fail_if, self._all = b, out_of_memory_if, list[Value]()
         self.free: list[Value] = []
         self._release = ir.Function(b.module, ir.FunctionType(VOID, [POINTER]), "free")
+        # LLVM's own loader aborts on code that calls the C library and has no table of addresses.
+        self._release.attributes.add("nonlazybind")
         self._grow = self._growing(b.module)
         self._stack, self._top = self._new(), b.variable(INT64(0))
 
