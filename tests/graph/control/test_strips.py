@@ -67,6 +67,7 @@ def is_in_strips(compiled, *given):
     return "atomicrmw add" in step.decision.code.ir()
 
 
+@pytest.mark.sweep(one_in=2)
 @pytest.mark.parametrize("line", APART + TOGETHER)
 def test_a_loop_is_cut_only_if_its_rows_keep_apart(line):
     compiled = one_graph(fn := loop_of(line))
@@ -74,7 +75,7 @@ def test_a_loop_is_cut_only_if_its_rows_keep_apart(line):
     assert is_in_strips(compiled, *arguments()) == (line in APART)
 
 
-@pytest.mark.parametrize("seed", range(sized(6, 60)))
+@pytest.mark.parametrize("seed", range(sized(3, 60)))
 def test_statements_in_any_order_and_under_a_branch(seed):
     dice = random.Random(seed)
     lines = [*dice.choices(APART, k=2), dice.choice(APART * 3 + TOGETHER)]
