@@ -67,7 +67,7 @@ def at_other_lengths(seed, smooth=True):
         ours, theirs = (stretched(program.arguments(), lengths) for _ in range(2))
         try:
             expected = plain(*theirs)
-        except (IndexError, OverflowError, TypeError, ValueError, ZeroDivisionError):
+        except (ArithmeticError, AttributeError, IndexError, TypeError, ValueError):
             continue
         try:
             found = compiled(*ours)
