@@ -54,6 +54,9 @@ def stretched(arguments, lengths):
     ]
 
 
+_MISFITS = AttributeError, IndexError, OverflowError, TypeError, ValueError, ZeroDivisionError
+
+
 def at_other_lengths(seed, smooth=True):
     """Most programs fit only some lengths. At the others the compiled call must not be wrong."""
     program, dice = generate(seed, smooth), Dice(seed)
@@ -67,7 +70,7 @@ def at_other_lengths(seed, smooth=True):
         ours, theirs = (stretched(program.arguments(), lengths) for _ in range(2))
         try:
             expected = plain(*theirs)
-        except (ArithmeticError, AttributeError, IndexError, TypeError, ValueError):
+        except _MISFITS:
             continue
         try:
             found = compiled(*ours)

@@ -199,8 +199,7 @@ class Worker(Member):
                 yield start, b.smaller(b.add(start, per_task), count)
 
     def _first_task(self, tasks: Value) -> Value:
-        b = self.b
-        threads = b.load(b.offset(self._shared, _THREADS, INT64), typ=INT64)
+        b, threads = self.b, self.threads
 
         def own_share() -> list[Value]:
             number = call_runtime(b, self.arguments, Field.THREAD_NUMBER, INT32)

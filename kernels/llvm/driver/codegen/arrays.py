@@ -59,11 +59,12 @@ class Arrays:
 
     def within_strip(self, array: int, whole: View, start: Value) -> View:
         sizes = self._declared[array].shape
-        for axis in (at for at, each in enumerate(sizes) if each in self.strip):
-            view = views.moved(self._b, whole, views.multiply(self._b, start, whole.strides[axis]))
-            is_contiguous = whole.is_contiguous and not axis
-            return view._replace(shape=self._shape(array), is_contiguous=is_contiguous)
-        return whole
+        axis = next((at for at, each in enumerate(sizes) if each in self.strip), None)
+        if axis is None:
+            return whole
+        view = views.moved(self._b, whole, views.multiply(self._b, start, whole.strides[axis]))
+        is_contiguous = whole.is_contiguous and axis == 0
+        return view._replace(shape=self._shape(array), is_contiguous=is_contiguous)
 
     def packed(self, array: int, pointer: Value, owner: int) -> View:
         dtype, shape = self._declared[array].dtype, self._shape(array)

@@ -24,8 +24,6 @@ from opswitch.operators.fused.script import Lines, Repeat
 _POLL, _INTEGERS = 2, 3
 # Python gets to handle signals after this many passes, or as many vectors: every few milliseconds.
 _FUEL = 1 << 22
-# A strip starts at a multiple of this many rows.
-_GRAIN = 64
 _COPY = Loop(1, ())
 
 
@@ -90,7 +88,7 @@ class _Emitter:
             return
         rows = arrays.size(strips.rows)
         share = b.smaller(b.udiv(rows, member.threads), INT64(strips.longest - 1))
-        length = b.and_(b.add(share, INT64(_GRAIN)), INT64(-_GRAIN))
+        length = b.and_(b.add(share, INT64(teams.GRAIN)), INT64(-teams.GRAIN))
         start = b.variable(member.take(length))
         # Even without rows, one strip has to give the other results.
         stop = b.intrinsic("smax", rows, INT64(1))

@@ -15,8 +15,8 @@ from opswitch.kernels.llvm.jit.variant import Field
 
 # Elements times arrays and instructions, from which a team repays waking it.
 _THREADED_FROM = 150_000
-# A thread's part of the vector axis starts at a multiple of this.
-_GRAIN = 64
+#: A strip, and a thread's part of the vector axis, start at a multiple of this.
+GRAIN = 64
 _MOST_THREADS = 64
 # What the threads share, as int64s: from `_TAKEN` on a byte for each part, and then the operands.
 _TABLE, _PARTS, _FAILED, _TAKEN, _OPERANDS = 0, 1, 2, 3, 3 + _MOST_THREADS // 8
@@ -93,7 +93,7 @@ def _worker(module: Value, work: Work) -> Value:
 def _part_of(b: Builder, work: Work, part: Value, parts: Value) -> Work:
     axis = shared_axis(work)
     assert axis is not None
-    length, grain = work.shape[axis], INT64(_GRAIN if axis == work.vector_axis() else 1)
+    length, grain = work.shape[axis], INT64(GRAIN if axis == work.vector_axis() else 1)
     unit = b.mul(parts, grain)
     each = b.mul(b.udiv(b.add(length, b.sub(unit, INT64(1))), unit), grain)
     start = b.smaller(b.mul(part, each), length)
